@@ -1,0 +1,60 @@
+"""Every use of torch's private API, so that a new torch release has one file to break."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def hook_tables(module: nn.Module) -> Iterator[dict[Any, Any]]:
+    yield module._forward_hooks
+    yield module._forward_pre_hooks
+
+
+def share_tables(source: nn.Module, target: nn.Module) -> None:
+    """Make `target` hold the very parameters, buffers and children of `source`."""
+    for name in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
+        vars(target)[name] = vars(source)[name]
+
+
+def version(tensor: Tensor) -> int:
+    """A counter that goes up with each in-place operation."""
+    return tensor._version
+
+
+def has_hooks(param: Tensor) -> bool:
+    return bool(param._backward_hooks or param._post_accumulate_grad_hooks)
+
+
+def mark_scheduled(optimizer: torch.optim.Optimizer) -> None:
+    """Stop a copied scheduler from warning that its optimizer has not stepped yet."""
+    step: Any = functools.partial(type(optimizer).step, optimizer)
+    step._wrapped_by_lr_sched = True
+    vars(optimizer).update(step=step, _opt_called=True)
+
+
+def is_reentrant(node: Any) -> bool:
+    """Whether a graph node runs a backward of its own, which hides parameters from a walk."""
+    return type(node).__name__ == "CheckpointFunctionBackward"
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def scale_(tensors: list[Tensor], factor: float | Tensor) -> None:
+    if tensors:
+        torch._foreach_mul_(tensors, factor)

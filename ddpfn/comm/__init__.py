@@ -1,0 +1,1 @@
+"""One group interface, and its transports: alone, torch.distributed, shared memory, threads."""

@@ -1,0 +1,132 @@
+"""The interface that every transport implements, and the checks that they all share."""
+
+import hashlib
+import pickle
+import time
+import traceback
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ddpfn import serial, tree
+
+Wait = Callable[[], object]
+_LIBRARIES = tuple(f"{Path(file).parents[n]}/" for file, n in ((__file__, 1), (torch.__file__, 0)))
+
+
+class PeerLost(ConnectionError):
+    """Another rank went away. Its failure is the cause, not this one."""
+
+
+class Stalled(TimeoutError):
+    """A collective waited for the whole timeout."""
+
+
+def done() -> None:
+    """The `Wait` of an operation that has already finished."""
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    listed = [str(rank) for rank in ranks]
+    more = f" and {len(listed) - 8} more" if len(listed) > 8 else ""
+    return f"rank{'s' * (len(listed) > 1)} {', '.join(listed[:8])}{more}"
+
+
+def position() -> str:
+    """The innermost line of user code on this thread's stack."""
+    for frame, line in traceback.walk_stack(None):
+        file = frame.f_code.co_filename
+        if frame.f_globals.get("__name__") == "ddpfn.runner.loop":
+            break
+        if not file.startswith(_LIBRARIES) and not file.endswith("contextlib.py"):
+            return f" at {file}:{line}"
+    return ""
+
+
+class Group:
+    """Ranks that compute together. This base class is the group of one.
+
+    A transport implements `swap` and `start_sum`. `swap` is safe whatever the others send, so
+    each operation starts with one, in `exchange`, to confirm that all ranks are making the same
+    call. `start_sum` is unchecked, and may only follow an exchange that fixed its size and dtype.
+    """
+
+    rank = 0
+    size = 1
+    #: The loop's step. It is part of each call, so that calls of different steps never pair up.
+    step = 0
+    #: Since when this rank has been waiting for the others, for the stall report.
+    since: float | None = None
+    #: The most recent call.
+    call = ""
+    #: Whether `start_sum` returns before the sum is done.
+    overlaps = False
+
+    def swap(self, message: bytes) -> list[bytes]:
+        """Every rank's message, in rank order."""
+        return [message]
+
+    def start_sum(self, flat: Tensor) -> Wait:
+        """Start to replace a contiguous 1-D tensor with its sum, bit-identical on all ranks."""
+        return done
+
+    def bucket_bytes(self, device: torch.device) -> int:
+        """Tensors are worth packing together up to this size."""
+        return 1 << 20
+
+    def record(self, kind: str, size: int) -> None:
+        """Note a collective and this rank's bytes in it. Only simulated ranks keep these."""
+
+    def close(self) -> None:
+        """Release the transport."""
+
+    def exchange(self, call: str, payload: bytes = b"") -> list[bytes]:
+        """Every rank's payload, or an error on every rank if they are not all making `call`."""
+        if self.size == 1:
+            return [payload]
+        self.call = call
+        self.since = time.monotonic()
+        stamp = hashlib.blake2b(f"{self.step} {call}".encode(), digest_size=8).digest()
+        messages = self.swap(stamp + payload)
+        self.since = None
+        if not all(message.startswith(stamp) for message in messages):
+            raise RuntimeError(self._disagreement(call))
+        return [message[8:] for message in messages]
+
+    def _disagreement(self, call: str) -> str:
+        sides: dict[bytes, list[int]] = {}
+        mine = f"{call}{position()}, in step {self.step}".encode(errors="replace")
+        for rank, side in enumerate(self.swap(mine)):
+            sides.setdefault(side, []).append(rank)
+        lines = "".join(f"\n  {name_ranks(r)}: {side.decode()}" for side, r in sides.items())
+        return (
+            f"Ranks disagree on a collective:{lines}\n"
+            "Every rank must make the same calls in the same order, with the same shapes and "
+            "dtypes, even when it has no rows. Look for a branch on the rank or on the data."
+        )
+
+    def share(self, call: str, value: Any, kind: str = "control") -> list[Any]:
+        """Every rank's object. The tensors in them arrive on the CPU."""
+        if self.size == 1:
+            return [value]
+        payload = serial.dumps(value)
+        self.record(kind, len(payload))
+        return [pickle.loads(message) for message in self.exchange(call, payload)]
+
+    def any(self, call: str, flag: bool) -> bool:
+        return b"\1" in self.exchange(call, bytes([flag]))
+
+    def gather_rows(self, call: str, rows: Tensor) -> tuple[Tensor, int]:
+        """All ranks' rows joined, and where this rank's rows begin."""
+        call = f"{call}({rows.dtype} rows of shape {tuple(rows.shape[1:])})"
+        sizes = [int.from_bytes(size) for size in self.exchange(call, len(rows).to_bytes(8))]
+        start = sum(sizes[: self.rank])
+        joined = rows.new_zeros((sum(sizes), *rows.shape[1:]))
+        joined[start : start + len(rows)] = rows
+        if joined.numel():
+            # Adding zero bytes copies values of any dtype exactly.
+            self.start_sum(tree.raw_bytes(joined))()
+        return joined, start

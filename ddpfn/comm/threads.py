@@ -1,0 +1,165 @@
+"""Several ranks in one process: threads that take turns, and switch only at collectives.
+
+One thread runs at a time, in rank order, so a run is deterministic and each rank can have the
+global random generators to itself. With an `outer` group, each of its ranks hosts a contiguous
+block of these ranks, and sums still add them one by one in rank order.
+"""
+
+import inspect
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import attrs
+import torch
+from torch import Tensor
+
+from ddpfn import seeds
+from ddpfn.batch import shares
+from ddpfn.comm.group import Group, Wait, done
+
+T = TypeVar("T")
+
+
+@attrs.frozen
+class Collective:
+    """One collective of a simulated run.
+
+    Attributes:
+        kind: "gradients", "buffers", "metrics", "all_sum", "all_gather" or "control".
+        step: The step that made it, counted from 1.
+        bytes: What rank 0 put into it.
+    """
+
+    kind: str
+    step: int
+    bytes: int
+
+
+class _Abandoned(BaseException):
+    """Unwinds a rank after another has failed."""
+
+
+class ThreadGroup(Group):
+    def __init__(self, hub: "Hub", rank: int) -> None:
+        self.rank, self.size = rank, hub.size
+        self.turn = threading.Semaphore(0)
+        self.mail: Any = None
+        self._hub = hub
+
+    def record(self, kind: str, size: int) -> None:
+        if self.rank == 0 and self._hub.log is not None:
+            self._hub.log.append(Collective(kind, self.step, size))
+
+    def swap(self, message: bytes) -> list[bytes]:
+        return self._hub.meet(self, message, self._hub.swap)
+
+    def start_sum(self, flat: Tensor) -> Wait:
+        self._hub.meet(self, flat, self._hub.sum)
+        return done
+
+
+class Hub:
+    """Runs this process's block of `size` ranks."""
+
+    def __init__(self, size: int, outer: Group, log: list[Collective] | None = None) -> None:
+        self.size, self.log, self._outer = size, log, outer
+        self._groups = [ThreadGroup(self, r) for r in range(*shares(size, outer.size)[outer.rank])]
+        self._failure: BaseException | None = None
+        self._over = threading.Event()
+
+    def run(self, main: Callable[[Group], T]) -> T:
+        """Call `main` as each rank, and return what the first of them returns."""
+        results: list[T] = []
+        device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+
+        def work(group: ThreadGroup) -> None:
+            group.turn.acquire()
+            try:
+                if self._failure is None:
+                    if device is not None:
+                        torch.cuda.set_device(device)
+                    # A device's own backward thread is shared, so no rank may block in it.
+                    with torch.autograd.set_multithreading_enabled(False):
+                        result = main(group)
+                    group.exchange("the end of the run")
+                    results.append(result) if group is self._groups[0] else None
+            except BaseException as error:
+                self._failure = self._failure or error
+            finally:
+                self._pass_on(group, leaving=True)
+
+        threads = [threading.Thread(target=work, args=(g,), daemon=True) for g in self._groups]
+        self._live = list(self._groups)
+        with seeds.preserved():
+            for thread in threads:
+                thread.start()
+            self._groups[0].turn.release()
+            try:
+                self._over.wait()
+            except BaseException as interrupt:
+                self._failure = interrupt  # The ranks unwind at their next collective.
+                raise
+        for thread in threads:
+            thread.join()
+        if self._failure is not None:
+            raise self._failure
+        return results[0]
+
+    def _pass_on(self, group: ThreadGroup, leaving: bool = False) -> None:
+        following = self._live[(self._live.index(group) + 1) % len(self._live)]
+        if leaving:
+            self._live.remove(group)
+        if self._live:
+            following.turn.release()
+        else:
+            self._over.set()
+
+    def meet(self, group: ThreadGroup, item: Any, combine: Callable[[list[Any]], Any]) -> Any:
+        if self._failure is not None:
+            raise _Abandoned
+        _refuse_inside_functional_call()
+        group.mail = item
+        if group is self._groups[-1]:
+            self._outer.step, self._outer.call = group.step, group.call
+            result = combine([member.mail for member in self._groups])
+            for member in self._groups:
+                member.mail = result
+        if len(self._groups) > 1:
+            saved = seeds.save()
+            self._pass_on(group)
+            group.turn.acquire()
+            if self._failure is not None:
+                raise _Abandoned
+            seeds.restore(saved)
+        result, group.mail = group.mail, None
+        return result
+
+    def swap(self, messages: list[bytes]) -> list[bytes]:
+        blocks = self._outer.share("a call of virtual ranks", messages)
+        return [message for block in blocks for message in block]
+
+    def sum(self, flats: list[Tensor]) -> None:
+        total = torch.empty_like(flats[0])
+        # The running total passes from block to block. Adding -0.0 changes no bit of it.
+        nothing = complex(-0.0, -0.0) if total.is_complex() else -0.0
+        for block in range(self._outer.size):
+            if block != self._outer.rank or block == 0:
+                total.fill_(nothing)
+            if block == self._outer.rank:
+                for flat in flats:
+                    total.add_(flat)
+            self._outer.start_sum(total)()
+        for flat in flats:
+            flat.copy_(total)
+
+
+def _refuse_inside_functional_call() -> None:
+    frame = inspect.currentframe()
+    while frame := frame.f_back if frame else None:
+        if frame.f_code is torch.func.functional_call.__code__:
+            raise RuntimeError(
+                "A collective inside torch.func.functional_call cannot run on simulated or "
+                "virtual ranks, which would swap each other's weights in the module they share. "
+                "Call it outside the module's forward, use ddpfn.grad, or use real processes."
+            )

@@ -1,0 +1,1 @@
+"""`grad` and the ready-made steps, with the two engines that reduce gradients."""

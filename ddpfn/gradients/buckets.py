@@ -1,0 +1,137 @@
+"""Sum gradients over ranks in a few large collectives, started while backward still runs."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ddpfn import shards
+from ddpfn.comm.group import Group, Wait
+
+_HIDDEN_BACKWARD = (
+    "The gradient of {name!r} grew after it had been sent to the other ranks, because a custom "
+    "autograd function runs a backward of its own. Use torch.utils.checkpoint for recomputation."
+)
+
+
+def settled(param: Any) -> Tensor:
+    """The gradient. Tensor parallelism can leave it as partial sums, which this adds up."""
+    if shards.is_sharded(param.grad):
+        return param.grad.redistribute(placements=param.placements)
+    return param.grad
+
+
+def _in_memory_order(param: Tensor) -> Tensor:
+    grad = param.grad
+    if grad is None:
+        return param.new_zeros(param.numel())
+    if grad.is_sparse or grad.stride() != param.stride():
+        grad = torch.empty_like(param).copy_(grad.to_dense())
+    return grad.as_strided((grad.numel(),), (1,))
+
+
+class Buckets:
+    """A plan that all ranks share. It keeps no gradient memory between steps.
+
+    Small gradients are packed together. A large one is a bucket by itself, and is summed where
+    autograd left it.
+    """
+
+    def __init__(self, params: Mapping[str, Tensor], sparse: set[str], group: Group) -> None:
+        self._group, self._params = group, params
+        self._loose = [n for n, p in params.items() if n in sparse or shards.is_sharded(p)]
+        self._buckets: list[list[str]] = []
+        filling: dict[Any, tuple[list[str], int]] = {}
+        for name, param in reversed(list(params.items())):  # Roughly the order of backward.
+            if name in self._loose or not param.numel():
+                continue
+            most = group.bucket_bytes(param.device)
+            if param.nbytes * 2 >= most:
+                self._buckets.append([name])
+                continue
+            kind = (param.dtype, param.device)
+            names, size = filling.pop(kind, ([], 0))
+            names.append(name)
+            if size + param.nbytes >= most:
+                self._buckets.append(names)
+            else:
+                filling[kind] = (names, size + param.nbytes)
+        self._buckets += [names for names, _ in filling.values()]
+        self._sent: list[tuple[Tensor, Wait]] = []
+
+    def _send_next(self) -> None:
+        params = [self._params[name] for name in self._buckets[len(self._sent)]]
+        parts = [_in_memory_order(param) for param in params]
+        flat = parts[0] if len(parts) == 1 else torch.cat(parts)
+        for param in params:
+            param.grad = None
+        self._sent.append((flat, self._group.start_sum(flat)))
+
+    @contextlib.contextmanager
+    def overlapping(self, leaves: list[Tensor]) -> Iterator[None]:
+        """Send each bucket, in order, once the backward inside has reached all its `leaves`."""
+        coming = set(map(id, leaves))
+        waiting = [{n for n in names if id(self._params[n]) in coming} for names in self._buckets]
+
+        def arrived(index: int, name: str, _: Tensor) -> None:
+            if index < len(self._sent):
+                raise RuntimeError(_HIDDEN_BACKWARD.format(name=name))
+            waiting[index].discard(name)
+            while len(self._sent) < len(waiting) - 1 and not waiting[len(self._sent)]:
+                self._send_next()
+
+        # Nothing is left to overlap with the last bucket.
+        hooks = [
+            self._params[name].register_post_accumulate_grad_hook(
+                functools.partial(arrived, index, name)
+            )
+            for index, names in enumerate(self._buckets[:-1])
+            for name in names
+        ]
+        try:
+            yield
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+    def finish(self) -> dict[str, Tensor]:
+        self._group.call = "the gradient sum"
+        self._group.record("gradients", sum(p.numel() * p.itemsize for p in self._params.values()))
+        while len(self._sent) < len(self._buckets):
+            self._send_next()
+        sent, self._sent = self._sent, []
+        grads = {}
+        for names, (flat, wait) in zip(self._buckets, sent, strict=True):
+            wait()
+            offset = flat.storage_offset()
+            for name in names:
+                param = self._params[name]
+                grads[name] = flat.as_strided(param.shape, param.stride(), offset)
+                offset += param.numel()
+        for name in self._loose:
+            param = self._params[name]
+            grads[name] = self._sharded(param) if shards.is_sharded(param) else self._sparse(param)
+        return grads
+
+    def _sharded(self, param: Any) -> Tensor:
+        grad = torch.zeros_like(param) if param.grad is None else settled(param).contiguous()
+        if shards.local(grad).numel():
+            self._group.start_sum(shards.local(grad).view(-1))()
+        return grad
+
+    def _sparse(self, param: Tensor) -> Tensor:
+        grad = param.grad
+        if self._group.any("a sparse gradient", grad is not None and not grad.is_sparse):
+            flat = _in_memory_order(param)  # It is tied to a dense layer, or used as one.
+            self._group.start_sum(flat)()
+            return flat.as_strided(param.shape, param.stride())
+        rows = param.new_zeros(0, dtype=torch.int64), param.new_zeros((0, *param.shape[1:]))
+        if grad is not None:
+            grad = grad.coalesce()
+            rows = grad.indices()[0], grad.values()
+        indices, values = (self._group.gather_rows("a sparse gradient", part)[0] for part in rows)
+        total = torch.sparse_coo_tensor(indices[None], values, param.shape, check_invariants=False)
+        return total.coalesce()

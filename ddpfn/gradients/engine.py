@@ -1,0 +1,138 @@
+"""ddpfn's own engine, which also defines the interface that the wrapped one implements."""
+
+import contextlib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+from ddpfn.comm.group import Group
+from ddpfn.gradients import graph
+from ddpfn.gradients.buckets import Buckets, settled
+from ddpfn.gradients.losses import Term
+from ddpfn.replica import Replica
+
+Grads = dict[str, Tensor]
+
+
+@attrs.frozen
+class Forward:
+    """One slice's forward, and what a backward needs of it."""
+
+    terms: list[Term]
+    #: The tensors to run backward from, each with its weight in the total.
+    roots: list[tuple[Tensor, float]]
+    graph: graph.Graph | None
+    #: This slice adds nothing, so whatever reaches the parameters must be dropped.
+    muted: bool = False
+
+
+def declared_sparse(replica: Replica) -> set[str]:
+    return {
+        name
+        for name, (owner, _) in replica.places.items()
+        if isinstance(owner, nn.Embedding | nn.EmbeddingBag) and owner.sparse
+    }
+
+
+class Engine:
+    """Runs the model directly, and sums its gradients through the group.
+
+    A set of parameters is an integer with one bit for each of `replica.trainable`.
+    """
+
+    #: Every rank must run the same number of forwards and backwards.
+    lockstep = False
+    #: Forwards communicate too, so ranks compare notes after each of them.
+    sharded = False
+
+    def __init__(self, replica: Replica, group: Group) -> None:
+        self.group = group
+        self.params = replica.trainable
+        self.bits = {id(param): 1 << i for i, param in enumerate(self.params.values())}
+        self.everything = (1 << len(self.params)) - 1
+        self._sparse = declared_sparse(replica)
+        if isinstance(replica.optimizer, torch.optim.SparseAdam):
+            self._sparse = set(self.params)
+        self._plans: dict[int, Buckets] = {}
+        self._started: Buckets | None = None
+        self._opaque: bool | None = None
+
+    def used_by(self, leaves: Iterable[Tensor]) -> int:
+        used = 0
+        for leaf in leaves:
+            used |= self.bits.get(id(leaf), 0)
+        return used
+
+    def footprint(self, forward: Forward | None) -> int:
+        """What must be equal on all ranks for this slice's backward to be safe."""
+        return 0
+
+    def begin(self) -> None:
+        """Drop what an earlier call left, even one that failed."""
+        self._started = None
+        for param in self.params.values():
+            param.grad = None
+
+    def round(self, last: bool) -> contextlib.AbstractContextManager[Any]:
+        """The context of one slice's forward and backward."""
+        return contextlib.nullcontext()
+
+    def forward(
+        self, call: Callable[[Any], Term], batch: Any, taps: list[Tensor], stands_in: bool
+    ) -> Forward:
+        term = call(batch)
+        roots: list[tuple[Tensor, float]] = []
+        if stands_in or not term.count:
+            # The loss may be NaN. Other ranks still need the backward of its collectives.
+            roots = [(tap, 0.0) for tap in taps]
+        elif term.value is not None and term.value.requires_grad:
+            roots = [(term.value, term.weight)]
+        # A walk costs a microsecond a node, and shared memory has no use for it.
+        look = self.group.overlaps or self.group.size == 1 or not self._plans
+        found = graph.walk(root for root, _ in roots) if look else None
+        if found is not None:
+            self._opaque = self._opaque or found.opaque
+        return Forward([term], roots, found)
+
+    def backward(self, forward: Forward | None, factor: float, used: int | None) -> None:
+        """With `used`, this is the last backward, and reduction may start during it."""
+        if forward is None or not forward.roots or not self.params:
+            return
+        tensors = [root for root, _ in forward.roots]
+        seeds = [torch.full_like(root, weight * factor) for root, weight in forward.roots]
+        # `inputs` keeps gradients out of other modules, such as a teacher that the loss calls.
+        inputs = None if self._opaque else list(self.params.values())
+        overlap: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        if used is not None and self.group.overlaps and forward.graph is not None:
+            self._started = self._plan(used)
+            overlap = self._started.overlapping(forward.graph.leaves)
+        with overlap:
+            torch.autograd.backward(tensors, seeds, inputs=inputs)
+
+    def touched(self, predicted: int) -> int:
+        """The parameters that this rank's backwards did reach."""
+        return self.used_by(param for param in self.params.values() if param.grad is not None)
+
+    def finish(self, used: int) -> Grads:
+        """The sum over ranks of the gradients of the `used` parameters."""
+        if self.group.size > 1:
+            grads = (self._started or self._plan(used)).finish()
+            grads = {name: grads[name] for name in self.params if name in grads}
+        else:
+            grads = {n: settled(p) for n, p in self.params.items() if p.grad is not None}
+        self.begin()
+        return grads
+
+    def _plan(self, used: int) -> Buckets:
+        if used not in self._plans:
+            if len(self._plans) > 16:  # A mixture of experts can use a new set at each step.
+                self._plans.clear()
+            chosen = {name: p for name, p in self.params.items() if self.bits[id(p)] & used}
+            self._plans[used] = Buckets(chosen, self._sparse, self.group)
+        return self._plans[used]
+
+    def release(self) -> None:
+        """Called when a pass without a backward ends."""

@@ -1,0 +1,33 @@
+"""Find out which parameters a backward will reach, before running it."""
+
+from collections.abc import Iterable
+
+import attrs
+from torch import Tensor
+
+from ddpfn import _private
+
+
+@attrs.frozen
+class Graph:
+    leaves: list[Tensor]
+    #: Some part runs a backward of its own, so there may be more leaves than these.
+    opaque: bool
+
+
+def walk(roots: Iterable[Tensor]) -> Graph:
+    roots = [root for root in roots if root.requires_grad]
+    leaves = [root for root in roots if root.grad_fn is None]
+    stack = [root.grad_fn for root in roots if root.grad_fn is not None]
+    seen = set(stack)
+    while stack:
+        node = stack.pop()
+        edges = node.next_functions
+        if not edges and hasattr(node, "variable"):
+            leaves.append(node.variable)
+        for child, _ in edges:
+            if child is not None and child not in seen:
+                seen.add(child)
+                stack.append(child)
+    kinds = {type(node): node for node in seen}
+    return Graph(leaves, any(map(_private.is_reentrant, kinds.values())))

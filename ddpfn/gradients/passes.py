@@ -1,0 +1,250 @@
+"""One pass of a loss function over a global batch, on one rank.
+
+The rank cuts its share into slices and runs a forward and a backward on each. Ranks compare
+`Note`s after the first forward and after the last, which gives every rank the global count.
+A rank without rows normally runs nothing. Where the others need it, for a collective in the loss
+or for a wrapper, it replays a borrowed slice that adds nothing.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ddpfn import _private, batch, metrics, scope, seeds, shards
+from ddpfn.gradients import losses
+from ddpfn.gradients.batchnorm import Statistics, warn_local
+from ddpfn.gradients.engine import Engine, Forward, Grads
+from ddpfn.gradients.losses import Kind, Term
+from ddpfn.gradients.notes import Note, mixed_kinds
+from ddpfn.replica import Replica
+from ddpfn.state import TrainState, template_of
+
+
+class Pass:
+    def __init__(
+        self,
+        fn: Callable[[Any, Any], Any],
+        state: TrainState,
+        data: Any,
+        here: scope.Scope,
+        replica: Replica,
+        engine: Engine,
+        train: bool,
+    ) -> None:
+        self._fn, self._state, self._here, self._train = fn, state, here, train
+        self._replica, self._engine, self._group = replica, engine, here.run.group
+        self._statistics: Statistics = replica.engines["statistics"]
+        self._micro: int = here.get("with_no_sync", 1) if train else 1
+        self._call = f"{'grad' if train else 'eval_step'} on {replica.description}"
+        self._unclear: batch.UnclearRows | None = None
+        try:
+            self._rows = here.count(data)
+        except batch.UnclearRows as error:
+            if self._micro > 1:
+                raise
+            self._rows, self._unclear = 1, error  # It matters only if a scalar needs a weight.
+        self._slices = here.rows.pieces(data, self._rows, self._micro)
+        self._spare = self._slices[0] if self._slices else None
+        self._opened = False
+        self._kind, self._certain = Kind.NONE, True
+        self._seen, self._count, self._used = 0, 0.0, 0
+        self._talks = False
+        self.metrics: metrics.Metrics = {}
+        # The `scope.Share` protocol.
+        self.lender: int | None = None
+        self.taps: list[Tensor] = []
+        self._borrowed_from = self._group.rank
+
+    def before_collective(self, name: str) -> None:
+        if self._micro > 1:
+            raise RuntimeError(
+                f"{name} inside a loss needs all rows of the batch at once, but "
+                f"with_no_sync({self._micro}) runs them in slices. Remove with_no_sync. A count "
+                "can be taken with all_sum in the step, before grad."
+            )
+        self._talks = True
+        if not self._opened:
+            self._open(self._meet(asks=True))
+
+    def _meet(
+        self, forward: Forward | None = None, *, asks: bool = False, buffers: bool = False
+    ) -> list[Note]:
+        changed = 0
+        if buffers and self._train and self._slices and self._state.buffers:
+            changed = self._statistics.changed(self._state.buffers)
+        mine = Note(
+            *(asks, self._kind, self._certain, len(self._slices), self._rows, self._seen),
+            *(self._count, self._engine.footprint(forward), self._used, changed),
+        )
+        if self._group.size == 1:
+            return [mine]
+        packed = mine.pack()
+        self._group.record("control", len(packed))
+        return [Note.unpack(data) for data in self._group.exchange(self._call, packed)]
+
+    def _open(self, notes: list[Note]) -> None:
+        """Lend a slice to the ranks that have none."""
+        self._opened = True
+        lenders = [rank for rank, note in enumerate(notes) if note.slices]
+        if 0 < len(lenders) < len(notes):
+            mine = self._spare if self._group.rank == lenders[0] else None
+            lent = self._group.share("lending a slice", mine)[lenders[0]]
+            if not self._slices:
+                self._spare = batch.to_device(lent, self._here.run.device)
+                self._borrowed_from = lenders[0]
+
+    def _forward(self, index: int) -> Forward | None:
+        stands_in = index >= len(self._slices)
+        if stands_in and (self._spare is None or not self._opened):
+            return None
+        assert self._spare is not None
+        data, rows = self._spare if stands_in else self._slices[index]
+        here, state = self._here, self._state
+
+        def call(given: Any) -> Term:
+            size = rows if given is data or self._unclear else self._recount(given, rows)
+
+            def weight() -> int:
+                if self._unclear is not None:
+                    raise self._unclear
+                return size
+
+            with _autocast(here, state):
+                result = self._fn(self._replica.model, given)
+            self._seen += 0 if stands_in else size
+            return losses.read(result, weight, self._train)
+
+        self.lender = self._borrowed_from if stands_in else None
+        self.taps = []
+        seeds.reseed("loss", state.seed, state.step, here.run.idle, self._group.rank, index)
+        forward = self._engine.forward(call, data, self.taps, stands_in)
+        if not stands_in:
+            self._tally(forward)
+        return forward
+
+    def _recount(self, data: Any, rows: int) -> int:
+        """The rows of a batch that a wrapper has rebuilt or scattered."""
+        try:
+            return self._here.rows.count(data, rows)
+        except batch.UnclearRows:
+            return self._here.rows.count(data)
+
+    def _tally(self, forward: Forward) -> None:
+        for term in forward.terms:
+            if self._seen > 0 and self._kind not in (Kind.NONE, term.kind):
+                raise TypeError(mixed_kinds(f"{self._kind} for one slice", f"{term.kind} for another"))
+            self._kind = term.kind
+            self._count += term.count
+            metrics.merge_into(self.metrics, term.metrics)
+        if forward.graph is None or forward.graph.opaque:
+            self._certain = False
+        if forward.graph is not None and not forward.muted:
+            self._used |= self._engine.used_by(forward.graph.leaves)
+            if any(map(template_of(self._state).is_original, forward.graph.leaves)):
+                raise ValueError(_NOT_THE_ARGUMENT)
+
+    def run(self, scale: float = 1.0) -> tuple[dict[str, Tensor], Grads]:
+        """The new buffers, and the gradient on the global batch."""
+        engine, replica, state = self._engine, self._replica, self._state
+        replica.bind_params(state.params)
+        replica.bind_buffers(state.buffers)
+        replica.set_mode(self._train)
+        self._statistics.synchronise(bool(self._here.get("with_sync_batchnorm")))
+        versions = [_private.version(param) for param in replica.params.values()]
+        engine.begin()
+        with scope.Scope(self._here.settings, self._here.run, self._here.call, self):
+            total, estimate = self._rounds(scale)
+        if versions != [_private.version(param) for param in replica.params.values()]:
+            raise RuntimeError(
+                "loss_fn changed a parameter in place, and with it the state that it was given. "
+                "Make that change in the step, with state.replace(params=...)."
+            )
+        copies, kind = self._check_rows(total), total.kind
+        if kind != Kind.NONE and "loss" not in self.metrics:
+            self.metrics["loss"] = metrics.Sum(0.0) if kind == Kind.SUM else metrics.Mean(0.0, 0)
+        if total.slices > copies and (layer := self._statistics.local_layer()) is not None:
+            warn_local(self._here, layer)
+        if not self._train:
+            engine.release()
+            return state.buffers, {}
+        used, count = total.used, total.count
+        if count and not used:
+            raise ValueError(_NOT_THE_ARGUMENT)
+        grads = engine.finish(used)
+        correction = estimate / (copies if kind == Kind.SUM else count or 1) / scale
+        if correction != 1:
+            shards.scale_(grads.values(), correction)
+        buffers = state.buffers
+        if buffers:
+            buffers = self._statistics.reconciled(buffers, total.changed, self._rows, self._here)
+        return buffers, grads if count else {}
+
+    def _rounds(self, scale: float) -> tuple[Note, float]:
+        """Run every slice. Returns the ranks' total, and what the gradients were divided by."""
+        engine, rounds, estimate = self._engine, self._micro, 1.0
+        if engine.lockstep:
+            notes = self._meet(asks=True)
+            self._open(notes)
+            rounds, total = max(note.slices for note in notes), Note.total(notes)
+        for index in range(rounds):
+            last = index == rounds - 1
+            with engine.round(last), self._guarding_buffers(index):
+                forward = self._forward(index)
+                if index == 0 or last or engine.sharded:
+                    notes = self._meet(forward, buffers=last)
+                    if any(note.asks for note in notes):  # Their loss has made a collective.
+                        self._open(notes)
+                        forward = forward or self._forward(index)
+                        notes = self._meet(forward, buffers=last)
+                    total = Note.total(notes)
+                if index == 0:
+                    estimate = total.estimate()
+                if self._train:
+                    # A collective in backward could fall between different buckets on two ranks.
+                    known = last and total.certain and not self._talks
+                    engine.backward(forward, scale / estimate, total.used if known else None)
+                del forward
+        if self._train and not total.certain:
+            self._used = engine.touched(self._used) if self._slices else 0
+            total = total._replace(used=Note.total(self._meet()).used)
+        return total, estimate
+
+    def _guarding_buffers(self, index: int) -> contextlib.AbstractContextManager[Any]:
+        """A stand-in must leave no trace in the buffers."""
+        stack = contextlib.ExitStack()
+        if index >= len(self._slices) and self._state.buffers and (self._opened or not index):
+            saved = {name: t.clone() for name, t in self._replica.live_buffers().items()}
+            stack.callback(self._replica.bind_buffers, saved)
+        return stack
+
+    def _check_rows(self, total: Note) -> int:
+        """How many times the ranks together ran each row. A wrapper may have scattered them."""
+        seen, rows, replicated = total.seen, total.rows, self._here.run.replicated
+        if seen == rows:
+            return self._group.size if replicated else 1
+        if not replicated or seen != self._rows:
+            raise RuntimeError(
+                f"wrap_with: the wrapper was given {rows} rows and passed {seen} to the model. If "
+                "it shares the batch out among ranks itself, give with_sharded_sampler "
+                "replicate=True."
+            )
+        parts = self._group.share("the metrics of a scattering wrapper", self.metrics, "metrics")
+        self.metrics = metrics.merge_ranks(parts, replicated=False)
+        return 1
+
+
+_NOT_THE_ARGUMENT = (
+    "The loss does not take its gradient from the model that loss_fn is given. Use that first "
+    "argument rather than a model from outside, and do not detach the loss."
+)
+
+
+def _autocast(here: scope.Scope, state: TrainState) -> contextlib.AbstractContextManager[Any]:
+    dtype = here.get("with_autocast")
+    if dtype is None:
+        return contextlib.nullcontext()
+    device = next((p.device for p in state.params.values()), here.run.device)
+    return torch.autocast(device.type, dtype)

@@ -1,0 +1,200 @@
+"""The engine that leaves the reduction to a user's wrapper."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ddpfn import scope, shards
+from ddpfn.gradients import graph, probe
+from ddpfn.gradients.buckets import Buckets, settled
+from ddpfn.gradients.engine import Engine, Forward, Grads
+from ddpfn.gradients.losses import Term
+from ddpfn.gradients.probe import Reduction
+from ddpfn.gradients.wrappers import Wrap, Wrapper
+from ddpfn.replica import Replica
+
+
+class WrappedEngine(Engine):
+    """Every rank makes the same number of wrapper calls, each reaching every parameter.
+
+    That is the one pattern that all wrappers get right. Slices and parameters that should add
+    nothing add exact zeros.
+    """
+
+    lockstep = True
+
+    def __init__(self, replica: Replica, run: scope.Run, wrap: Wrap) -> None:
+        self.wrap, self._run, self._replica = wrap, run, replica
+        self._wrapper = Wrapper(replica, run, wrap)
+        super().__init__(replica, run.group)
+        self.sharded = bool(self._wrapper.units)
+        self._plain = {n: p for n, p in self.params.items() if not shards.is_sharded(p)}
+        # Such gradients are views of the wrapper's own buffer, and must stay so.
+        self._homes = {n: p.grad for n, p in self._plain.items() if p.grad is not None}
+        self._reduction, self._probing = Reduction.MEAN, run.group.size > 1
+        self._local: Grads = {}
+        self._taken: Grads = {}
+        self._fired = 0
+        # With static_graph, torch asserts if the very first backward is under no_sync.
+        self._sync_next = self._wrapper.offers("static_graph") is True
+        self._units: dict[int, int] = {}
+        for number, unit in enumerate(self._wrapper.units):
+            self._watch_unit(number, unit)
+
+    def _watch_unit(self, number: int, unit: Any) -> None:
+        """Learn the whole parameters that FSDP puts in place during a unit's forward."""
+        fills_gaps = hasattr(unit, "set_reduce_scatter_unused_params")
+        if fills_gaps:
+            unit.set_reduce_scatter_unused_params(True)
+
+        def learn(*_: Any) -> None:
+            for name, live in self._replica.live_params().items():
+                if name in self.params and id(live) not in self.bits:
+                    self.bits[id(live)] = self.bits[id(self.params[name])]
+                    self._units[id(live)] = number if fills_gaps else self.bits[id(live)]
+            hook.remove()
+
+        hook = unit.register_forward_pre_hook(learn)
+
+    def footprint(self, forward: Forward | None) -> int:
+        if not self.sharded or forward is None or forward.graph is None:
+            return 0
+        return hash(frozenset(self._units.get(id(leaf), -1) for leaf in forward.graph.leaves) - {-1})
+
+    def begin(self) -> None:
+        self._local, self._taken, self._fired = {}, {}, 0
+        self._clear()
+
+    def _clear(self) -> None:
+        for name, param in self.params.items():
+            param.grad = self._homes[name].zero_() if name in self._homes else None
+
+    @contextlib.contextmanager
+    def round(self, last: bool) -> Iterator[None]:
+        wrapper = self._wrapper
+        if not torch.is_grad_enabled():
+            yield
+        elif not last and wrapper.can_defer and not self._sync_next:
+            with wrapper.no_sync():
+                yield
+        else:
+            if not last and not wrapper.can_defer:
+                self._run.warn_once(
+                    f"wrap_with: {wrapper.name} has no no_sync(), so it reduces after every "
+                    "micro-batch instead of once an update. The result is right, but slower."
+                )
+            yield
+            self._sync_next = False
+            if finish := wrapper.offers("finish_grad_sync"):
+                finish()
+            self._take(copy=not last or not self._run.exclusive or bool(self._homes))
+
+    def _take(self, copy: bool) -> None:
+        """Move reduced gradients out of the wrapper's reach, so that none is reduced twice."""
+        for name, param in self.params.items():
+            if param.grad is not None and name in self._taken:
+                self._taken[name] = self._taken[name] + settled(param)
+            elif param.grad is not None:
+                grad = settled(param)
+                self._taken[name] = grad.clone() if copy and name in self._plain else grad
+        self._clear()
+
+    def forward(
+        self, call: Callable[[Any], Term], batch: Any, taps: list[Tensor], stands_in: bool
+    ) -> Forward:
+        terms: list[Term] = []
+        graphs: list[graph.Graph] = []
+
+        def inside(part: Any) -> Tensor:
+            terms.append(term := call(part))
+            if term.value is None or not torch.is_grad_enabled():
+                return torch.zeros(1)
+            graphs.append(graph.walk([term.value]))
+            total = term.value * (term.weight if term.count and not stands_in else 0)
+            if not graphs[-1].opaque:
+                total = sum(self._touches(self.used_by(graphs[-1].leaves)), total)
+            return total.reshape(1)  # A wrapper that scatters joins its outputs by rows.
+
+        vars(self._wrapper.shell)["_run"] = inside
+        try:
+            output = self._wrapper.module(batch)
+        finally:
+            vars(self._wrapper.shell)["_run"] = None
+        if not isinstance(output, Tensor):
+            raise TypeError(
+                f"wrap_with: the forward of {self._wrapper.name} must return what its module "
+                f"returns, but returned {type(output).__name__}."
+            )
+        leaves = [leaf for part in graphs for leaf in part.leaves]
+        found = graph.Graph(leaves, any(part.opaque for part in graphs))
+        muted = stands_in or not (taps or any(term.count for term in terms))
+        return Forward(terms, [(output.sum(), 1.0)], found, muted)
+
+    def _touches(self, used: int) -> Iterator[Tensor]:
+        """A zero that depends on each unused parameter. A wrapper would wait for its gradient."""
+        if used != self.everything:
+            for name, param in self._plain.items():
+                if not self.bits[id(param)] & used:
+                    nothing = param.new_zeros(0, dtype=torch.int64)
+                    sparse = name in self._sparse
+                    picked = F.embedding(nothing, param, sparse=True) if sparse else param[None][:0]
+                    yield picked.sum().real
+
+    def backward(self, forward: Forward | None, factor: float, used: int | None) -> None:
+        assert forward is not None and forward.graph is not None
+        hooks = []
+        if forward.muted or self._probing or forward.graph.opaque:
+            watched = {id(t): t for t in (*forward.graph.leaves, *self._plain.values())}
+            for key, leaf in watched.items():
+                if key in self.bits:
+                    hooks.append(leaf.register_hook(functools.partial(self._see, key, forward.muted)))
+        # The wrapper divides by the number of ranks.
+        loss = forward.roots[0][0] * (factor * self.group.size)
+        try:
+            if loss.requires_grad:
+                (self._wrapper.offers("backward") or Tensor.backward)(loss)
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+    def _see(self, key: int, muted: bool, grad: Tensor | None) -> Tensor | None:
+        if grad is None:
+            return None
+        if muted:
+            return torch.zeros_like(grad)  # Zero times NaN would not be zero.
+        self._fired |= self.bits[key]
+        name = self._replica.names.get(key)
+        if self._probing and name in self._plain:
+            self._local[name] = probe.sample(grad) + self._local.get(name, 0)
+        return grad
+
+    def touched(self, predicted: int) -> int:
+        hidden = sum(self.bits[id(p)] for n, p in self.params.items() if n not in self._plain)
+        return predicted | self._fired | hidden
+
+    def finish(self, used: int) -> Grads:
+        grads, self._taken = self._taken, {}
+        if self._probing and self._plain:
+            reduced = {name: probe.sample(grads[name]) for name in self._plain if name in grads}
+            self._reduction, sure = probe.classify(self._local, reduced, self._run, self._wrapper.name)
+            self._probing = not sure
+        wanted = {name: p for name, p in self.params.items() if self.bits[id(p)] & used}
+        if self._reduction is Reduction.OWNER:
+            # `grad` promises the whole gradient on every rank, for clipping and for user code.
+            for name, param in wanted.items():
+                param.grad = grads.get(name)
+            grads = Buckets(wanted, self._sparse, self.group).finish()
+            self._clear()
+        grads = {name: grads[name] for name in wanted if name in grads}
+        if self._reduction is Reduction.SUM:
+            shards.scale_(grads.values(), 1 / self.group.size)
+        return grads
+
+    def release(self) -> None:
+        for unit in self._wrapper.units:
+            unit.reshard()

@@ -1,0 +1,202 @@
+"""A working copy of the model and optimizer, onto which states are bound in turn.
+
+Binding points each `Parameter` at the state's tensor and copies nothing. The binding lasts through
+backward, so activation checkpointing recomputes with the right weights, and gradients land in
+the module's own parameters, which is the only place where a wrapper sees them.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ddpfn import _private, optim, scope, shards
+from ddpfn.template import Template
+
+Tensors = Mapping[str, Tensor]
+#: A module, and the attribute under which it holds a tensor.
+Place = tuple[nn.Module, str]
+_LEAVE_GRADS_ALONE = (torch.optim.Adam, torch.optim.AdamW)
+
+
+def _place(model: nn.Module, name: str) -> Place:
+    owner, _, key = name.rpartition(".")
+    return model.get_submodule(owner), key
+
+
+class Replica:
+    def __init__(self, template: Template) -> None:
+        self.model, self.optimizer, self._scheduler = template.build()
+        self._chain = optim.schedulers(self._scheduler)
+        self._modes = [(module, module.training) for module in self.model.modules()]
+        self.places = {name: _place(self.model, name) for name, _ in self.model.named_parameters()}
+        self._note_params()
+        #: Ranks compare it before they reduce, so that two models' gradients never mix.
+        self.description = ""
+        self.buffers = dict(self.model.named_buffers())
+        self._buffer_places = [
+            (_private.buffer_table(owner), key, buffer)
+            for name, buffer in self.model.named_buffers(remove_duplicate=False)
+            for owner, key in [_place(self.model, name)]
+        ]
+        self.buffer_owners = {name: _place(self.model, name) for name in self.buffers}
+        #: The optimizer that a wrapper supplied, and what to call in place of its `step`.
+        self.owner: Any = None
+        self.owner_step: Callable[[], Any] | None = None
+        #: Something else relies on the parameters' memory, so states are copied in and out.
+        self.pinned = False
+        #: Set by `ddpfn.gradients`, which keeps its per-model objects here.
+        self.engines: dict[str, Any] = {}
+        self._params_from: Tensors | None = None
+        self._buffers_from: dict[str, Tensor] = {}
+        self._opt_from: optim.OptState | None = None
+
+    def _note_params(self) -> None:
+        self.params: dict[str, nn.Parameter] = self.live_params()
+        self.names = {id(param): name for name, param in self.params.items()}
+        self.trainable = {name: p for name, p in self.params.items() if p.requires_grad}
+
+    def live_params(self) -> dict[str, Any]:
+        """What the model holds right now, which FSDP changes during a pass."""
+        return {n: _private.parameter_table(m).get(key) for n, (m, key) in self.places.items()}
+
+    def rewire(self, change: Callable[[], Any], who: str) -> Any:
+        """Run code that may shard the model or move its parameters, and follow what it did."""
+        before = {name: (p, shards.local(p).data_ptr()) for name, p in self.params.items()}
+        owners = [owner for owner, _ in (*self.places.values(), *self.buffer_owners.values())]
+        result = change()
+        live, modules = self.live_params(), set(self.model.modules())
+        kept = all(p is not None and p.dtype == before[n][0].dtype for n, p in live.items())
+        same = kept and set(map(id, live.values())) == set(map(id, self.model.parameters()))
+        if not same or not modules.issuperset(owners):
+            raise ValueError(
+                f"{who}: the model's layers or parameters were replaced, flattened, added to or "
+                "cast, so they no longer match the state. Make such changes before "
+                "TrainState.create. For BatchNorm use with_sync_batchnorm(), for precision "
+                "with_autocast(), and for sharding torch.distributed.fsdp.fully_shard."
+            )
+        if self.optimizer is not None:
+            for group in self.optimizer.param_groups:
+                group["params"][:] = [live[self.names[id(p)]] for p in group["params"]]
+        self._note_params()
+        self.pinned |= any(
+            p is not before[name][0] or shards.local(p).data_ptr() != before[name][1]
+            for name, p in live.items()
+        )
+        return result
+
+    def detach_from_state(self) -> None:
+        """Give the parameters memory of their own, before other code is let loose on them."""
+        if not self.pinned:
+            for param in self.params.values():
+                param.data = param.detach().clone()
+        self._params_from = None
+
+    def bind_params(self, params: Tensors) -> None:
+        if self.pinned and params is self._params_from:
+            return
+        with torch.no_grad():
+            for name, param in self.params.items():
+                if self.pinned:
+                    param.copy_(params[name])
+                else:
+                    param.data = params[name]
+        self._params_from = params
+
+    def bind_buffers(self, buffers: Tensors) -> None:
+        """A forward may write to buffers, so they are copies, kept while they stay unchanged."""
+        for name, home in self.buffers.items():
+            if self._buffers_from.get(name) is not buffers[name]:
+                home.data = buffers[name].clone()
+        for table, key, home in self._buffer_places:
+            table[key] = home
+        self._buffers_from = {}
+
+    def live_buffers(self) -> dict[str, Tensor]:
+        tables = self.buffer_owners.items()
+        return {name: _private.buffer_table(m)[key].detach() for name, (m, key) in tables}
+
+    def keep_buffers(self, unchanged: Tensors) -> None:
+        self._buffers_from = dict(unchanged)
+
+    def set_mode(self, training: bool) -> None:
+        """Training restores the modes that the user's model had, frozen BatchNorm included."""
+        if training:
+            for module, mode in self._modes:
+                if module.training != mode:
+                    module.training = mode
+        else:
+            self.model.eval()
+
+    @property
+    def _holder(self) -> Any:
+        return self.optimizer if self.owner is None else getattr(self.owner, "optim", self.owner)
+
+    @property
+    def partitions_slots(self) -> bool:
+        return self.owner is not None and hasattr(self.owner, "optim")
+
+    def _bind_optimizer(self, saved: optim.OptState) -> None:
+        if saved is not self._opt_from:
+            optim.write(saved, self.optimizer, self._holder, self._chain, self.names)
+        self._opt_from = None
+
+    def _read_optimizer(self) -> optim.OptState:
+        self._opt_from = optim.read(self.optimizer, self._holder, self._chain, self.names)
+        return self._opt_from
+
+    def update(
+        self, params: Tensors, saved: optim.OptState, grads: Tensors, in_place: bool, schedule: bool
+    ) -> tuple[Tensors, optim.OptState]:
+        """One optimizer step. Without `in_place`, no argument is changed."""
+        if not in_place:
+            saved = optim.copied(saved, params, None)
+            if not self.pinned:
+                params = {n: t.clone() if n in self.trainable else t for n, t in params.items()}
+        self.bind_params(params)
+        self._bind_optimizer(saved)
+        # Some optimizers use the gradient as scratch space.
+        safe = scope.current().run.exclusive or type(self.optimizer) in _LEAVE_GRADS_ALONE
+        kept = [(param, param.grad) for param in self.trainable.values()]
+        try:
+            for name, param in self.trainable.items():
+                grad = optim.laid_out_like(params[name], grads.get(name))
+                param.grad = grad if safe or grad is None else grad.detach().clone()
+            self._params_from = None
+            self._step()
+        finally:
+            for param, grad in kept:
+                param.grad = grad
+        if schedule and self._scheduler is not None:
+            self._scheduler.step()
+        if self.pinned:
+            new = {n: p.detach() for n, p in self.trainable.items()}
+            new = {n: params[n].copy_(t) if in_place else t.clone() for n, t in new.items()}
+            params = {**params, **new}
+        self._params_from = params
+        return params, self._read_optimizer()
+
+    def _step(self) -> None:
+        if self.owner is None:
+            self.optimizer.step()
+            return
+        source = {id(p): group for group in self.optimizer.param_groups for p in group["params"]}
+        for group in self.owner.param_groups:
+            group.update(optim.hyperparameters(source[id(group["params"][0])]))
+        (self.owner_step or self.owner.step)()
+
+    def step_scheduler(self, saved: optim.OptState, *metric: float) -> optim.OptState:
+        self._bind_optimizer(
+            {**optim.copied({**saved, "slots": {}}, {}, None), "slots": saved["slots"]}
+        )
+        self._scheduler.step(*metric)
+        return self._read_optimizer()
+
+
+def replica_for(template: Template, run: scope.Run) -> Replica:
+    """One for each rank of a run, else one for each thread: a module is not safe to share."""
+    cache, key = (run.replicas, template) if run.active else (template.cache, "replica")
+    if key not in cache:
+        cache[key] = Replica(template)
+    return cache[key]

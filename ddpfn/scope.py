@@ -1,0 +1,124 @@
+"""What a running step can see: its settings, its group and its run, in one context variable."""
+
+import contextvars
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import attrs
+import torch
+from torch import Tensor
+
+from ddpfn.batch import Rows
+from ddpfn.comm.group import Group
+
+_STRUCTURAL = Rows()
+
+
+@attrs.frozen(eq=False)
+class Setting:
+    """What one built-in transform records. Identity tells a carried setting from a second one.
+
+    Attributes:
+        name: The key that readers look up.
+        value: What they find. None switches the transform off, in the steps inside too.
+        text: The call that made it, for printing.
+        for_run: Whether the runner reads it, rather than the step while it is called.
+    """
+
+    name: str
+    value: Any
+    text: str
+    for_run: bool = False
+
+
+@attrs.define(eq=False)
+class Run:
+    """What lasts from step to step on one rank. A direct call has an inactive one."""
+
+    active: bool = False
+    #: The ranks that share out each batch.
+    group: Group = attrs.Factory(Group)
+    #: All ranks. It is larger than `group` under model parallelism.
+    world: Group = attrs.Factory(lambda self: self.group, takes_self=True)
+    device: torch.device = torch.device("cpu")
+    #: Every rank sees the whole batch.
+    replicated: bool = False
+    #: No user code can hold on to a state or its gradients.
+    exclusive: bool = False
+    #: Steps since the state's own count last moved; it keeps evaluation batches' noise apart.
+    idle: int = 0
+    #: From `with_mesh`: how to shard a model, and the data dimension as a mesh and as a group.
+    parallelize: Callable[[Any], Any] | None = None
+    data_mesh: Any = None
+    process_group: Any = None
+    #: The working modules, by their templates.
+    replicas: dict[Any, Any] = attrs.Factory(dict)
+    #: The features that some step has used: "grad", "model" and "update".
+    used: set[str] = attrs.Factory(set)
+    warned: set[str] = attrs.Factory(set)
+
+    def warn_once(self, message: str, topic: str = "") -> None:
+        if (topic or message) not in self.warned and self.world.rank == 0:
+            warnings.warn(message, stacklevel=2)
+        self.warned.add(topic or message)
+
+
+@attrs.define(eq=False)
+class Call:
+    """What lasts for one call of the outermost step."""
+
+    batch: Any = None
+    #: How many rows the sampler loaded into `batch`.
+    loaded: int | None = None
+    #: Metrics that are global already, and must not be merged over ranks again.
+    merged: list[Any] = attrs.Factory(list)
+    skipped: bool = False
+
+
+class Share(Protocol):
+    """The slice of a batch that a loss function is running on."""
+
+    #: The rank whose rows these are, if this rank has none and only stands in.
+    lender: int | None
+    #: Results of collectives, whose backward other ranks wait for.
+    taps: list[Tensor]
+
+    def before_collective(self, name: str) -> None: ...
+
+
+@attrs.define(eq=False)
+class Scope:
+    """A `with` block makes it the current one."""
+
+    settings: Mapping[str, Setting] = attrs.Factory(dict)
+    run: Run = attrs.Factory(Run)
+    call: Call | None = None
+    share: Share | None = None
+    _token: Any = attrs.field(default=None, init=False)
+
+    def __enter__(self) -> "Scope":
+        self._token = _current.set(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _current.reset(self._token)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        setting = self.settings.get(name)
+        return default if setting is None or setting.value is None else setting.value
+
+    @property
+    def rows(self) -> Rows:
+        return self.get("with_rows", _STRUCTURAL)
+
+    def count(self, batch: Any) -> int:
+        known = self.call is not None and batch is self.call.batch
+        return self.rows.count(batch, self.call.loaded if self.call and known else None)
+
+
+_current: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("ddpfn", default=None)
+
+
+def current() -> Scope:
+    return _current.get() or Scope()

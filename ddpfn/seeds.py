@@ -1,0 +1,49 @@
+"""Seed, save and restore the global generators of torch, NumPy and `random`."""
+
+import contextlib
+import hashlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def mix(*key: Any) -> int:
+    """A seed that depends on every part of `key`, the same in every process."""
+    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=7).digest())
+
+
+def reseed(*key: Any) -> None:
+    seed = mix(*key)
+    # torch.manual_seed would also visit every backend and every device of this machine.
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
+    random.seed(seed)
+    # The upper bits: torch runs the same algorithm on the lower 32.
+    np.random.seed(seed >> 24)
+
+
+def save() -> tuple[Any, ...]:
+    cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+    return torch.get_rng_state(), cuda, random.getstate(), np.random.get_state()
+
+
+def restore(saved: tuple[Any, ...]) -> None:
+    cpu, cuda, python, numpy = saved
+    torch.set_rng_state(cpu)
+    if cuda is not None:
+        torch.cuda.set_rng_state(cuda)
+    random.setstate(python)
+    np.random.set_state(numpy)
+
+
+@contextlib.contextmanager
+def preserved() -> Iterator[None]:
+    saved = save()
+    try:
+        yield
+    finally:
+        restore(saved)

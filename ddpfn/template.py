@@ -1,0 +1,166 @@
+"""The part of a `TrainState` that never changes: its model and optimizer, without their tensors."""
+
+import copy
+import threading
+import types
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ddpfn import _private, serial, shards
+
+
+class Template:
+    """Builds working copies, so that the user's own objects are never run or changed."""
+
+    def __init__(self, model: nn.Module, optimizer: Optimizer | None, scheduler: Any) -> None:
+        _check(model, optimizer, scheduler)
+        self.name = type(model).__name__
+        self.optimizer_class = None if optimizer is None else type(optimizer)
+        self.has_scheduler = scheduler is not None
+        self.needs_metric = isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
+        self._local = threading.local()
+        self._originals = weakref.WeakValueDictionary({id(p): p for p in model.parameters()})
+        memo: dict[int, Any] = {id(t): _hollow(t) for t in (*model.parameters(), *model.buffers())}
+        for module in model.modules():
+            for value in vars(module).values():
+                if isinstance(value, Tensor) and not value.is_leaf:  # As weight_norm leaves.
+                    memo[id(value)] = value.detach().clone()
+        try:
+            self._parts = _copy(model, optimizer, scheduler, types.SimpleNamespace(), memo)
+        except (TypeError, RuntimeError) as error:
+            raise TypeError(
+                f"TrainState.create: cannot copy the model, optimizer or scheduler, because "
+                f"{serial.culprit((model, scheduler))} ({error}). Keep that outside them. Pass "
+                "plain objects here; a wrapper or a sharded optimizer goes in wrap_with."
+            ) from error
+
+    def build(self) -> tuple[nn.Module, Any, Any]:
+        """A new model, optimizer and scheduler, whose tensors are all empty."""
+        kind = self.optimizer_class
+        model, optimizer, scheduler = _copy(*self._parts, kind and object.__new__(kind), {})
+        if optimizer is not None:
+            Optimizer.__setstate__(optimizer, {})
+            _private.mark_scheduled(optimizer)
+        return model, optimizer, scheduler
+
+    def is_original(self, tensor: Tensor) -> bool:
+        """Whether this is a parameter of the very model that the user passed in."""
+        return self._originals.get(id(tensor)) is tensor
+
+    @property
+    def cache(self) -> dict[Any, Any]:
+        """Where this thread keeps its working copy between direct calls."""
+        return vars(self._local)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k not in ("_local", "_originals")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _local=threading.local(), _originals={})
+
+    def __deepcopy__(self, memo: Any) -> "Template":
+        return self
+
+
+def _hollow(tensor: Tensor) -> Tensor:
+    empty = torch.empty(0, dtype=tensor.dtype)
+    if isinstance(tensor, nn.Parameter):
+        empty = nn.Parameter(empty, tensor.requires_grad)
+        empty.__class__ = type(tensor)
+        vars(empty).update(vars(tensor))
+    return empty
+
+
+def _copy(
+    model: nn.Module, optimizer: Any, scheduler: Any, blank: Any, memo: dict[int, Any]
+) -> tuple[nn.Module, Any, Any]:
+    """Copy all three at once. The optimizer's attributes go into `blank`.
+
+    An optimizer's own way of being copied keeps only its groups and state, and so loses hooks
+    and the attributes of a subclass.
+    """
+    copied = copy.deepcopy(model, memo)
+    for module in copied.modules():
+        for table in (vars(module), *_private.hook_tables(module)):
+            for key, value in table.items():
+                if isinstance(value, types.FunctionType) and value.__closure__:
+                    table[key] = _recapture(value, memo)
+    if optimizer is None:
+        return copied, None, None
+    memo[id(optimizer)] = blank
+    attributes = {k: v for k, v in vars(optimizer).items() if k not in ("step", "state")}
+    vars(blank).update(copy.deepcopy(attributes, memo), state=type(optimizer.state)(dict))
+    return copied, blank, copy.deepcopy(scheduler, memo)
+
+
+def _recapture(fn: types.FunctionType, memo: dict[int, Any]) -> types.FunctionType:
+    """deepcopy keeps a function as it is, so `lambda x: self.fc(x)` would run the old model."""
+
+    def follow(cell: types.CellType) -> types.CellType:
+        empty = cell == types.CellType()
+        if empty or id(cell.cell_contents) not in memo:
+            return cell
+        return types.CellType(memo[id(cell.cell_contents)])
+
+    cells = tuple(map(follow, fn.__closure__ or ()))
+    new = types.FunctionType(fn.__code__, fn.__globals__, fn.__name__, fn.__defaults__, cells)
+    new.__kwdefaults__ = fn.__kwdefaults__
+    vars(new).update(vars(fn))
+    return new
+
+
+def _check(model: Any, optimizer: Any, scheduler: Any) -> None:
+    where = "TrainState.create:"
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{where} model must be a torch.nn.Module, got {type(model).__name__}.")
+    if hasattr(model, "no_sync") and hasattr(model, "module"):
+        raise TypeError(
+            f"{where} {type(model).__name__} is a wrapper. Pass its .module, and add "
+            f"wrap_with({type(model).__name__})."
+        )
+    for name, param in model.named_parameters():
+        if nn.parameter.is_lazy(param) or param.is_meta:
+            raise ValueError(f"{where} {name!r} has no values yet. Initialise the model first.")
+        if shards.is_sharded(param):
+            raise ValueError(
+                f"{where} {name!r} is already sharded. Pass the whole model, and shard it in "
+                "wrap_with or with_mesh."
+            )
+        if _private.has_hooks(param):
+            raise ValueError(
+                f"{where} {name!r} has a gradient hook, which would see only one rank's part. "
+                "Remove it, and edit the dict that ddpfn.grad returns."
+            )
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            raise ValueError(
+                f"{where} {name or 'the model'!r} has max_norm, so each rank would rewrite the "
+                "rows that it looks up. Renormalise the weight after apply_gradients instead."
+            )
+    if optimizer is None:
+        if scheduler is not None:
+            raise ValueError(f"{where} a scheduler needs its optimizer. Pass both.")
+        return
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(
+            f"{where} optimizer must be an instance of torch.optim.Optimizer, got {optimizer!r}."
+        )
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise ValueError(
+            f"{where} LBFGS evaluates the loss many times inside its step, so it cannot take one "
+            "gradient from apply_gradients. Use another optimizer."
+        )
+    own = {id(param) for param in model.parameters()}
+    foreign = [p for group in optimizer.param_groups for p in group["params"] if id(p) not in own]
+    if foreign:
+        raise ValueError(
+            f"{where} the optimizer has {len(foreign)} parameters that are not this model's (the "
+            f"first has shape {tuple(foreign[0].shape)}). Build it from model.parameters(), and "
+            "make anything else that learns a part of the model."
+        )
+    if scheduler is not None and getattr(scheduler, "optimizer", None) is not optimizer:
+        raise ValueError(f"{where} the scheduler belongs to another optimizer than the one given.")

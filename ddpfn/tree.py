@@ -1,0 +1,95 @@
+"""Walk and rebuild nested containers: mappings, lists, tuples, dataclasses and attrs classes."""
+
+import copy
+import dataclasses
+import zlib
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import attrs
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Leaf:
+    """Base of ddpfn's own values, which a walk does not open."""
+
+    __slots__ = ()
+
+
+def children(node: Any) -> list[tuple[Any, Any]] | None:
+    """The `(key, child)` pairs of a container, or None for a leaf."""
+    if isinstance(node, Tensor | Leaf | type | torch.nn.Module | torch.Size):
+        return None
+    if isinstance(node, list | tuple):
+        return list(zip(getattr(node, "_fields", range(len(node))), node, strict=True))
+    if isinstance(node, Mapping):
+        return list(node.items())
+    if dataclasses.is_dataclass(node):
+        return [(field.name, getattr(node, field.name)) for field in dataclasses.fields(node)]
+    if attrs.has(type(node)):
+        return [(field.name, getattr(node, field.name)) for field in attrs.fields(type(node))]
+    return None
+
+
+def rebuild(node: Any, pairs: list[tuple[Any, Any]]) -> Any:
+    """A container like `node` with these children."""
+    if isinstance(node, list | tuple):
+        values = [value for _, value in pairs]
+        return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)
+    if type(node) is dict:
+        return dict(pairs)
+    if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
+        kind: Any = type(node)
+        return kind(dict(pairs))
+    new = copy.copy(node)
+    for key, value in pairs:
+        if isinstance(new, MutableMapping):
+            new[key] = value
+        else:
+            object.__setattr__(new, key, value)
+    return new
+
+
+def extend(path: str, key: Any) -> str:
+    return f"{path}[{key!r}]"
+
+
+def leaves(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each leaf with its path, such as `state['w'][0]`."""
+    pairs = children(node)
+    if pairs is None:
+        yield path, node
+    else:
+        for key, child in pairs:
+            yield from leaves(child, extend(path, key))
+
+
+def map_leaves(fn: Callable[[Any], Any], node: Any) -> Any:
+    pairs = children(node)
+    if pairs is None:
+        return fn(node)
+    return rebuild(node, [(key, map_leaves(fn, child)) for key, child in pairs])
+
+
+def map_tensors(fn: Callable[[Tensor], Any], node: Any) -> Any:
+    return map_leaves(lambda leaf: fn(leaf) if isinstance(leaf, Tensor) else leaf, node)
+
+
+def raw_bytes(tensor: Tensor) -> Tensor:
+    """A dense tensor's values as a flat uint8 tensor, without a copy where that is possible."""
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
+
+
+def checksum(leaf: Any) -> int | None:
+    """A checksum of a tensor, array or plain value. None for any other object."""
+    if isinstance(leaf, Tensor):
+        dense = leaf if leaf.layout == torch.strided else leaf.to_dense()
+        return zlib.crc32(raw_bytes(dense).cpu().numpy().data)
+    if isinstance(leaf, np.ndarray | np.generic) and not leaf.dtype.hasobject:
+        return zlib.crc32(leaf.tobytes())
+    if isinstance(leaf, int | float | str | bytes | None):
+        return zlib.crc32(ascii(leaf).encode())
+    return None
