@@ -1,6 +1,7 @@
 """Every use of torch's private API, so that a new torch release has one file to break."""
 
 import functools
+import importlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -49,6 +50,11 @@ def mark_scheduled(optimizer: torch.optim.Optimizer) -> None:
 def is_reentrant(node: Any) -> bool:
     """Whether a graph node runs a backward of its own, which hides parameters from a walk."""
     return type(node).__name__ == "CheckpointFunctionBackward"
+
+
+def preload() -> None:
+    """Import what every optimizer imports on first use, which takes as long as torch itself."""
+    importlib.import_module("torch._dynamo")
 
 
 def default_store() -> dist.Store:

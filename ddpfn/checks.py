@@ -12,6 +12,14 @@ def whole(where: str, name: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
+def period(where: str, every: Any) -> int | str:
+    if isinstance(every, str):
+        if every != "epoch":
+            raise ValueError(f'{where}: every must be a number of steps or "epoch", got {every!r}.')
+        return every
+    return whole(where, "every", every)
+
+
 def function(where: str, name: str, value: Any) -> None:
     if not callable(value):
         raise TypeError(f"{where}: {name} must be callable, got {type(value).__name__}.")

@@ -159,6 +159,14 @@ def _at_most_one(values: Any, pick: Callable[[Tensor], Tensor]) -> Tensor:
     return pick(flat).reshape(1) if len(flat) else torch.empty(0, dtype=flat.dtype)
 
 
+def _largest(values: Any) -> Tensor:
+    return _at_most_one(values, torch.max)
+
+
+def _smallest(values: Any) -> Tensor:
+    return _at_most_one(values, torch.min)
+
+
 def _both(a: Tensor, b: Tensor) -> Tensor:
     return torch.cat([a, b.to(a.device)]) if len(a) and len(b) else a if len(a) else b
 
@@ -167,7 +175,7 @@ def _both(a: Tensor, b: Tensor) -> Tensor:
 class Max(tree.Leaf):
     """The largest element of `values`, or -inf when there is none."""
 
-    values: Tensor = attrs.field(converter=lambda values: _at_most_one(values, torch.max))
+    values: Tensor = attrs.field(converter=_largest)
 
     def merge(self, other: "Max") -> "Max":
         return Max(_both(self.values, other.values))
@@ -180,7 +188,7 @@ class Max(tree.Leaf):
 class Min(tree.Leaf):
     """The smallest element of `values`, or inf when there is none."""
 
-    values: Tensor = attrs.field(converter=lambda values: _at_most_one(values, torch.min))
+    values: Tensor = attrs.field(converter=_smallest)
 
     def merge(self, other: "Min") -> "Min":
         return Min(_both(self.values, other.values))
@@ -237,7 +245,7 @@ class Gather(tree.Leaf):
     def __init__(self, *tensors: Any, then: Callable[..., Any] | None = None) -> None:
         if not tensors:
             raise TypeError("Gather: give at least one tensor.")
-        self.__attrs_init__((tuple(map(_column, tensors)),), then)  # type: ignore[attr-defined]
+        self.__attrs_init__((tuple(map(_column, tensors)),), then)
 
     def merge(self, other: "Gather") -> "Gather":
         chunks = list(self.chunks)
@@ -292,6 +300,37 @@ class TorchMetric(tree.Leaf):
         return _plain_tree(metric.compute())
 
 
+@attrs.frozen
+class Dormant(tree.Leaf):
+    """A saved metric: its data without its code, which the next live one of its key brings."""
+
+    kind: str
+    fields: dict[str, Any]
+
+    @classmethod
+    def of(cls, metric: Any) -> Any:
+        if type(metric) in (Mean, Sum, Max, Min, Dormant):
+            return metric
+        # Functions and modules are code. Gather keeps `then` here only when it has none.
+        return cls(type(metric).__name__, {k: v for k, v in _fields(metric) if not callable(v)})
+
+    def woken(self, live: Any) -> Any:
+        return tree.rebuild(live, [(k, self.fields.get(k, v)) for k, v in _fields(live)])
+
+    def last_chance(self) -> Any:
+        """The metric, if it needs no code of the user's. Otherwise None."""
+        plain = self.kind == "Gather" and "then" in self.fields
+        return self.woken(Gather([])) if plain else None
+
+
+def _fields(metric: Any) -> list[tuple[str, Any]]:
+    if isinstance(metric, tuple):
+        return tree.children(metric) or []
+    held: Any = object.__getstate__(metric)
+    parts = held if isinstance(held, tuple) else (held,)  # Its __dict__, and its __slots__.
+    return [pair for part in parts if part for pair in part.items()]
+
+
 def _plain_tree(value: Any) -> Any:
     return tree.map_tensors(lambda t: t.item() if t.ndim == 0 else t.cpu(), value)
 
@@ -326,7 +365,9 @@ def settle(metrics: Any, rows: Callable[[], int], where: str) -> Metrics:
 
 def merge_into(total: Metrics, more: Metrics) -> None:
     for key, metric in more.items():
-        if key not in total:
+        if type(known := total.get(key)) is Dormant and known.kind == type(metric).__name__:
+            total[key] = known.woken(metric)
+        if known is None:
             total[key] = metric
         elif type(total[key]).__name__ != type(metric).__name__:
             raise TypeError(

@@ -147,8 +147,13 @@ class Replica:
         return self._opt_from
 
     def update(
-        self, params: Tensors, saved: optim.OptState, grads: Tensors, in_place: bool, schedule: bool
-    ) -> tuple[Tensors, optim.OptState]:
+        self,
+        params: dict[str, Tensor],
+        saved: optim.OptState,
+        grads: Tensors,
+        in_place: bool,
+        schedule: bool,
+    ) -> tuple[dict[str, Tensor], optim.OptState]:
         """One optimizer step. Without `in_place`, no argument is changed."""
         if not in_place:
             saved = optim.copied(saved, params, None)

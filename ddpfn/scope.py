@@ -13,11 +13,12 @@ from ddpfn.batch import Rows
 from ddpfn.comm.group import Group
 
 _STRUCTURAL = Rows()
+_CPU = torch.device("cpu")
 
 
 @attrs.frozen(eq=False)
 class Setting:
-    """What one built-in transform records. Identity tells a carried setting from a second one.
+    """What one built-in transform records. `origin` tells a carried setting from a second one.
 
     Attributes:
         name: The key that readers look up.
@@ -30,6 +31,8 @@ class Setting:
     value: Any
     text: str
     for_run: bool = False
+    #: The same in a copy with another value, which stands in for the original.
+    origin: object = attrs.Factory(object)
 
 
 @attrs.define(eq=False)
@@ -41,7 +44,7 @@ class Run:
     group: Group = attrs.Factory(Group)
     #: All ranks. It is larger than `group` under model parallelism.
     world: Group = attrs.Factory(lambda self: self.group, takes_self=True)
-    device: torch.device = torch.device("cpu")
+    device: torch.device = _CPU
     #: Every rank sees the whole batch.
     replicated: bool = False
     #: No user code can hold on to a state or its gradients.
@@ -52,6 +55,8 @@ class Run:
     parallelize: Callable[[Any], Any] | None = None
     data_mesh: Any = None
     process_group: Any = None
+    #: Wait for all ranks, however long they take. For start-up, which `timeout` does not cover.
+    wait_for_all: Callable[[], object] = lambda: None
     #: The working modules, by their templates.
     replicas: dict[Any, Any] = attrs.Factory(dict)
     #: The features that some step has used: "grad", "model" and "update".
@@ -72,7 +77,9 @@ class Call:
     #: How many rows the sampler loaded into `batch`.
     loaded: int | None = None
     #: Metrics that are global already, and must not be merged over ranks again.
-    merged: list[Any] = attrs.Factory(list)
+    merged: list[tuple[str, Any]] = attrs.Factory(list)
+    #: The keys under which the outermost step returned those.
+    global_keys: frozenset[str] = frozenset()
     skipped: bool = False
 
 

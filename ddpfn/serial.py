@@ -10,6 +10,7 @@ import pickle
 import struct
 import sys
 import types
+import weakref
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -23,12 +24,22 @@ from ddpfn import tree
 
 _ALIGN = 64
 _LARGE = 1 << 16
+_complete: weakref.WeakSet[type] = weakref.WeakSet()
+#: What `read` has mapped, by address.
+_mapped: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()
 
 
 def _tensor(data: Any, dtype: torch.dtype, view: tuple[Any, ...], device: str, grad: bool) -> Any:
     storage = torch.from_numpy(data).untyped_storage()
     tensor = torch.empty(0, dtype=dtype).set_(storage, *view)
     return tensor.to(device).requires_grad_(grad)
+
+
+def _fill_class(kind: type, state: tuple[Any, Any]) -> None:
+    """When a class comes back, cloudpickle would replace its methods with copies of them."""
+    if kind not in _complete:
+        state[0](kind, state[1])
+        _complete.add(kind)
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -53,7 +64,11 @@ class _Pickler(cloudpickle.Pickler):
         elif isinstance(obj, torch.nn.Module) and parametrize.is_parametrized(obj):
             # torch refuses these because their classes are made at run time; we send the class.
             return object.__new__, (type(obj),), vars(obj)
-        return super().reducer_override(obj)
+        reduced = super().reducer_override(obj)
+        if isinstance(obj, type) and isinstance(reduced, tuple) and len(reduced) == 6:
+            _complete.add(obj)
+            return *reduced[:2], (reduced[5], reduced[2]), None, None, _fill_class
+        return reduced
 
     def _reduce_tensor(self, obj: Tensor) -> Any:
         plain = obj.detach().resolve_conj().resolve_neg()
@@ -106,7 +121,8 @@ def read(fd: int, *, mapped: bool) -> Any:
         spans = pickle.load(file)
         buffers: list[Any] = []
         if mapped and spans:
-            view = memoryview(mmap.mmap(fd, 0, access=mmap.ACCESS_COPY))
+            view = memoryview(memory := mmap.mmap(fd, 0, access=mmap.ACCESS_COPY))
+            _mapped[np.frombuffer(memory, np.uint8).ctypes.data] = memory
             buffers = [view[start : start + size] for start, size in spans]
         else:
             body = file.tell()
@@ -118,7 +134,19 @@ def read(fd: int, *, mapped: bool) -> Any:
         return pickle.load(file, buffers=buffers)
 
 
-def _parts(obj: Any) -> Iterator[tuple[str, Any]]:
+def let_go(tensor: Tensor) -> None:
+    """Stop holding the pages of an unchanged tensor that `read` mapped. It stays readable."""
+    if type(tensor) is Tensor and tensor.layout == torch.strided:
+        storage = tensor.untyped_storage()
+        for address, memory in _mapped.items():
+            if 0 <= (start := storage.data_ptr() - address) < len(memory):
+                skip = -start % mmap.PAGESIZE
+                size = (storage.nbytes() - skip) // mmap.PAGESIZE * mmap.PAGESIZE
+                memory.madvise(mmap.MADV_DONTNEED, start + skip, size)
+
+
+def parts(obj: Any) -> Iterator[tuple[str, Any]]:
+    """What `obj` refers to, each with words for it where a user would know it by name."""
     if isinstance(obj, types.FunctionType):
         variables = inspect.getclosurevars(obj)
         for name, value in {**variables.globals, **variables.nonlocals}.items():
@@ -143,8 +171,8 @@ def culprit(obj: Any) -> str:
     trail: list[str] = []
     seen = {id(obj): obj}
     while True:
-        for name, part in _parts(obj):
-            if id(part) not in seen and not _pickles(part):
+        for name, part in parts(obj):
+            if id(part) not in seen and not pickles(part):
                 seen[id(part)] = obj = part
                 trail += [name] if name else []
                 break
@@ -152,7 +180,7 @@ def culprit(obj: Any) -> str:
             return f"{', in '.join(reversed(trail)) or 'it'} holds a {type(obj).__name__}"
 
 
-def _pickles(obj: Any) -> bool:
+def pickles(obj: Any) -> bool:
     try:
         _Pickler(io.BytesIO(), whole=True, buffer_callback=lambda _: False).dump(obj)
     except Exception:

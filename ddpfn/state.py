@@ -1,6 +1,6 @@
 """`TrainState`: a frozen snapshot of a model, its optimizer and its scheduler."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import attrs
@@ -119,14 +119,18 @@ class TrainState(tree.Leaf):
             owned = _memory(fields["extras"]).isdisjoint(_memory((self._params, self._opt_state)))
         return attrs.evolve(self, **fields, owned=owned)
 
-    def apply_gradients(self, grads: Mapping[str, Tensor]) -> Self:
+    def apply_gradients(self, grads: Mapping[str, Tensor]) -> "TrainState":
         """The state after one step of the optimizer, then one of the scheduler.
 
         A parameter that is absent from `grads` does not move.
         """
         here = scope.current()
         replica = self._replica(here, "apply_gradients")
-        self = adopted(self, replica)
+        return adopted(self, replica)._updated(grads, here, replica)
+
+    def _updated(
+        self, grads: Mapping[str, Tensor], here: scope.Scope, replica: Replica
+    ) -> "TrainState":
         assert self._opt_state is not None
         trainable = {name: self._params[name] for name in replica.trainable}
         _check_like("apply_gradients: grads", grads, trainable, complete=False)
@@ -155,7 +159,7 @@ class TrainState(tree.Leaf):
     def step_scheduler(self, metric: float | None = None) -> Self:
         """The state after one step of the scheduler alone. See `with_schedule`."""
         replica = self._replica(scope.current(), "step_scheduler")
-        if not self._template.has_scheduler or self._opt_state is None:
+        if not self._template.schedulers or self._opt_state is None:
             raise ValueError("step_scheduler: no scheduler was given to TrainState.create.")
         if self._template.needs_metric and metric is None:
             raise ValueError(
@@ -276,15 +280,32 @@ def private_copy(value: Any, device: torch.device | None = None) -> Any:
     return tree.map_leaves(visit, value)
 
 
-def with_all_slots(value: Any, run: scope.Run, lend: Callable[[Tensor], Tensor]) -> Any:
+def disowned(value: Any) -> Any:
+    """`value` made safe to keep: the next update will copy it rather than overwrite it."""
+    return map_states(lambda state: attrs.evolve(state, owned=False), value)
+
+
+def replicated_leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """The leaves that every rank should hold alike, with paths such as `state.params['bias']`."""
+    for at, leaf in tree.leaves(value, path):
+        if isinstance(leaf, TrainState):
+            for name, field in fields_of(leaf).items():
+                if name == "opt_state" and leaf._partial:
+                    field = {**field, "slots": {}}
+                yield from replicated_leaves(field, f"{at}.{name}")
+        elif not shards.is_sharded(leaf):
+            yield at, leaf
+
+
+def with_all_slots(value: Any, run: scope.Run, lend: Callable[[Tensor], Any]) -> Any:
     """Fill in the optimizer slots that other ranks hold, as `lend` passes them. A collective."""
 
     def visit(state: TrainState) -> TrainState:
         if not state._partial or state.opt_state is None:
             return state
-        own = state.opt_state["slots"]
-        parts = run.group.share("the optimizer's partitions", tree.map_tensors(lend, own))
-        found = {name: slots for part in (*parts, own) for name, slots in part.items()}
+        own = tree.map_tensors(lend, state.opt_state["slots"])
+        parts = run.group.share("the optimizer's partitions", own)
+        found = {name: slots for part in parts for name, slots in part.items()}
         slots = {name: found[name] for name in state.params if name in found}
         return attrs.evolve(state, opt_state={**state.opt_state, "slots": slots}, partial=False)
 

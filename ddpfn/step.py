@@ -60,6 +60,12 @@ class Step:
             clock = (states[0].seed, sum(s.step for s in states)) if states else (0, 0)
             seeds.reseed("step", *clock, here.run.idle, here.run.group.rank)
         state, values = unpack(self.fn(state, batch))
+        if here.call is not None and here.call.merged:
+            keys, merged = zip(*here.call.merged, strict=True)
+            # Transforms outside it may have renamed a global metric, or made a new one from it.
+            kept = set(keys) if "with_allreduce_metrics" in self.settings else set()
+            renamed = (key for key, value in values.items() if any(value is m for m in merged))
+            here.call.global_keys = frozenset(kept.union(renamed))
         return state, metrics.settle(values, lambda: here.count(batch), "step")
 
     def _inside(self, outer: scope.Scope) -> Mapping[str, Setting]:
@@ -74,7 +80,7 @@ class Step:
                         "carries settings across it. To validate, use with_validation."
                     )
                 new[name] = setting
-            elif known is not setting and known.value is not None:
+            elif known.origin is not setting.origin and known.value is not None:
                 raise _twice(known, setting)
         return {**outer.settings, **new} if new else outer.settings
 
@@ -114,7 +120,7 @@ def check_used(here: scope.Scope, step: Step) -> None:
         (("with_skip_nonfinite",), "update", "calls apply_gradients"),
     ):
         for name in names:
-            if here.get(name) and name in step.settings and feature not in here.run.used:
+            if step.get(name) is not None and feature not in here.run.used:
                 raise _unused(step.settings[name], lack)
 
 
@@ -147,8 +153,6 @@ class Setter:
 
     setting: Setting
     wrap: Transform | None = None
-    #: It hands states to user code.
-    exposes_state: bool = False
 
     def __call__(self, step: StepFn) -> Step:
         inner, new = as_step(step, self.setting.text), self.setting
@@ -161,7 +165,6 @@ class Setter:
             fn=inner.fn if self.wrap is None else self.wrap(inner.fn),
             text=(*inner.text, new.text),
             settings={**inner.settings, new.name: new},
-            built_in=inner.built_in and not self.exposes_state,
         )
 
     def __repr__(self) -> str:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ddpfn import _private, serial, shards
+from ddpfn import _private, optim, serial, shards
 
 
 class Template:
@@ -20,7 +20,7 @@ class Template:
         _check(model, optimizer, scheduler)
         self.name = type(model).__name__
         self.optimizer_class = None if optimizer is None else type(optimizer)
-        self.has_scheduler = scheduler is not None
+        self.schedulers = [type(one).__name__ for one in optim.schedulers(scheduler)]
         self.needs_metric = isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
         self._local = threading.local()
         self._originals = weakref.WeakValueDictionary({id(p): p for p in model.parameters()})

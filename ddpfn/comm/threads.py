@@ -65,6 +65,8 @@ class Hub:
     def __init__(self, size: int, outer: Group, log: list[Collective] | None = None) -> None:
         self.size, self.log, self._outer = size, log, outer
         self._groups = [ThreadGroup(self, r) for r in range(*shares(size, outer.size)[outer.rank])]
+        #: The one that speaks to the other blocks.
+        self.last = self._groups[-1]
         self._failure: BaseException | None = None
         self._over = threading.Event()
 
@@ -89,7 +91,10 @@ class Hub:
             finally:
                 self._pass_on(group, leaving=True)
 
-        threads = [threading.Thread(target=work, args=(g,), daemon=True) for g in self._groups]
+        threads = [
+            threading.Thread(target=work, name=f"ddpfn rank {g.rank}", args=(g,), daemon=True)
+            for g in self._groups
+        ]
         self._live = list(self._groups)
         with seeds.preserved():
             for thread in threads:
@@ -120,7 +125,7 @@ class Hub:
             raise _Abandoned
         _refuse_inside_functional_call()
         group.mail = item
-        if group is self._groups[-1]:
+        if group is self.last:
             self._outer.step, self._outer.call = group.step, group.call
             result = combine([member.mail for member in self._groups])
             for member in self._groups:

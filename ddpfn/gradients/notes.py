@@ -23,7 +23,7 @@ class Note(NamedTuple):
     rows: int
     #: The rows that its loss function has been given so far, and what they counted.
     seen: int
-    count: float
+    counted: float
     footprint: int
     #: Bit sets: the parameters that it used, and the buffers that it changed.
     used: int
@@ -46,7 +46,9 @@ class Note(NamedTuple):
             return notes[0]
         asks, kinds, certain, *sums, footprints, used, changed = zip(*notes, strict=True)
         if len(set(kinds) - {Kind.NONE}) > 1:
-            sides = {kind: f"{Kind(kind)} on rank {rank}" for rank, kind in enumerate(kinds) if kind}
+            sides = {
+                kind: f"{Kind(kind)} on rank {rank}" for rank, kind in enumerate(kinds) if kind
+            }
             raise TypeError(mixed_kinds(*list(sides.values())[:2]))
         if odd := [rank for rank, mark in enumerate(footprints) if mark != footprints[0]]:
             raise RuntimeError(
@@ -64,7 +66,9 @@ class Note(NamedTuple):
         """
         if self.kind == Kind.SUM:
             return 1.0
-        count = self.count if self.seen in (0, self.rows) else self.count * self.rows / self.seen
+        count = (
+            self.counted if self.seen in (0, self.rows) else self.counted * self.rows / self.seen
+        )
         return count or self.rows or 1.0
 
 

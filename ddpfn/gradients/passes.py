@@ -135,7 +135,9 @@ class Pass:
     def _tally(self, forward: Forward) -> None:
         for term in forward.terms:
             if self._seen > 0 and self._kind not in (Kind.NONE, term.kind):
-                raise TypeError(mixed_kinds(f"{self._kind} for one slice", f"{term.kind} for another"))
+                raise TypeError(
+                    mixed_kinds(f"{self._kind} for one slice", f"{term.kind} for another")
+                )
             self._kind = term.kind
             self._count += term.count
             metrics.merge_into(self.metrics, term.metrics)
@@ -170,7 +172,7 @@ class Pass:
         if not self._train:
             engine.release()
             return state.buffers, {}
-        used, count = total.used, total.count
+        used, count = total.used, total.counted
         if count and not used:
             raise ValueError(_NOT_THE_ARGUMENT)
         grads = engine.finish(used)

@@ -64,7 +64,9 @@ class WrappedEngine(Engine):
     def footprint(self, forward: Forward | None) -> int:
         if not self.sharded or forward is None or forward.graph is None:
             return 0
-        return hash(frozenset(self._units.get(id(leaf), -1) for leaf in forward.graph.leaves) - {-1})
+        return hash(
+            frozenset(self._units.get(id(leaf), -1) for leaf in forward.graph.leaves) - {-1}
+        )
 
     def begin(self) -> None:
         self._local, self._taken, self._fired = {}, {}, 0
@@ -152,7 +154,9 @@ class WrappedEngine(Engine):
             watched = {id(t): t for t in (*forward.graph.leaves, *self._plain.values())}
             for key, leaf in watched.items():
                 if key in self.bits:
-                    hooks.append(leaf.register_hook(functools.partial(self._see, key, forward.muted)))
+                    hooks.append(
+                        leaf.register_hook(functools.partial(self._see, key, forward.muted))
+                    )
         # The wrapper divides by the number of ranks.
         loss = forward.roots[0][0] * (factor * self.group.size)
         try:
@@ -181,7 +185,9 @@ class WrappedEngine(Engine):
         grads, self._taken = self._taken, {}
         if self._probing and self._plain:
             reduced = {name: probe.sample(grads[name]) for name in self._plain if name in grads}
-            self._reduction, sure = probe.classify(self._local, reduced, self._run, self._wrapper.name)
+            self._reduction, sure = probe.classify(
+                self._local, reduced, self._run, self._wrapper.name
+            )
             self._probing = not sure
         wanted = {name: p for name, p in self.params.items() if self.bits[id(p)] & used}
         if self._reduction is Reduction.OWNER:

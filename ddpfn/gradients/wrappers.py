@@ -58,7 +58,9 @@ class Wrapper:
                 f"but returned {type(self.module).__name__}."
             )
         #: The modules that FSDP manages.
-        self.units = [m for m in self.shell.modules() if hasattr(m, "set_requires_gradient_sync")]
+        self.units: list[Any] = [
+            m for m in self.shell.modules() if hasattr(m, "set_requires_gradient_sync")
+        ]
         self.can_defer = bool(self.units) or callable(self.offers("no_sync"))
         if optimizer is not None:
             self._hand_over(replica, optimizer)
@@ -74,7 +76,9 @@ class Wrapper:
         plain, inner = replica.optimizer, getattr(optimizer, "optim", optimizer)
         ours = [{id(p) for p in group["params"]} for group in getattr(plain, "param_groups", ())]
         theirs = [{id(p) for p in group["params"]} for group in optimizer.param_groups]
-        if type(inner) is not type(plain) or sorted(map(sorted, ours)) != sorted(map(sorted, theirs)):
+        if type(inner) is not type(plain) or sorted(map(sorted, ours)) != sorted(
+            map(sorted, theirs)
+        ):
             raise ValueError(
                 f"wrap_with: the {type(optimizer).__name__} from {self.name} is not the state's "
                 f"{type(plain).__name__} over the same groups of the model's own parameters, so "

@@ -1,0 +1,28 @@
+import math
+
+import pytest
+import torch
+
+import ddpfn
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _doctest_names(doctest_namespace):
+    model = torch.nn.Linear(3, 1)
+    doctest_namespace.update(
+        math=math,
+        torch=torch,
+        ddpfn=ddpfn,
+        loss_fn=loss_fn,
+        state=ddpfn.TrainState.create(model, torch.optim.SGD(model.parameters(), lr=0.1)),
+        batch=(torch.ones(5, 3), torch.ones(5, 1)),
+    )
+
+
+def loss_fn(model, batch):
+    return torch.nn.functional.mse_loss(model(batch[0]), batch[1])

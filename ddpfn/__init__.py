@@ -1,0 +1,84 @@
+"""Write the step once. Any number of ranks gives one process's answer, or says why it cannot."""
+
+from ddpfn import logs, testing
+from ddpfn.checkpoint.weights import load_weights
+from ddpfn.collectives import all_gather, all_sum, rank, world_size
+from ddpfn.data.batches import Shard
+from ddpfn.gradients.api import eval_step, grad, train_step
+from ddpfn.metrics import Gather, Max, Mean, Min, Sum
+from ddpfn.runner.api import run_distributed
+from ddpfn.runner.hooks import Moment
+from ddpfn.runner.result import Result
+from ddpfn.state import TrainState
+from ddpfn.step import Step, compose
+from ddpfn.transforms.compute import (
+    with_allreduce_metrics,
+    with_autocast,
+    with_compile,
+    with_donation,
+    with_no_sync,
+    with_skip_nonfinite,
+    with_sync_batchnorm,
+    wrap_with,
+)
+from ddpfn.transforms.data import with_batches, with_rows, with_sharded_sampler
+from ddpfn.transforms.hooks import (
+    with_best_state,
+    with_early_stopping,
+    with_hook,
+    with_schedule,
+    with_validation,
+)
+from ddpfn.transforms.run import (
+    with_checkpoints,
+    with_logging,
+    with_mesh,
+    with_state,
+    with_virtual_ranks,
+)
+
+__all__ = [
+    "Gather",
+    "Max",
+    "Mean",
+    "Min",
+    "Moment",
+    "Result",
+    "Shard",
+    "Step",
+    "Sum",
+    "TrainState",
+    "all_gather",
+    "all_sum",
+    "compose",
+    "eval_step",
+    "grad",
+    "load_weights",
+    "logs",
+    "rank",
+    "run_distributed",
+    "testing",
+    "train_step",
+    "with_allreduce_metrics",
+    "with_autocast",
+    "with_batches",
+    "with_best_state",
+    "with_checkpoints",
+    "with_compile",
+    "with_donation",
+    "with_early_stopping",
+    "with_hook",
+    "with_logging",
+    "with_mesh",
+    "with_no_sync",
+    "with_rows",
+    "with_schedule",
+    "with_sharded_sampler",
+    "with_skip_nonfinite",
+    "with_state",
+    "with_sync_batchnorm",
+    "with_validation",
+    "with_virtual_ranks",
+    "world_size",
+    "wrap_with",
+]

@@ -1,0 +1,1 @@
+"""The saved format, which docs/checkpoint-format.md describes."""

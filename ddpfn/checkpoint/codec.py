@@ -1,0 +1,158 @@
+"""Values as JSON, with their tensors set aside. Decoding builds no class that a file names."""
+
+import base64
+import collections
+import copy
+import math
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import numpy as np
+import torch
+from torch import Tensor
+
+from ddpfn import metrics, state, tree
+from ddpfn.state import TrainState
+
+_SEQUENCES: dict[str, Any] = {k.__name__: k for k in (tuple, set, frozenset, torch.Size)}
+_MAPPINGS: dict[str, Any] = {
+    kind.__name__: kind for kind in (dict, collections.OrderedDict, collections.Counter)
+}
+_FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set)}
+_METRICS: dict[str, Any] = {
+    kind.__name__: kind for kind in (metrics.Mean, metrics.Sum, metrics.Max, metrics.Min)
+}
+
+
+class Unsavable(TypeError):
+    pass
+
+
+@attrs.frozen
+class Stored(tree.Leaf):
+    """A tensor that already has its place in a file."""
+
+    file: str
+    key: str
+
+
+class Codec:
+    """Takes every class that it may need to build from the state that the run starts from."""
+
+    def __init__(self, start: Any) -> None:
+        self._models = list({state.template_of(s): s for s in state.states_in(start)}.values())
+        self._models = [state.evolved(s, **dict.fromkeys(state.FIELDS)) for s in self._models]
+        self._shapes: dict[str, Any] = {}
+        self._learn(state.opened(start))
+
+    def _learn(self, node: Any) -> None:
+        if (pairs := tree.children(node)) is not None:
+            if type(node) not in (dict, list, tuple):
+                self._shapes[type(node).__name__] = tree.map_tensors(lambda _: None, node)
+            for _, child in pairs:
+                self._learn(child)
+
+    def encode(self, value: Any, put: Callable[[Tensor], Stored], path: str) -> Any:
+        def inner(child: Any, key: Any = "") -> Any:
+            return self.encode(child, put, path if key == "" else tree.extend(path, key))
+
+        def pairs(items: Any) -> list[Any]:
+            return [[inner(key), inner(child, key)] for key, child in items]
+
+        kind, name = type(value), type(value).__name__
+        if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
+            return value
+        if kind is list:
+            return [inner(child, index) for index, child in enumerate(value)]
+        if kind is Stored:
+            return {"tensor": [value.file, value.key]}
+        if isinstance(value, Tensor):
+            if value.is_sparse:
+                sparse = value.coalesce()
+                return {"sparse": inner([sparse.indices(), sparse.values(), list(sparse.shape)])}
+            if value.is_complex():
+                return {"complex_tensor": inner(torch.view_as_real(value.resolve_conj()))}
+            return inner(put(value))
+        if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+            data = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
+            shape = list(value.shape) if isinstance(value, np.ndarray) else None
+            return {"numpy": [value.dtype.str, shape, inner(data)]}
+        if kind in (float, complex):
+            return {name: repr(value)}
+        if kind is bytes:
+            return {name: base64.b64encode(value).decode()}
+        if kind is torch.dtype:
+            return {"dtype": str(value).removeprefix("torch.")}
+        if kind in _SEQUENCES.values():
+            return {name: inner(list(value))}
+        if kind is collections.deque:
+            return {name: inner([list(value), value.maxlen])}
+        if kind in _MAPPINGS.values():
+            return {name: pairs(value.items())}
+        if kind is collections.defaultdict and value.default_factory in _FACTORIES.values():
+            return {name: [value.default_factory.__name__, pairs(value.items())]}
+        if kind in _METRICS.values():
+            return {name: inner(list(attrs.astuple(value, recurse=False)))}
+        if kind is metrics.Dormant:
+            return {"metric": [value.kind, inner(value.fields)]}
+        if kind is TrainState:
+            for number, known in enumerate(self._models):
+                if state.template_of(known) is state.template_of(value):
+                    return {"TrainState": [number, inner(state.fields_of(value))]}
+        elif type(self._shapes.get(name)) is kind:
+            return {"object": [name, pairs(tree.children(value))]}
+        raise Unsavable(
+            f"with_checkpoints: cannot save {path}, a {name}. A checkpoint holds no pickles: only "
+            "tensors, arrays, numbers, text and containers of them, and those models and "
+            "dataclasses that the starting state has too."
+        )
+
+    def decode(self, data: Any, get: Callable[[str, str], Tensor]) -> Any:
+        def inner(child: Any) -> Any:
+            return self.decode(child, get)
+
+        if isinstance(data, list):
+            return [inner(child) for child in data]
+        if not isinstance(data, dict):
+            return data
+        ((tag, body),) = data.items()
+        if tag == "tensor":
+            return get(*body)
+        body = inner(body)
+        if tag in _SEQUENCES:
+            return _SEQUENCES[tag](body)
+        if tag in _MAPPINGS:
+            return _MAPPINGS[tag](dict(body))
+        if tag in _METRICS:
+            return _METRICS[tag](*body)
+        if tag == "TrainState":
+            if body[0] >= len(self._models):  # Only its fields are wanted, or it will be refused.
+                return body[1]
+            return state.evolved(self._models[body[0]], **body[1])
+        if tag == "object":
+            shape = self._shapes.get(body[0])
+            return dict(body[1]) if shape is None else tree.rebuild(copy.copy(shape), body[1])
+        return _SIMPLE[tag](body)
+
+
+def _numpy(body: list[Any]) -> Any:
+    dtype, shape, data = body
+    array = data.numpy().view(dtype)
+    return array[0] if shape is None else array.reshape(shape)
+
+
+_SIMPLE: dict[str, Callable[[Any], Any]] = {
+    "float": float,
+    "complex": complex,
+    "bytes": base64.b64decode,
+    "dtype": lambda name: {str(v): v for v in vars(torch).values() if type(v) is torch.dtype}[
+        f"torch.{name}"
+    ],
+    "deque": lambda body: collections.deque(*body),
+    "defaultdict": lambda body: collections.defaultdict(_FACTORIES[body[0]], body[1]),
+    "sparse": lambda body: torch.sparse_coo_tensor(*body, check_invariants=True),
+    "complex_tensor": torch.view_as_complex,
+    "numpy": _numpy,
+    "metric": lambda body: metrics.Dormant(*body),
+}

@@ -1,0 +1,67 @@
+"""Open a checkpoint without a run."""
+
+import os
+import warnings
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from ddpfn import state, tree
+from ddpfn.checkpoint import compare, folder
+from ddpfn.checkpoint.codec import Codec
+from ddpfn.checkpoint.store import reading
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def load_weights(
+    path: str | os.PathLike[str], model: M, *, key: Any = None, best: bool = False
+) -> M:
+    """Load a checkpoint's parameters and buffers into a plain model, and return the model.
+
+    Args:
+        path: One checkpoint, or the folder of a run, whose newest sound checkpoint is used.
+        model: A module with the same names and shapes. It keeps its dtype and device.
+        key: Which model, if the state was a dict or list of several.
+        best: Load the state that `with_best_state` kept.
+    """
+    checkpoint = _newest(Path(path))
+    with reading(checkpoint) as (data, get), torch.no_grad():
+        saved = Codec(None).decode(data["memory" if best else "state"], get)
+        if best:
+            saved = saved.get("with_best_state", {}).get("state")
+        models = {k: child for k, child in tree.children(saved) or () if _is_model(child)}
+        fields = saved if _is_model(saved) else models.get(key)
+        if key is None and len(models) == 1:
+            (fields,) = models.values()
+        if fields is None:
+            what = f"the models {list(models)}. Choose one with key=" if models else "no such model"
+            raise ValueError(f"load_weights: {checkpoint} has {what}.")
+        weights = fields["params"] | fields["buffers"]
+        targets = dict(model.named_parameters()) | dict(model.named_buffers())
+        if problem := compare.difference(weights, targets, dtypes=False):
+            raise ValueError(f"load_weights: {checkpoint} is of another model: {problem}.")
+        for name, target in targets.items():
+            target.copy_(weights[name])
+    return model
+
+
+def _is_model(node: Any) -> bool:
+    return isinstance(node, dict) and node.keys() == set(state.FIELDS)
+
+
+def _newest(path: Path) -> Path:
+    found = [path] if (path / folder.MANIFEST).exists() else folder.listed(path)
+    if not found:
+        raise FileNotFoundError(f"load_weights: there is no checkpoint in {path}.")
+    for checkpoint in found[:-1]:
+        try:
+            folder.verify(checkpoint)
+        except folder.Damaged as error:
+            warnings.warn(f"load_weights: {error}. Trying the one before it.", stacklevel=3)
+        else:
+            return checkpoint
+    folder.verify(found[-1])
+    return found[-1]

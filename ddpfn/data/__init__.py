@@ -1,0 +1,1 @@
+"""Global batches and each rank's slice of them."""

@@ -1,0 +1,231 @@
+"""A dataset cut into global batches that do not depend on the world size."""
+
+import copy
+import itertools
+import zlib
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from typing import Any, NamedTuple
+
+import attrs
+import torch
+from torch import Tensor
+from torch.utils.data import IterableDataset, Subset, TensorDataset, default_collate
+
+from ddpfn import scope, seeds, tree
+from ddpfn.batch import shares
+from ddpfn.comm.group import Group, name_ranks
+from ddpfn.data.loading import loader
+from ddpfn.data.source import Piece, Reader, borrow_empty
+
+
+def is_stream(dataset: Any) -> bool:
+    return isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
+
+
+def permutation(size: int, seed: int, epoch: int) -> Tensor:
+    """The order that torch's DistributedSampler uses, so that a ported run sees the same rows."""
+    return torch.randperm(size, generator=torch.Generator().manual_seed(seed + epoch))
+
+
+@attrs.frozen(eq=False, kw_only=True)
+class Sharded:
+    """The arguments of `with_sharded_sampler`."""
+
+    dataset: Any
+    batch_size: int
+    epochs: int | None
+    steps: int | None
+    shuffle: bool
+    seed: int
+    sampler: Any
+    drop_last: bool
+    replicate: bool
+    options: Mapping[str, Any]
+
+    def rows(self) -> int | None:
+        order = self.dataset if self.sampler is None else self.sampler
+        return len(order) if isinstance(order, Sized) and not is_stream(self.dataset) else None
+
+    def batches_in(self, rows: int) -> int:
+        return rows // self.batch_size if self.drop_last else -(-rows // self.batch_size)
+
+    def per_epoch(self) -> int | None:
+        rows = self.rows()
+        return None if rows is None else self.batches_in(rows)
+
+    def identity(self, world_size: int) -> dict[str, Any]:
+        sized = isinstance(self.dataset, Sized) and not is_stream(self.dataset)
+        return {
+            "source": "with_sharded_sampler",
+            "dataset size": len(self.dataset) if sized else None,
+            "sampler size": None if self.sampler is None else self.rows(),
+            "sampler": None if self.sampler is None else type(self.sampler).__name__,
+            "batch size": self.batch_size,
+            "data seed": self.seed,
+            "shuffle": self.shuffle,
+            "drop_last": self.drop_last,
+        }
+
+    def reader(self, here: scope.Scope) -> Reader:
+        return (_Stream if is_stream(self.dataset) else _Indexed)(self, here)
+
+    def bounds(self, rows: int, group: Group) -> tuple[int, int]:
+        return (0, rows) if self.replicate else shares(rows, group.size)[group.rank]
+
+    def collate(self, rows: list[Any], epoch: int, position: int) -> Any:
+        if not rows:
+            return None
+        seeds.reseed("collate", self.seed, epoch, position)
+        return (self.options.get("collate_fn") or default_collate)(rows)
+
+    def piece(self, here: scope.Scope, batch: Any, total: int) -> Piece:
+        start, stop = self.bounds(total, here.run.group)
+        if total < here.run.group.size and not self.replicate:
+            empty = borrow_empty(here, 0, batch, stop - start)
+            batch = batch if stop > start else empty
+        return Piece(batch, stop - start, total)
+
+
+class _Key(NamedTuple):
+    """One rank's rows of one batch, and the place of the first of them in the epoch."""
+
+    epoch: int
+    position: int
+    indices: Sequence[Any]
+
+
+class _Fetch:
+    """Seeds each row by its place in the epoch, so augmentation does not depend on who loads it."""
+
+    def __init__(self, source: Sharded) -> None:
+        self._source = source
+
+    def __getitem__(self, key: _Key) -> Any:
+        source, inner, indices = self._source, self._source.dataset, key.indices
+        while type(inner) is Subset:
+            indices = [inner.indices[index] for index in indices]
+            inner = inner.dataset
+        if type(inner) is TensorDataset and indices and not source.options.get("collate_fn"):
+            index = torch.tensor(indices)
+            return [tensor[index] for tensor in inner.tensors]  # As default_collate would give.
+        rows = []
+        for position, index in enumerate(key.indices, key.position):
+            seeds.reseed("row", source.seed, key.epoch, position)
+            rows.append(source.dataset[index])
+        return source.collate(rows, key.epoch, key.position)
+
+
+class _Keys:
+    """A sampler that can be refilled, since persistent workers need one loader for all epochs."""
+
+    def __init__(self) -> None:
+        self.make: Any = None
+
+    def __iter__(self) -> Iterator[_Key]:
+        return self.make()
+
+
+class _Indexed:
+    def __init__(self, source: Sharded, here: scope.Scope) -> None:
+        self._source, self._here, self._keys = source, here, _Keys()
+        options = {**source.options, "sampler": self._keys}
+        self._loader = loader(_Fetch(source), source.dataset, options, here)
+        self._sampler: Any = None
+        self._drawn = 0
+
+    def __call__(self, epoch: int, skip: int, most: int | None) -> Iterator[Piece]:
+        source, size = self._source, self._source.batch_size
+        # One batch more than will be used shows that the epoch was cut short.
+        order = self._order(epoch, None if most is None else (skip + most + 1) * size)
+        firsts = range(skip * size, source.batches_in(len(order)) * size, size)
+        used = firsts[:most]
+
+        def keys() -> Iterator[_Key]:
+            for first in used:
+                start, stop = source.bounds(min(size, len(order) - first), self._here.run.group)
+                part = order[first + start : first + stop]
+                yield _Key(epoch, first + start, part.tolist() if type(part) is Tensor else part)
+
+        self._keys.make = keys
+        for first, batch in zip(used, self._loader, strict=True):
+            yield source.piece(self._here, batch, min(size, len(order) - first))
+        if len(used) < len(firsts):
+            yield Piece((), 0, 0)
+
+    def _order(self, epoch: int, most: int | None) -> Any:
+        source, world = self._source, self._here.run.world
+        if source.sampler is None:
+            size = len(source.dataset)
+            return permutation(size, source.seed, epoch) if source.shuffle else range(size)
+        # A sampler may take its randomness from anywhere, so only one rank draws.
+        drawn = self._draw(epoch, most) if world.rank == 0 else None
+        return world.share("the sampler's draw", drawn)[0]
+
+    def _draw(self, epoch: int, most: int | None) -> list[Any]:
+        source = self._source
+        if self._sampler is None:
+            self._sampler = copy.deepcopy(source.sampler, {id(source.dataset): source.dataset})
+        drawn: list[Any] = []
+        # After a resume, earlier epochs are drawn again: a sampler may own a generator.
+        for past in range(min(self._drawn, epoch), epoch + 1):
+            if hasattr(self._sampler, "set_epoch"):
+                self._sampler.set_epoch(past)
+            seeds.reseed("sampler", source.seed, past)
+            drawn = list(itertools.islice(self._sampler, most if past == epoch else None))
+        self._drawn = epoch + 1
+        return [i.item() if isinstance(i, Tensor) and not i.ndim else i for i in drawn]
+
+
+class _Chunks(IterableDataset[Any]):
+    """Reads the whole stream, and collates one rank's slice of each batch."""
+
+    def __init__(self, source: Sharded, group: Group, epoch: int, skip: int) -> None:
+        self._source, self._group, self._epoch, self._skip = source, group, epoch, skip
+
+    def _rows(self) -> Iterator[Any]:
+        source, rows = self._source, None
+        for position in itertools.count():
+            seeds.reseed("row", source.seed, self._epoch, position)
+            # A stream that splits itself by ddpfn.rank() must give all of its rows here.
+            with scope.Scope():
+                rows = iter(source.dataset) if rows is None else rows
+                try:
+                    row = next(rows)
+                except StopIteration:
+                    return
+            yield row
+
+    def __iter__(self) -> Iterator[tuple[Any, int, int]]:
+        source, size = self._source, self._source.batch_size
+        rows = itertools.islice(self._rows(), self._skip * size, None)
+        for first in itertools.count(self._skip * size, size):
+            chunk = list(itertools.islice(rows, size))
+            if len(chunk) < (size if source.drop_last else 1):
+                return
+            sums = [tree.checksum(leaf) for _, leaf in tree.leaves(chunk) if self._group.size > 1]
+            start, stop = source.bounds(len(chunk), self._group)
+            batch = source.collate(chunk[start:stop], self._epoch, first + start)
+            yield batch, len(chunk), zlib.crc32(repr(sums).encode())
+
+
+class _Stream:
+    def __init__(self, source: Sharded, here: scope.Scope) -> None:
+        self._source, self._here = source, here
+
+    def __call__(self, epoch: int, skip: int, most: int | None) -> Iterator[Piece]:
+        source, group = self._source, self._here.run.group
+        if hasattr(source.dataset, "set_epoch"):
+            source.dataset.set_epoch(epoch)
+        # Several workers would repeat a stream or reorder it, depending on how it is written.
+        options = {**source.options, "num_workers": min(1, source.options.get("num_workers", 0))}
+        chunks = loader(_Chunks(source, group, epoch, skip), source.dataset, options, self._here)
+        for batch, rows, checksum in itertools.chain(chunks, [(None, 0, 0)]):
+            seen = group.exchange("reading the stream", b"%d %d" % (rows, checksum))
+            if odd := [rank for rank, mark in enumerate(seen) if mark != seen[0]]:
+                raise RuntimeError(
+                    f"with_sharded_sampler: the iterable gives other rows on {name_ranks(odd)} "
+                    "than on rank 0, so sharding it would lose some. If it splits itself by rank, "
+                    "use with_batches. If it shuffles, give its generator a fixed seed."
+                )
+            if rows:
+                yield source.piece(self._here, batch, rows)

@@ -1,0 +1,59 @@
+"""What the loop asks of a source of batches."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
+
+from ddpfn import scope
+
+
+class Piece(NamedTuple):
+    """This rank's part of one global batch."""
+
+    batch: Any
+    #: The rows that the sampler put into `batch`, where that is known.
+    loaded: int | None
+    #: The rows of the global batch.
+    total: int
+
+
+class Reader(Protocol):
+    """One rank's view of a source, for a whole run."""
+
+    def __call__(self, epoch: int, skip: int, most: int | None) -> Iterator[Piece]:
+        """An epoch's batches after the first `skip`.
+
+        All ranks get the same number, and must draw them together. Only `most` of them will be
+        used, so a mere placeholder after those may show that the epoch is longer.
+        """
+
+
+class Source(Protocol):
+    @property
+    def epochs(self) -> int | None: ...
+
+    @property
+    def steps(self) -> int | None: ...
+
+    @property
+    def replicate(self) -> bool: ...
+
+    def per_epoch(self) -> int | None:
+        """The batches in an epoch, where that is known in advance."""
+
+    def identity(self, world_size: int) -> dict[str, Any]:
+        """What gives a position in the data its meaning, and so must not change on a resume."""
+
+    def reader(self, here: scope.Scope) -> Reader: ...
+
+
+def total_steps(source: Source) -> int | None:
+    per_epoch = source.per_epoch()
+    whole = per_epoch * source.epochs if per_epoch and source.epochs else None
+    return min(filter(None, (whole, source.steps)), default=None)
+
+
+def borrow_empty(here: scope.Scope, lender: int, batch: Any, loaded: int | None) -> Any:
+    """A batch like the lender's, with no rows. A collective."""
+    group = here.run.group
+    mine = here.rows.empty(batch, loaded) if group.rank == lender else None
+    return group.share("lending an empty batch", mine)[lender]

@@ -1,0 +1,101 @@
+"""Ready-made sinks for `with_logging`. Each adds to what is there."""
+
+import csv
+import functools
+import json
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+__all__ = ["CSV", "JSONLines", "TensorBoard"]
+
+
+def _path(path: str | os.PathLike[str]) -> Path:
+    return Path(path).expanduser().absolute()
+
+
+def _append(path: Path) -> Any:
+    """Open a file at the start of a new line, which an editor or a crash may have left it off."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a+b") as file:
+        file.seek(max(0, file.tell() - 1))
+        if file.read(1) not in (b"", b"\n"):
+            file.write(b"\n")
+    return path.open("a", encoding="utf-8", newline="")
+
+
+def _as_text(name: Any) -> str:
+    """A spreadsheet takes some names for formulas, and `1-5` or `95%` for dates and numbers."""
+    text = str(name)
+    return text if text[:1].isalpha() or text[:1] == "_" else f"'{text}"
+
+
+@attrs.frozen
+class CSV:
+    """A table with a column for each metric. It gains columns when new metrics appear.
+
+    A name that does not start with a letter gets a leading `'`, so a spreadsheet keeps it as text.
+    """
+
+    path: Path = attrs.field(converter=_path)
+
+    def __call__(self, row: Mapping[str, Any]) -> None:
+        cells = {_as_text(name): value for name, value in row.items()}
+        header = self._read(1)[0] if self.path.exists() and self.path.stat().st_size else []
+        if header and "step" not in header:
+            raise ValueError(
+                f"{self.path} is not a comma-separated log with a 'step' column, so rows cannot "
+                "be added to it. Move it away, or log to another path."
+            )
+        if new := [name for name in cells if name not in header]:
+            self._widen(header, new)
+        with _append(self.path) as file:
+            csv.writer(file).writerow(cells.get(name, "") for name in header + new)
+
+    def _read(self, most: int | None) -> list[list[str]]:
+        with self.path.open(encoding="utf-8-sig", newline="") as file:
+            return [next(csv.reader(file), [])] if most else list(csv.reader(file))
+
+    def _widen(self, header: list[str], new: list[str]) -> None:
+        rows = self._read(None)[1:] if header else []
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        draft = self.path.with_name(f".{self.path.name}.ddpfn-draft")
+        # Excel reads UTF-8 rightly only after a byte order mark.
+        encoding = "utf-8" if "".join(header + new).isascii() else "utf-8-sig"
+        with draft.open("w", encoding=encoding, newline="") as file:
+            csv.writer(file).writerows([header + new, *(row + [""] * len(new) for row in rows)])
+        draft.replace(self.path)
+
+
+@attrs.frozen
+class JSONLines:
+    """A JSON object on each line. JSON has no NaN or infinity, so those are written as text."""
+
+    path: Path = attrs.field(converter=_path)
+
+    def __call__(self, row: Mapping[str, Any]) -> None:
+        values = {str(k): v if math.isfinite(v) else str(v) for k, v in row.items()}
+        with _append(self.path) as file:
+            file.write(json.dumps(values, ensure_ascii=False) + "\n")
+
+
+class TensorBoard:
+    """Scalars for TensorBoard, in `folder`. It needs the `tensorboard` package."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._open = functools.partial(SummaryWriter, str(_path(folder)))
+        self._writer: Any = None
+
+    def __call__(self, row: Mapping[str, Any]) -> None:
+        # Not before now: under torchrun every rank builds a sink, and only one writes.
+        self._writer = self._writer or self._open()
+        for name, value in row.items():
+            if name != "step":
+                self._writer.add_scalar(str(name), value, row["step"])
+        self._writer.flush()

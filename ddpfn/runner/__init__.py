@@ -1,0 +1,1 @@
+"""The loop, launching, and failure reports."""

@@ -1,0 +1,67 @@
+"""`run_distributed`."""
+
+import math
+import os
+import sys
+
+import torch
+
+from ddpfn import checks, scope
+from ddpfn.runner import joined, plan, rank, world
+from ddpfn.runner.launch import launch
+from ddpfn.runner.report import Reporter
+from ddpfn.runner.result import Result
+from ddpfn.step import StepFn, as_step
+
+_WHERE = "run_distributed"
+
+
+def run_distributed(
+    step: StepFn,
+    world_size: int,
+    *,
+    device: str | torch.device | None = None,
+    timeout: float = 600,
+    progress: bool | None = None,
+    backend: str | None = None,
+) -> Result:
+    """Run a step through its data on `world_size` processes.
+
+    Under torchrun, or where a process group exists, it joins that world instead of starting one.
+    A rank's exception is raised here, with the rank, the step and its traceback as notes.
+
+    Args:
+        step: A step with data, from `with_sharded_sampler` or `with_batches`.
+        world_size: The number of ranks.
+        device: `"cpu"`, `"cuda"` for a GPU each, or `"cuda:0"` to share one. By default the GPUs
+            if there are any; too few of them is an error.
+        timeout: The seconds that a rank waits for the others. Start-up does not count.
+        progress: Whether to show progress. By default it is shown, except under pytest.
+        backend: `"shm"` (shared memory where possible, else gloo), `"gloo"` or `"nccl"`. By
+            default the quickest for the device.
+    """
+    composed = as_step(step, _WHERE)
+    size = checks.whole(_WHERE, "world_size", world_size)
+    if not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
+        raise ValueError(f"{_WHERE}: timeout must be a number of seconds above 0, got {timeout!r}.")
+    plan.check(composed, size, _WHERE)
+    if rank.inside or scope.current().run.active:
+        raise RuntimeError(
+            f"{_WHERE} was called inside a rank. If a module that the step comes from calls it "
+            'when imported, put that call under `if __name__ == "__main__":`. To evaluate during '
+            "training, use with_validation."
+        )
+    existing = joined.size()
+    if existing not in (None, size):
+        raise ValueError(
+            f"{_WHERE}: world_size is {size}, but this process is one of {existing} that a "
+            'launcher started. Make them agree, as with int(os.environ.get("WORLD_SIZE", 2)).'
+        )
+    if existing is None and sys.platform != "linux":
+        raise NotImplementedError(
+            f"{_WHERE} starts processes only on Linux. Use torchrun, or ddpfn.testing.simulate."
+        )
+    here = size if existing is None else int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    options = world.choose(size, here, device, backend, timeout)
+    with Reporter(composed, progress) as reporter:
+        return (launch if existing is None else joined.join)(composed, options, reporter)

@@ -1,0 +1,84 @@
+"""Carry a rank's exception to the caller as its own type, or failing that as text."""
+
+import contextlib
+import pickle
+import signal
+import traceback
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ddpfn import serial
+from ddpfn.runner.watchdog import lost_peer
+
+
+class Failure(NamedTuple):
+    #: Pickles of the exception, the most faithful first.
+    forms: list[bytes]
+    summary: str
+    notes: list[str]
+    #: It may be only the result of another rank's failure.
+    echo: bool
+    #: Late ranks whose stacks are still unknown.
+    silent: list[int]
+
+    def exception(self) -> BaseException:
+        error: BaseException = RuntimeError(self.summary)
+        for form in self.forms:
+            with contextlib.suppress(Exception):
+                if _summary(found := pickle.loads(form)) == self.summary or form is self.forms[-1]:
+                    error = found
+                    break
+        error.__notes__ = self.notes
+        return error
+
+
+def _summary(error: BaseException) -> str:
+    try:
+        return f"{type(error).__name__}: {error}"
+    except Exception:
+        return type(error).__name__
+
+
+def _rebuild(kind: type[BaseException], args: tuple[Any, ...], held: dict[str, Any]) -> Any:
+    error = kind.__new__(kind)
+    error.args = args
+    vars(error).update(held)
+    return error
+
+
+class _Bare:
+    """Pickles as an exception whose `__init__` is not called, since it may want other arguments."""
+
+    def __init__(self, error: BaseException, args: tuple[Any, ...]) -> None:
+        held = {key: value for key, value in vars(error).items() if serial.pickles(value)}
+        self._parts = (type(error), args, held)
+
+    def __reduce__(self) -> Any:
+        return _rebuild, self._parts
+
+
+def describe(error: BaseException, rank: int, silent: list[int]) -> Failure:
+    if isinstance(error, SystemExit):
+        error, cause = RuntimeError(f"Rank {rank} called sys.exit({error.code!r})."), error
+        error.__cause__ = cause
+    notes = list(vars(error).pop("__notes__", [f"Raised on rank {rank}, before its first step."]))
+    text = "".join(traceback.format_exception(error)).rstrip()
+    forms = []
+    makers: list[Callable[[], Any]] = [
+        lambda: error,
+        lambda: _Bare(error, error.args),
+        lambda: _Bare(error, (str(error),)),
+    ]
+    for make in makers:
+        with contextlib.suppress(Exception):
+            forms.append(serial.dumps(make()))
+    notes.append(f"On rank {rank}:\n{text}")
+    return Failure(forms, _summary(error), notes, lost_peer(error), silent)
+
+
+def death(rank: int, code: int) -> RuntimeError:
+    if code >= 0:
+        return RuntimeError(f"Rank {rank} died: it exited with code {code} before the run ended.")
+    name = next((s.name for s in signal.Signals if s == -code), f"signal {-code}")
+    hint = " The kernel sends that when memory runs out." * (code == -signal.SIGKILL)
+    return RuntimeError(f"Rank {rank} died: it was killed by {name} (signal {-code}).{hint}")

@@ -1,0 +1,110 @@
+"""Run as one rank of a world that torchrun or another launcher has made."""
+
+import atexit
+import contextlib
+import os
+import secrets
+import time
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ddpfn import _private, seeds
+from ddpfn.comm.distributed import polite_threads
+from ddpfn.runner import signals, world
+from ddpfn.runner.loop import Host, Preempted
+from ddpfn.runner.report import Reporter
+from ddpfn.runner.result import Result
+from ddpfn.runner.watchdog import Watchdog, lost_peer, timed_out
+from ddpfn.step import Step
+
+
+def size() -> int | None:
+    """The size of the world that this process is part of, if it is part of one."""
+    if dist.is_initialized():
+        return dist.get_world_size()
+    if {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+        return int(os.environ["WORLD_SIZE"])
+    return None
+
+
+def _fresh(store: Any, rank: int, size: int) -> Any:
+    """A part of the store that nothing has used. A store outlives runs, and torchrun's restarts.
+
+    Each rank asks under a new name, and rank 0 answers every name that it sees, old ones too.
+    """
+    name = secrets.token_hex(8)
+    if rank:
+        store.set(f"ddpfn/asks/{rank}", name)
+        while not store.check([f"ddpfn/told/{name}"]):
+            time.sleep(0.01)
+        name = store.get(f"ddpfn/told/{name}").decode()
+        store.set(f"{name}/has/{rank}", "")
+    waiting = [] if rank else list(range(1, size))
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    while waiting := [peer for peer in waiting if not store.check([f"{name}/has/{peer}"])]:
+        for peer in waiting:
+            if store.check([key := f"ddpfn/asks/{peer}"]):
+                store.set(f"ddpfn/told/{store.get(key).decode()}", name)
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"run_distributed: rank {waiting[0]} never called it.")
+        time.sleep(0.01)
+    return dist.PrefixStore(name, store)
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def join(step: Step, options: world.Options, reporter: Reporter) -> Result:
+    existing = dist.is_initialized()
+    current = torch.cuda.current_device() if existing and options.device.type == "cuda" else 0
+    local = os.environ.get("LOCAL_RANK", current)
+    # A launcher that made the group may have chosen a device too.
+    device = options.claim_device(current or int(local))
+    with contextlib.ExitStack() as stack:
+        terminated = stack.enter_context(signals.noting_sigterm(bool(step.get("with_checkpoints"))))
+        if existing:
+            rank = dist.get_rank()
+            store = _fresh(_private.default_store(), rank, options.size)
+        else:
+            store, rank, _ = next(dist.rendezvous("env://"))
+            store = _fresh(store, rank, options.size)
+            with polite_threads():
+                dist.init_process_group(
+                    options.torch_backend, None, options.limit, options.size, rank, store
+                )
+            atexit.register(_leave)
+        watchdog = Watchdog(store, rank, options.size, options.timeout)
+        messages = world.own_gloo([list(range(options.size))], options, stack)
+        stack.enter_context(seeds.preserved())
+        host = Host(reporter, seeds.save(), terminated, everywhere=True)
+        try:
+            result = world.run_rank(step, options, device, messages, watchdog, host, stack)
+        except Preempted:
+            raise SystemExit(signals.EXIT_CODE) from None
+        except Exception as error:
+            raise_from_first_cause(error, watchdog, rank)
+            raise
+    if terminated():
+        raise SystemExit(signals.EXIT_CODE)
+    assert result is not None
+    return result
+
+
+def raise_from_first_cause(error: Exception, watchdog: Watchdog, rank: int) -> None:
+    """Tell the other ranks of this failure, or raise a better error if it is not the first."""
+    better: Exception | None = None
+    if timed_out(error):
+        better = watchdog.explain(error)
+    elif lost_peer(error):
+        cause = watchdog.first_failure()
+        raise ConnectionError(
+            cause or f"Rank {rank} lost another rank, which was killed or cut off. See its log."
+        ) from error
+    shown = better or error
+    watchdog.post_failure(f"Rank {rank} failed first, with {type(shown).__name__}: {shown}")
+    if better is not None:
+        raise better from error

@@ -1,0 +1,190 @@
+"""The caller's side of a launch: hand over the job, then relay what the ranks send."""
+
+import codecs
+import contextlib
+import logging
+import os
+import pickle
+import selectors
+import signal
+import socket
+import sys
+import time
+import warnings
+from multiprocessing.connection import Connection
+from typing import IO, Any
+
+import torch
+
+from ddpfn import seeds, serial
+from ddpfn.comm.shared import cores
+from ddpfn.runner import client, failure, signals
+from ddpfn.runner.rank import Files, Setup
+from ddpfn.runner.report import Reporter
+from ddpfn.runner.result import Result
+from ddpfn.runner.server import NOTICE
+from ddpfn.runner.surroundings import Surroundings
+from ddpfn.runner.world import Options
+from ddpfn.step import Step
+
+# How long an error that may be an echo waits for its cause, and the caller for the clean-up.
+_GRACE, _CLEAN_UP = 4.0, 2.0
+
+
+def launch(step: Step, options: Options, reporter: Reporter) -> Result:
+    with contextlib.ExitStack() as stack:
+        return _Launch(step, options, reporter, stack).run()
+
+
+def _threads(size: int) -> int:
+    if "OMP_NUM_THREADS" in os.environ:
+        return torch.get_num_threads()
+    return max(1, min(torch.get_num_threads(), cores() // size))
+
+
+class _Launch:
+    def __init__(
+        self, step: Step, options: Options, reporter: Reporter, stack: contextlib.ExitStack
+    ) -> None:
+        self._size, self._reporter, self._stack = options.size, reporter, stack
+        self._pids: dict[int, int] = {}
+        self._ended: dict[int, str] = {}
+        self._warned: set[Any] = set()
+        self._echo: tuple[float, BaseException] | None = None
+        self._signalled: set[int] = set()
+        saves = bool(step.get("with_checkpoints"))
+        self._terminated = stack.enter_context(signals.noting_sigterm(saves))
+        setup, job, _, self._result, self._stacks = files = [self._file() for _ in range(5)]
+        try:
+            serial.write((step, seeds.save()), job)
+        except (TypeError, ValueError, RuntimeError, AttributeError, pickle.PickleError) as error:
+            raise TypeError(
+                f"run_distributed: the step cannot be sent to other processes, because "
+                f"{serial.culprit(step)} ({error}). Create that object inside the function that "
+                "uses it."
+            ) from error
+        pickle.dump(Setup(options, Surroundings.here(), _threads(options.size), saves), setup)
+        setup.flush()
+        self._selector = stack.enter_context(selectors.DefaultSelector())
+        self._outputs: dict[int, tuple[str, codecs.IncrementalDecoder]] = {}
+        with contextlib.ExitStack() as theirs:
+            fds = [file.fileno() for file in files]
+            fds += [self._output(name, theirs) for name in Files._fields[len(files) :]]
+            fds += [self._channel(rank, theirs) for rank in range(options.size)]
+            self._control = stack.enter_context(client.connect())
+            stack.callback(self._hang_up)
+            with contextlib.suppress(ConnectionError):  # The server's end is reported below.
+                for fd in fds:
+                    socket.send_fds(self._control, [b"+"], [fd])
+                self._control.send(b".")
+        self._selector.register(self._control, selectors.EVENT_READ, self._on_notice)
+
+    def _file(self) -> IO[bytes]:
+        return self._stack.enter_context(open(os.memfd_create("ddpfn"), "w+b"))
+
+    def _output(self, name: str, theirs: contextlib.ExitStack) -> int:
+        read, write = os.pipe()
+        self._stack.callback(os.close, read)
+        theirs.callback(os.close, write)
+        os.set_blocking(read, False)
+        self._outputs[read] = name, codecs.getincrementaldecoder("utf-8")("backslashreplace")
+        self._selector.register(read, selectors.EVENT_READ, self._relay_output)
+        return write
+
+    def _channel(self, rank: int, theirs: contextlib.ExitStack) -> int:
+        ours, other = socket.socketpair()
+        channel = self._stack.enter_context(Connection(ours.detach()))
+        self._selector.register(
+            channel, selectors.EVENT_READ, lambda: self._on_message(rank, channel)
+        )
+        return theirs.enter_context(other).fileno()
+
+    def run(self) -> Result:
+        while len(self._ended) < self._size:
+            for key, _ in self._selector.select(0.05):
+                key.data()
+            if self._echo is not None and time.monotonic() > self._echo[0]:
+                raise self._echo[1]
+            if self._terminated() and 0 in self._pids.keys() - self._signalled:
+                self._signalled.add(0)  # It tells the others.
+                os.kill(self._pids[0], signal.SIGTERM)
+        self._hang_up()
+        if "preempted" in self._ended.values() or self._terminated():
+            raise SystemExit(signals.EXIT_CODE)
+        return serial.read(self._result.fileno(), mapped=False)
+
+    def _hang_up(self) -> None:
+        """Have the supervisor end the ranks, and wait until it has."""
+        with contextlib.suppress(OSError):
+            self._control.shutdown(socket.SHUT_WR)
+            self._control.settimeout(_CLEAN_UP if self._pids else 0.1)
+            while self._control.recv(NOTICE.size):
+                pass
+        self._relay_output()
+
+    def _relay_output(self) -> None:
+        for fd, (name, decoder) in self._outputs.items():
+            with contextlib.suppress(BlockingIOError):
+                if text := decoder.decode(os.read(fd, 1 << 20)):
+                    self._reporter.write(getattr(sys, name), text)
+
+    def _on_notice(self) -> None:
+        notice = b""
+        with contextlib.suppress(ConnectionError):
+            notice = self._control.recv(NOTICE.size)
+        if not notice:
+            raise RuntimeError(f"ddpfn's launch process has ended.\n{client.last_words()}".strip())
+        rank, pid, status = NOTICE.unpack(notice)
+        if status == -1:
+            self._pids[rank] = pid
+        elif rank not in self._ended:
+            raise failure.death(rank, os.waitstatus_to_exitcode(status))
+
+    def _on_message(self, rank: int, channel: Connection) -> None:
+        try:
+            data = channel.recv_bytes()
+        except (EOFError, OSError):  # The supervisor will say how it died.
+            self._selector.unregister(channel)
+            return
+        kind, *body = pickle.loads(data)
+        self._relay_output()
+        if kind == "update":
+            self._reporter(*body)
+        elif kind == "warning" and (key := tuple(body)) not in self._warned:
+            self._warned.add(key)
+            warnings.warn_explicit(*body)
+        elif kind == "log":
+            logging.root.handle(logging.makeLogRecord(*body))
+        elif kind == "input":
+            channel.send(_read_line())
+        elif kind == "failed":
+            self._on_failure(*body)
+        elif kind in ("done", "preempted"):
+            self._ended[rank] = kind
+
+    def _on_failure(self, failed: failure.Failure) -> None:
+        error = failed.exception()
+        for rank in failed.silent[:4]:
+            if stack := self._stack_of(rank):
+                error.args = (f"{error}\nThe stack of rank {rank}, innermost first:\n{stack}",)
+        if not failed.echo:
+            raise error
+        self._echo = self._echo or (time.monotonic() + _GRACE, error)
+
+    def _stack_of(self, rank: int) -> str:
+        """A signal handler can write a stack without Python's lock."""
+        fd = self._stacks.fileno()
+        start = os.fstat(fd).st_size
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self._pids[rank], signal.SIGUSR2)
+            os.kill(self._pids[rank], signal.SIGCONT)
+        time.sleep(0.2)
+        threads = os.pread(fd, 1 << 16, start).decode(errors="replace").split("\n\n")
+        return "".join(thread for thread in threads if "runner/loop.py" in thread)
+
+
+def _read_line() -> str:
+    try:
+        return input() + "\n"
+    except (EOFError, OSError):  # As under pytest's capture.
+        return ""

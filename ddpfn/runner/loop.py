@@ -1,0 +1,301 @@
+"""The loop that every rank runs, whether it is a process or a thread."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import attrs
+import torch
+
+from ddpfn import scope, seeds, serial, shards
+from ddpfn import state as states
+from ddpfn.batch import to_device
+from ddpfn.checkpoint.record import Record
+from ddpfn.checkpoint.store import Store
+from ddpfn.data.source import Piece, Source, total_steps
+from ddpfn.runner import drift, plan, report
+from ddpfn.runner.hooks import Hooks, is_due
+from ddpfn.runner.result import Result
+from ddpfn.runner.tally import Tally
+from ddpfn.step import Step, StepFn, as_step, check_used
+
+_CHECK_USED_BY = 100
+
+
+class Preempted(BaseException):
+    """A SIGTERM came, and the checkpoint is saved."""
+
+
+@attrs.frozen
+class Host:
+    """What the loop needs from whatever started it."""
+
+    #: Takes a `report.Update` to the caller.
+    tell: Callable[[report.Update], object]
+    #: The caller's random state, in which `with_state` calls its function.
+    random: tuple[Any, ...]
+    terminated: Callable[[], bool] = lambda: False
+    #: Whether the clock may decide how often metrics are merged.
+    timed: bool = True
+    #: Whether every rank needs the result.
+    everywhere: bool = False
+
+
+def _clock(state: Any) -> int:
+    return sum(one.step for one in states.states_in(state))
+
+
+class _Steps:
+    """Takes a step through its data."""
+
+    def __init__(self, step: Step, run: scope.Run, timed: bool, record: Record) -> None:
+        self.step, self.record, self.run = step, record, run
+        self.source: Source = step.get("data")
+        self.tally = Tally(record, run, timed)
+        self.rows = 0
+        self._read = self.source.reader(scope.Scope(step.settings, run))
+
+    @property
+    def finished(self) -> bool:
+        record, source = self.record, self.source
+        return record.epoch == source.epochs or record.step == source.steps
+
+    def epoch(self, state: Callable[[], Any]) -> Iterator[tuple[Any, bool]]:
+        """Yields each new state, and whether that step was the epoch's last."""
+        record, steps = self.record, self.source.steps
+        pieces = self._read(record.epoch, record.batch, steps and steps - record.step)
+        with contextlib.closing(pieces):
+            piece = next(pieces, None)
+            if piece is None:
+                raise ValueError(
+                    f"{self.step.settings['data'].text} has no batches in epoch {record.epoch}"
+                    f"{f' after the {record.batch} that are done' * (record.batch > 0)}. Check "
+                    "that the data is not empty or used up, and is the same in each run."
+                )
+            while piece is not None and not self.finished:
+                new = self._take(state(), piece)
+                del piece
+                piece = next(pieces, None)
+                yield new, piece is None
+
+    def _take(self, state: Any, piece: Piece) -> Any:
+        record, run = self.record, self.run
+        batch = piece.batch if run.device.type == "cpu" else to_device(piece.batch, run.device)
+        call, before = scope.Call(batch, piece.loaded), _clock(state)
+        run.idle = record.idle
+        with scope.Scope(self.step.settings, run, call) as here:
+            state, values = self.step.enter(here, state, batch)
+        self.tally.add(values, call)
+        record.idle = record.idle + 1 if _clock(state) == before else 0
+        record.step += 1
+        record.batch += 1
+        self.rows += piece.total
+        return state
+
+
+class Loop:
+    def __init__(self, step: Step, run: scope.Run, host: Host) -> None:
+        self._step, self._host = step, host
+        self._run = run
+        run.exclusive, run.replicated = step.built_in, step.get("data").replicate
+        self._hooks = Hooks(step, self._evaluate, run.world.share)
+        self._record = Record()
+        self._store: Store | None = None
+        self._state: Any = None
+        self._told = 0
+
+    def run(self) -> Result | None:
+        run = self._run
+        try:
+            with scope.Scope(run=run), contextlib.ExitStack() as stack:
+                self._start(stack)
+                self._train()
+                return self._result()
+        except Exception as error:
+            if not hasattr(error, "ddpfn_rank"):
+                vars(error)["ddpfn_rank"] = run.world.rank
+                when = f"in step {run.world.step}" if run.world.step else "before its first step"
+                error.add_note(f"Raised on rank {run.world.rank}, {when}.")
+            raise
+
+    def _start(self, stack: contextlib.ExitStack) -> None:
+        step, run = self._step, self._run
+        given = start = step.get("with_state")
+        if callable(start):
+            seeds.restore(self._host.random)
+            start = start()
+        plan.check_state(start, step)
+        run.wait_for_all()
+        resumed = None
+        if where := step.get("with_checkpoints"):
+            self._store = Store(where, run, start, step.get("data").identity(run.group.size))
+            resumed = self._store.resume(start, stack)
+        if resumed is not None:
+            start, self._record = resumed
+            self._record.memory = states.disowned(
+                states.private_copy(self._record.memory, run.device)
+            )
+            self._check_position()
+        # A state that is about to be sharded is not worth a whole copy.
+        if resumed or run.device.type != "cpu" or not (step.get("wrap_with") or run.parallelize):
+            start = states.private_copy(start, run.device)
+        states.map_tensors(serial.let_go, given)
+        run.wait_for_all()
+        if resumed is None and (callable(given) or self._host.everywhere):
+            start = drift.equalised(
+                states.private_copy(start) if callable(given) else start, run.world
+            )
+        self._state = start
+        self._steps = _Steps(step, run, self._host.timed, self._record)
+        self._first = self._record.step + 1
+        if self._record.stopped_by not in [hook.text for hook in self._hooks.all]:
+            self._record.stopped_by = None
+
+    def _check_position(self) -> None:
+        record, source = self._record, self._step.get("data")
+        begun = record.epoch + (record.batch > 0)
+        if record.step > (source.steps or sys.maxsize) or begun > (source.epochs or sys.maxsize):
+            raise ValueError(
+                f"with_checkpoints: the newest checkpoint is at step {record.step}, which is past "
+                "the end of this run. Raise epochs or steps, or use another folder."
+            )
+
+    @property
+    def _over(self) -> bool:
+        return self._steps.finished or self._hooks.stopped or bool(self._record.stopped_by)
+
+    def _train(self) -> None:
+        run, record, steps = self._run, self._record, self._steps
+        run.group.step = run.world.step = self._first
+        self._tell()
+        while not self._over:
+            record.closing = None
+            with contextlib.closing(steps.epoch(self._release)) as epoch:  # type: ignore[type-var]
+                for self._state, ended in epoch:
+                    self._between_steps(ended)
+                    if self._over:
+                        break
+                    run.group.step = run.world.step = record.step + 1
+        if record.batch:
+            self._close_early()
+        if self._hooks.all and (complaint := self._hooks.unheard(record, at_end=True)):
+            run.warn_once(complaint) if record.step >= self._first else None
+        self._tell()
+
+    def _release(self) -> Any:
+        state, self._state = self._state, None
+        return state
+
+    def _between_steps(self, ended: bool) -> None:
+        record, tally, hooks, store = self._record, self._steps.tally, self._hooks, self._store
+        step, world = record.step, self._run.world
+        nth = step - self._first + 1
+        saving = store is not None and is_due(self._step.get("with_checkpoints").every, step, ended)
+        preempted = store is not None and world.any("checking for SIGTERM", self._host.terminated())
+        hooked = bool(hooks.all) and (ended or hooks.due(step))
+        last = self._steps.finished
+        flushing = tally.full or ended or hooked or saving or preempted or last
+        if flushing:
+            tally.flush()
+        # A step may use them only now and then, and a resumed run may be past those steps.
+        if nth == _CHECK_USED_BY or (self._first == 1 and (ended or last)):
+            check_used(scope.Scope(self._step.settings, self._run), self._step)
+        values = tally.computed() if ended else None
+        if hooked:
+            self._call_hooks(values)
+        if values is not None:
+            record.epochs.append(values | record.logged)
+            record.epoch_ends.append(step)
+            record.epoch, record.batch, record.partial, record.logged = record.epoch + 1, 0, {}, {}
+        over = self._over
+        saving = store is not None and (saving or preempted or over)
+        if saving or over or drift.is_due(nth):
+            drift.check(self._state, world, step)
+        if over and not ended:
+            self._measure_closing()
+        if store is not None and saving:
+            drift.check(record.memory, world, step, "the hooks' memory")
+            store.save(self._state, record)
+        elif store is not None and nth == 1:
+            store.rehearse(self._state, record)
+        if flushing and not over:
+            self._tell()
+        if preempted and not over:
+            raise Preempted
+
+    def _call_hooks(self, epoch: dict[str, Any] | None, **which: Any) -> dict[str, Any]:
+        record, world = self._record, self._run.world
+        mine = (record.history[-1], epoch) if world.rank == 0 else None
+        latest, epoch = world.share("sharing the metrics with hooks", mine)[0]
+        if epoch is not None:
+            latest = {key: value for key, value in latest.items() if key not in record.logged}
+        self._state, logged = self._hooks.run(self._state, record, latest, epoch, **which)
+        if not which:
+            if complaint := self._hooks.unheard(record, at_end=False):
+                raise ValueError(complaint)
+            record.logged |= logged
+            if logged and self._run.group.rank == 0:
+                record.history[-1] |= report.numbers(logged)
+                record.logged_at.append(record.step)
+        return logged
+
+    def _measure_closing(self) -> None:
+        """A run that ends inside an epoch reports it, but saves it open, so that it can go on."""
+        values = self._steps.tally.computed()
+        if self._hooks.all:
+            values |= self._call_hooks(values, counted=False, measures=True)
+        self._record.closing = values
+
+    def _close_early(self) -> None:
+        record = self._record
+        if record.closing is None:
+            self._measure_closing()
+        values = record.closing or {}
+        logged = self._call_hooks(values, counted=False, measures=False) if self._hooks.all else {}
+        record.epochs.append(record.logged | values | logged)
+        record.epoch_ends.append(record.step)
+
+    def _evaluate(self, step: StepFn, state: Any) -> dict[str, Any]:
+        step = as_step(step, "evaluate")
+        plan.check_evaluation(step, "evaluate")
+        # The copy shares the working modules, and never updates a state in place.
+        source = step.get("data")
+        run = attrs.evolve(self._run, exclusive=False, replicated=source.replicate, used=set())
+        steps, state = _Steps(step, run, self._host.timed, Record()), [states.disowned(state)]
+        while not steps.finished:
+            for new, ended in steps.epoch(state.pop):
+                state.append(new)
+                if steps.tally.full or ended or steps.finished:
+                    steps.tally.flush()
+                if ended:
+                    steps.record.epoch, steps.record.batch = steps.record.epoch + 1, 0
+        check_used(scope.Scope(step.settings, run), step)
+        return run.world.share("sharing the evaluation", steps.tally.computed())[0]
+
+    def _tell(self) -> None:
+        if self._run.world.rank == 0:
+            record, logging = self._record, self._step.get("with_logging")
+            rows = report.log_rows(record, self._told, logging.every) if logging else []
+            self._told = len(record.history)
+            latest = record.logged | (record.history[-1] if record.history else {})
+            total = total_steps(self._steps.source)
+            shown = report.numbers(latest)
+            self._host.tell(report.Update(record.step, total, self._steps.rows, shown, rows))
+
+    def _result(self) -> Result | None:
+        run, record = self._run, self._record
+        wanted = run.world.rank == 0 or self._host.everywhere
+        best = record.memory.get("with_best_state", {}).get("state")
+
+        def whole(tensor: torch.Tensor) -> Any:
+            tensor = shards.whole(tensor)
+            return tensor.cpu() if wanted else None
+
+        both = states.with_all_slots((self._state, best), run, lambda tensor: tensor)
+        state, best = states.map_tensors(whole, both)
+        kept = (record.epochs, record.history)
+        if self._host.everywhere:
+            kept = run.world.share("sharing the result", kept if run.world.rank == 0 else None)[0]
+        run.world.exchange("the end of the run")
+        return Result(state, dict(kept[0][-1]), *kept, best) if wanted else None

@@ -1,0 +1,159 @@
+"""A launched rank's process, from the fork to its last message."""
+
+import atexit
+import contextlib
+import faulthandler
+import functools
+import gc
+import io
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+import warnings
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from ddpfn import serial
+from ddpfn.comm.distributed import polite_threads
+from ddpfn.runner import failure, world
+from ddpfn.runner.loop import Host, Preempted
+from ddpfn.runner.surroundings import Surroundings
+from ddpfn.runner.watchdog import Watchdog, timed_out
+
+#: Whether this process is a launched rank.
+inside = False
+
+
+class Files(NamedTuple):
+    """The descriptors that all ranks share with the caller."""
+
+    setup: int
+    job: int
+    store: int
+    result: int
+    stacks: int
+    stdout: int
+    stderr: int
+
+
+class Setup(NamedTuple):
+    options: world.Options
+    surroundings: Surroundings
+    threads: int
+    saves: bool
+
+
+class _Line:
+    """The rank's end of its channel to the caller."""
+
+    def __init__(self, fd: int) -> None:
+        self.channel, self._pid, self._lock = Connection(fd), os.getpid(), threading.RLock()
+
+    def send(self, *message: Any) -> bool:
+        """False in a loader worker, which must keep off the rank's channel."""
+        if os.getpid() == self._pid:
+            with self._lock:
+                self.channel.send_bytes(serial.dumps(message))
+        return os.getpid() == self._pid
+
+    def show_warning(self, message: Any, category: Any, file: str, line: int, *_: Any) -> None:
+        modules = sys.modules.copy().items()
+        names = (n for n, m in modules if getattr(m, "__dict__", {}).get("__file__") == file)
+        if not self.send("warning", str(message), category, file, line, next(names, "__main__")):
+            sys.stderr.write(warnings.formatwarning(message, category, file, line))
+
+
+class _Log(logging.Handler):
+    def __init__(self, line: _Line) -> None:
+        super().__init__()
+        self._line = line
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = self.format(record)
+        fields = {k: v for k, v in vars(record).items() if isinstance(v, str | int | float)}
+        if not self._line.send("log", fields | {"msg": text, "exc_text": None, "stack_info": None}):
+            print(text, file=sys.stderr)
+
+
+class _Input(io.TextIOBase):
+    """Reads the caller's input, so that a debugger works from a terminal or a notebook."""
+
+    def __init__(self, line: _Line, alone: bool) -> None:
+        self._line, self._alone = line, alone
+
+    def readline(self, size: int = -1) -> str:  # type: ignore[override]
+        if not self._alone:
+            raise RuntimeError(
+                "Several ranks cannot share one input, so breakpoint() and input() need world "
+                "size 1. To debug several ranks, use ddpfn.testing.simulate."
+            )
+        sys.stdout.flush()
+        self._line.send("input")
+        return self._line.channel.recv()
+
+
+def main(rank: int, setup: Setup, files: Files, channel: int) -> None:
+    global inside
+    inside, line, size = True, _Line(channel), setup.options.size
+    terminated = threading.Event()
+    signal.signal(signal.SIGTERM, (lambda *_: terminated.set()) if setup.saves else signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+    os.environ.update(LOCAL_WORLD_SIZE=str(size), GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    sys.stdin = _Input(line, size == 1)
+    sys.stdout, sys.stderr = (
+        open(fd, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
+        for fd in (1, 2)
+    )
+    faulthandler.enable(all_threads=False)
+    faulthandler.register(signal.SIGUSR2, files.stacks)
+    # A TCPStore would listen on every interface.
+    store = dist.FileStore(f"/proc/self/fd/{files.store}", -1)
+    watchdog = Watchdog(dist.PrefixStore("ddpfn", store), rank, size, setup.options.timeout)
+    # Never closed: until the caller has the cause, the other ranks must not lose this one.
+    stack = contextlib.ExitStack()
+    try:
+        torch.set_num_threads(setup.threads)
+        device = setup.options.claim_device(rank)
+        with warnings.catch_warnings(action="ignore"):  # The caller has had those of imports.
+            step, random = serial.read(files.job, mapped=True)
+        warnings.filterwarnings("default", category=DeprecationWarning)
+        warnings.showwarning = line.show_warning  # type: ignore[assignment]
+        logging.root.handlers[:] = [_Log(line)]
+        watchdog.wait_for_all()
+        with polite_threads():
+            dist.init_process_group(
+                setup.options.torch_backend, None, setup.options.limit, size, rank, store
+            )
+        host = Host(functools.partial(line.send, "update"), random, terminated.is_set)
+        result = world.run_rank(
+            step, setup.options, device, dist.group.WORLD, watchdog, host, stack
+        )
+        if rank == 0:
+            with open(files.result, "wb", closefd=False) as file:
+                serial.write(result, file)
+        _finish(line, "done")
+    except Preempted:
+        _finish(line, "preempted")
+    except BaseException as error:
+        error = watchdog.explain(error) if timed_out(error) else error
+        _finish(line, "failed", failure.describe(error, rank, watchdog.silent))
+
+
+def _finish(line: _Line, *message: Any) -> NoReturn:
+    """The process is killed rather than left to exit, which takes longer than a small run."""
+    if message[0] != "failed":
+        atexit._run_exitfuncs()
+    for file in gc.get_objects():
+        if type(file) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with contextlib.suppress(OSError, ValueError, RuntimeError):
+                file.flush()
+    line.send(*message)
+    while True:
+        time.sleep(3600)

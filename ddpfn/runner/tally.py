@@ -1,0 +1,59 @@
+"""Merge the ranks' metrics in bulk, a step at a time, so that the order never depends on when."""
+
+import pickle
+import time
+from typing import Any
+
+from ddpfn import metrics, scope, serial
+from ddpfn.checkpoint.record import Record
+
+_SECONDS, _MOST_STEPS = 0.5, 256
+
+
+class Tally:
+    """Only rank 0 merges, so rows are gathered, and `then` is called, in one place."""
+
+    def __init__(self, record: Record, run: scope.Run, timed: bool) -> None:
+        self._record, self._run, self._timed = record, run, timed
+        self._pending: list[metrics.Metrics] = []
+        self._since = time.monotonic()
+        self._most = 1
+
+    def add(self, values: metrics.Metrics, call: scope.Call) -> None:
+        if call.global_keys and self._run.group.rank > 0:
+            values = {key: value for key, value in values.items() if key not in call.global_keys}
+        self._pending.append(values)
+
+    @property
+    def full(self) -> bool:
+        return len(self._pending) >= self._most
+
+    def flush(self) -> None:
+        """A collective. Rank 0 also says when the next is due, going by the speed of its steps."""
+        pending, group, record = self._pending, self._run.group, self._record
+        if not pending:
+            return
+        pace = (time.monotonic() - self._since) / len(pending) if self._timed else 0
+        most = max(1, int(_SECONDS / max(pace, _SECONDS / _MOST_STEPS)))
+        payload = serial.dumps(pending) if group.rank else most.to_bytes(8)
+        group.record("metrics", len(payload))
+        first, *others = group.exchange("merging the metrics", payload)
+        if group.rank == 0:
+            for by_rank in zip(pending, *map(pickle.loads, others), strict=True):
+                merged = metrics.merge_ranks(by_rank, self._run.replicated)
+                record.history.append(metrics.scalars(merged))
+                metrics.merge_into(record.partial, merged)
+        self._pending, self._most, self._since = [], int.from_bytes(first), time.monotonic()
+
+    def computed(self) -> dict[str, Any]:
+        """The values of the epoch so far, on rank 0."""
+        values = {}
+        for key, metric in self._record.partial.items() if self._run.group.rank == 0 else ():
+            if isinstance(metric, metrics.Dormant) and (metric := metric.last_chance()) is None:
+                self._run.warn_once(
+                    f"Metric {key!r} is left out of this epoch: a checkpoint holds no code, and "
+                    "no step since the resume has returned that metric again."
+                )
+            else:
+                values[key] = metric.compute()
+        return values

@@ -1,0 +1,72 @@
+"""Virtual ranks: a fixed number of shares, whatever the number of processes."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import attrs
+import torch
+
+from ddpfn import metrics, scope
+from ddpfn.batch import shares
+from ddpfn.comm.group import Group
+from ddpfn.comm.threads import Collective, Hub
+from ddpfn.state import states_in
+from ddpfn.step import Step, check_used
+
+T = TypeVar("T")
+
+
+@attrs.frozen
+class Virtual:
+    """The arguments of `with_virtual_ranks`."""
+
+    n: int
+    threads: int
+
+    @contextlib.contextmanager
+    def _fixed_threads(self) -> Iterator[None]:
+        """The number of threads decides how a kernel splits its sums."""
+        before = torch.get_num_threads()
+        torch.set_num_threads(self.threads)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
+
+    def spread(
+        self, real: scope.Run, main: Callable[[scope.Run], T], log: list[Collective] | None = None
+    ) -> T:
+        """Call `main` as each virtual rank that `real` hosts."""
+
+        def one(group: Group) -> T:
+            def wait_for_all() -> None:
+                if group is hub.last:
+                    real.wait_for_all()
+                group.exchange("start-up")
+
+            return main(scope.Run(True, group, device=real.device, wait_for_all=wait_for_all))
+
+        hub = Hub(self.n, real.group, log)
+        with self._fixed_threads():
+            return hub.run(one)
+
+    def call(self, step: Step, state: Any, batch: Any) -> tuple[Any, metrics.Metrics]:
+        """A direct call, with the result that a run would give."""
+        rule = scope.Scope(step.settings).rows
+        rows = rule.count(batch)
+
+        def one(run: scope.Run) -> tuple[Any, metrics.Metrics]:
+            start, stop = shares(rows, self.n)[run.group.rank]
+            part = rule.cut(batch, rows, start, stop) if stop > start else rule.empty(batch, rows)
+            call = scope.Call(part, stop - start)
+            with scope.Scope(step.settings, run, call) as here:
+                new, values = step.enter(here, state, part)
+                check_used(here, step)
+            if run.group.rank:
+                values = {k: v for k, v in values.items() if k not in call.global_keys}
+            parts = run.group.share("merging the metrics", values)
+            return new, metrics.merge_ranks(parts, replicated=False)
+
+        devices = [p.device for one in states_in(state) for p in one.params.values()]
+        return self.spread(scope.Run(device=next(iter(devices), torch.device("cpu"))), one)

@@ -1,0 +1,160 @@
+"""Say which rank is late, and where it is. It talks through the store, which no stall blocks."""
+
+import contextlib
+import json
+import sys
+import threading
+import time
+import traceback
+import warnings
+from typing import Any
+
+import torch.distributed as dist
+
+from ddpfn.comm.group import Group, PeerLost, Stalled, name_ranks
+
+_START_UP = 1800.0
+
+
+def timed_out(error: BaseException) -> bool:
+    text = str(error).lower()
+    from_torch = isinstance(error, RuntimeError) and ("gloo" in text or "nccl" in text)
+    return isinstance(error, Stalled) or (from_torch and ("timed out" in text or "timeout" in text))
+
+
+def lost_peer(error: BaseException) -> bool:
+    """Whether this may only be the echo of another rank's failure."""
+    text = str(error).lower()
+    from_torch = isinstance(error, RuntimeError) and ("gloo" in text or "nccl" in text)
+    return isinstance(error, PeerLost | dist.DistNetworkError) or from_torch
+
+
+class Watchdog:
+    def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
+        self._store, self._rank, self._size, self._timeout = store, rank, size, timeout
+        self._tick = min(1.0, timeout / 20)
+        self._main = threading.current_thread()
+        self._stop = threading.Event()
+        self._barriers = self._answered = 0
+        self._gave_up = False
+        self.groups: list[Group] = []
+        #: The ranks that did not answer the last roll call.
+        self.silent: list[int] = []
+        self._thread = threading.Thread(target=self._watch, name="ddpfn watchdog", daemon=True)
+
+    def start(self) -> None:
+        if self._size > 1:
+            self._thread.start()
+
+    def stop(self) -> None:
+        self._stop.set()
+
+    def wait_for_all(self) -> None:
+        """A barrier for start-up, which may take far longer than `timeout`."""
+        self._barriers += 1
+        keys = [f"start/{self._barriers}/{rank}" for rank in range(self._size)]
+        self._store.set(keys[self._rank], "")
+        began = time.monotonic()
+        while not self._store.check(keys):
+            waited = time.monotonic() - began
+            if waited > 1 and (cause := self.first_failure()):
+                raise PeerLost(cause)
+            if waited > max(_START_UP, self._timeout):
+                late = (rank for rank, key in enumerate(keys) if not self._store.check([key]))
+                raise TimeoutError(f"Waited {waited:.0f} s for {name_ranks(late)} to start.")
+            time.sleep(min(0.1, 0.0002 + waited / 20))
+
+    def post_failure(self, text: str) -> None:
+        with contextlib.suppress(RuntimeError):
+            self._store.compare_set("failure", "", text)
+
+    def first_failure(self) -> str | None:
+        with contextlib.suppress(RuntimeError):  # The store may have gone with its host.
+            if self._store.check(["failure"]):
+                return self._store.get("failure").decode()
+        return None
+
+    def _waiting(self) -> tuple[float, str] | None:
+        for group in self.groups:
+            if (since := group.since) is not None:
+                return since, f"{group.call} of step {group.step}"
+        return None
+
+    def _watch(self) -> None:
+        warned = None
+        with contextlib.suppress(RuntimeError):
+            while not self._stop.wait(self._tick):
+                self._answer()
+                waiting = self._waiting()
+                overdue = waiting and time.monotonic() - waiting[0] > self._timeout / 3
+                if overdue and waiting != warned and not self._gave_up:
+                    warned = waiting
+                    self._warn()
+
+    def _warn(self) -> None:
+        answers = self._roll_call()
+        waiting = [rank for rank, answer in answers.items() if answer["waits"]]
+        late = [rank for rank in range(self._size) if rank not in waiting]
+        if late and waiting[:1] == [self._rank] and self._waiting():
+            warnings.warn(
+                f"The run has waited {self._timeout / 3:.3g} s for {name_ranks(late)}, in "
+                f"{answers[self._rank]['waits']}. It will give up after {self._timeout:g} s.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
+    def _answer(self) -> None:
+        if (number := self._store.add("roll call", 0)) > self._answered:
+            waiting = self._waiting()
+            waits = waiting[1] if waiting else "a collective" * self._gave_up
+            answer = {"number": number, "waits": waits, "stack": self._stack()}
+            self._store.set(f"answer/{self._rank}", json.dumps(answer))
+            self._answered = number
+
+    def _stack(self) -> str:
+        frames = sys._current_frames()
+        virtual = [t for t in threading.enumerate() if t.name.startswith("ddpfn rank")]
+        stacks = [
+            traceback.extract_stack(frames.get(t.ident or 0)) for t in virtual or [self._main]
+        ]
+        stack = next((s for s in stacks if not s[-1].filename.endswith("/threading.py")), stacks[0])
+        ours = [i for i, frame in enumerate(stack) if frame.filename.endswith("runner/loop.py")]
+        return "".join(traceback.format_list(stack[max(ours, default=0) :]))
+
+    def _roll_call(self) -> dict[int, dict[str, Any]]:
+        number = self._store.add("roll call", 1)
+        deadline = time.monotonic() + 2 * self._tick + 0.5
+        answers: dict[int, dict[str, Any]] = {}
+        while len(answers) < self._size and time.monotonic() < deadline:
+            self._answer()
+            for rank in range(self._size):
+                if rank not in answers and self._store.check([key := f"answer/{rank}"]):
+                    answer = json.loads(self._store.get(key))
+                    answers |= {rank: answer} if answer["number"] >= number else {}
+            time.sleep(0.02)
+        return dict(sorted(answers.items()))
+
+    def explain(self, error: BaseException) -> TimeoutError:
+        """The error to raise in place of a collective's timeout."""
+        self._gave_up = True
+        answers = {}
+        with contextlib.suppress(RuntimeError):
+            answers = self._roll_call()
+        self.silent = [rank for rank in range(self._size) if rank not in answers]
+        late = [rank for rank, answer in answers.items() if not answer["waits"]]
+        shown = late or ([] if self.silent else [rank for rank in answers if rank != self._rank])
+        waits = answers.get(self._rank, {}).get("waits", "a collective")
+        lines = [
+            f"Timed out after {self._timeout:g} s waiting for "
+            f"{name_ranks(sorted(shown + self.silent))}, in {waits}. Raise timeout= if the "
+            "work is only slow."
+        ]
+        lines += [f"The stack of rank {rank}:\n{answers[rank]['stack']}" for rank in shown[:4]]
+        if self.silent:
+            lines.append(
+                f"No answer came from {name_ranks(self.silent)}: stopped, cut off, or in a call "
+                "that holds Python's lock."
+            )
+        new = TimeoutError("\n".join(lines))
+        new.__notes__ = list(getattr(error, "__notes__", ()))
+        return new

@@ -1,0 +1,131 @@
+"""Find out why a step differs, by experiments on the batch where it first did."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ddpfn import metrics, scope, seeds, tree
+from ddpfn.batch import shares
+from ddpfn.step import Step
+from ddpfn.testing.trace import Frame, Mismatch, Tolerance, changes, flat, observed
+
+_MISSING_SUM = (
+    "a missing all_sum. Ranks made different updates, each from its own rows. Take gradients "
+    "from ddpfn.grad, or sum totals and counts with ddpfn.all_sum before dividing."
+)
+_BATCHNORM = (
+    "BatchNorm, which takes its statistics from one slice of the batch. Add with_sync_batchnorm() "
+    "(without with_no_sync), or fix the split with with_virtual_ranks(n)."
+)
+_RANDOM = (
+    "dropout or another random operation, which draws other numbers on each rank. That does no "
+    "harm. Switch it off for this test, or use with_virtual_ranks(n) to make it repeat."
+)
+_MASK = (
+    "a mean over an uncounted mask. A scalar loss is weighted by rows, but this one divides by "
+    "something else, such as the tokens that are not padding. Return Mean.of(losses, mask) or "
+    "Mean(total, count)."
+)
+_SUMMED = "the loss is a sum over rows, but a scalar is taken as a mean. Return ddpfn.Sum(loss)."
+_ACROSS = (
+    "a loss across rows, such as a contrastive one, which sees only its own slice. Join the rows "
+    "with ddpfn.all_gather first (without with_no_sync), or use with_virtual_ranks(n)."
+)
+_METRIC = (
+    "that metric is a scalar, so it is taken as a mean over rows. If it is a mean over a mask, "
+    "return Mean.of(values, mask); for a count, Sum; for an extreme, Max or Min; and for one that "
+    "looks across rows, Gather(..., then=...)."
+)
+_WRAPPER = "the wrapper or the mesh, since ddpfn's own reduction of the same shares would agree."
+
+
+class _SpotBatchNorm(TorchFunctionMode):
+    seen = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.nn.functional.batch_norm and (kwargs or {}).get("training"):
+            self.seen = True
+        return func(*args, **(kwargs or {}))
+
+
+def _trial(step: Step, frame: Frame, batch: Any, rows: Any, idle: int) -> tuple[Any, list[Any]]:
+    """One process's first gradients, or else its change to the state; and all that it returned."""
+    seen: list[dict[str, Tensor]] = []
+
+    def keep(grads: dict[str, Tensor]) -> dict[str, Tensor]:
+        seen.append({name: grad.detach().clone() for name, grad in grads.items()})
+        return grads
+
+    run = scope.Run(active=True, idle=idle)
+    with seeds.preserved(), scope.Scope(step.settings, run, scope.Call(batch, rows)) as here:
+        watched = Step(lambda state, data: observed(step, state, data, keep), step.text)
+        new, values = watched.enter(here, frame.before, batch)
+    update = seen[0] if seen else changes(frame.before, new)
+    marks = [
+        tree.checksum(leaf) for _, leaf in tree.leaves((seen, update, metrics.scalars(values)))
+    ]
+    return update, marks
+
+
+def explain(
+    found: Mismatch, plain: Step, subject: Step, frame: Frame, size: int, tolerance: Tolerance
+) -> str:
+    with _SpotBatchNorm() as spotter:
+        whole, marks = _trial(plain, frame, frame.batch, frame.loaded, frame.idle)
+    batchnorm = spotter.seen and not plain.get("with_sync_batchnorm")
+    random = marks != _trial(plain, frame, frame.batch, frame.loaded, frame.idle + 1)[1]
+    if found.kind == "replicas":
+        return _MISSING_SUM + f" It may also be {_RANDOM}" * random
+    if batchnorm or random:
+        return "\nAlso: ".join([_BATCHNORM] * batchnorm + [_RANDOM] * random)
+    if found.kind == "metrics":
+        return _METRIC
+    cause = _by_weights(plain, frame, whole, size, subject.get("with_no_sync", 1), tolerance)
+    if found.factor is not None and cause in (None, _ACROSS):
+        return (
+            f"the update is off by a constant factor of {found.factor:.4g}. Look for a sum over "
+            "ranks that should be a mean, a division by world_size(), or an all_sum of gradients "
+            "that ddpfn.grad has already summed."
+        )
+    if cause is None and (subject.get("wrap_with") or subject.get("with_mesh")):
+        return _WRAPPER
+    return cause or (
+        "shares are combined with the wrong weights, as in a mean of the ranks' means, or the "
+        "step depends on rank() or world_size(). Sum totals and counts with all_sum, then divide."
+    )
+
+
+def _by_weights(
+    step: Step, frame: Frame, whole: Any, size: int, micro: int, tolerance: Tolerance
+) -> str | None:
+    """If rows are independent, the whole batch's gradient is a weighted sum of its slices'."""
+    rule = scope.Scope(step.settings).rows
+    whole = {name: tensor for name, tensor in whole.items() if tensor.ndim}
+    try:
+        rows = rule.count(frame.batch, frame.loaded)
+        bounds = [
+            (first + start, first + stop)
+            for first, last in shares(rows, size)
+            for start, stop in shares(last - first, micro)
+            if stop > start
+        ]
+        parts = [
+            _trial(step, frame, rule.cut(frame.batch, rows, a, b), b - a, frame.idle)[0]
+            for a, b in bounds
+        ]
+    except (ValueError, RuntimeError, IndexError):
+        return None
+    target = flat(whole, whole)
+    columns = torch.stack([flat(part, whole) for part in parts], 1).nan_to_num(0, 0, 0)
+
+    def fits(weights: Tensor) -> bool:
+        return bool((columns @ weights - target).norm() <= 2 * tolerance.rtol * target.norm())
+
+    if fits(torch.tensor([(b - a) / rows for a, b in bounds], dtype=torch.float64)):
+        return None
+    if fits(torch.ones(len(bounds), dtype=torch.float64)):
+        return _SUMMED if frame.grads else None
+    best = torch.linalg.lstsq(columns, target[:, None], driver="gelsd").solution[:, 0]
+    return _MASK if fits(best) else _ACROSS

@@ -1,0 +1,124 @@
+"""`assert_equivalent`: compare runs at other world sizes with one process, step by step."""
+
+import functools
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import attrs
+
+from ddpfn import checks, scope, tree
+from ddpfn.batch import shares
+from ddpfn.data.batches import Batches, Shard
+from ddpfn.runner import drift, plan
+from ddpfn.runner.api import run_distributed
+from ddpfn.runner.result import Result
+from ddpfn.scope import Setting
+from ddpfn.step import Step, StepFn, as_step
+from ddpfn.testing import causes
+from ddpfn.testing.simulation import simulate
+from ddpfn.testing.trace import Frame, Mismatch, Tolerance, traced
+
+_WHERE = "assert_equivalent"
+_KEPT_FOR_RUN = ("data", "with_state", "with_mesh")
+
+
+def assert_equivalent(
+    step: StepFn,
+    world_sizes: Iterable[int] = (2, 3),
+    *,
+    steps: int | None = 3,
+    rtol: float | None = None,
+    processes: bool = False,
+) -> None:
+    """Check that a composed step gives one process's gradients, states and metrics.
+
+    The one process uses no micro-batches and no wrapper. Gradients are compared before the
+    optimizer sees them, so Adam cannot hide a wrong scale. Hooks, logs and checkpoints are off.
+    With `with_batches`, one process's batches are cut among the ranks.
+
+    Args:
+        step: A step with its state and data.
+        world_sizes: Those to compare.
+        steps: How many batches to run, or None for the whole run.
+        rtol: The error allowed, relative to a tensor's norm. By default it suits the dtype.
+        processes: Use real processes rather than simulated ranks. Wrappers need them.
+
+    Raises:
+        AssertionError: With the first step and tensor that differ, and the likely cause.
+    """
+    __tracebackhide__ = True
+    whole = as_step(step, _WHERE)
+    sizes = [checks.whole(_WHERE, "each world size", size) for size in world_sizes]
+    if not sizes:
+        raise ValueError(f"{_WHERE}: give at least one world size.")
+    plan.check(whole, max(sizes), _WHERE)
+    subject = _shortened(whole, steps if steps is None else checks.whole(_WHERE, "steps", steps))
+    virtual = bool(subject.get("with_virtual_ranks"))
+    plain = _without(subject, "wrap_with", "with_mesh", *["with_no_sync"] * (not virtual))
+    frames: list[Frame] = []
+    with warnings.catch_warnings():
+        # A failure says the same, with evidence.
+        warnings.filterwarnings("ignore", "BatchNorm layer|The model writes to its buffer")
+        expected = simulate(traced(plain, frames, None), 1)
+        tolerance = Tolerance.of(rtol, expected.state, subject.get("with_autocast"))
+        for size in sizes:
+            follower = traced(subject, frames, tolerance)
+            try:
+                run = functools.partial(run_distributed, device="cpu", progress=False)
+                _compare_metrics(
+                    (run if processes else simulate)(follower, size), expected, tolerance
+                )
+                continue
+            except Mismatch as error:
+                found = error
+            except drift.Drift as error:
+                found = Mismatch(len(frames), "replicas", str(error))
+            cause = causes.explain(found, plain, subject, frames[found.step - 1], size, tolerance)
+            raise AssertionError(
+                f"World size {size} differs from one process at step {found.step}: {found.text}.\n"
+                f"Likely cause: {cause}"
+            ) from None
+
+
+def _without(step: Step, *names: str) -> Step:
+    off = {name: Setting(name, None, "") for name in names if name in step.settings}
+    return attrs.evolve(step, settings={**step.settings, **off})
+
+
+def _shortened(step: Step, steps: int | None) -> Step:
+    extras = [n for n, s in step.settings.items() if s.for_run and n not in _KEPT_FOR_RUN]
+    step, source = _without(step, *extras), step.get("data")
+    if steps is not None:
+        source = attrs.evolve(source, steps=min(steps, source.steps or steps))
+    if isinstance(source, Batches) and not step.get("with_virtual_ranks"):
+        rule = scope.Scope(step.settings).rows
+        source = attrs.evolve(source, make=functools.partial(_cut_batches, source, rule))
+    data = attrs.evolve(step.settings["data"], value=source)
+    return attrs.evolve(step, settings={**step.settings, "data": data})
+
+
+def _cut_batches(source: Batches, rule: Any, shard: Shard) -> Iterator[Any]:
+    batches = source.own_batches(attrs.evolve(shard, rank=0, world_size=1))
+    while True:
+        with scope.Scope():
+            batch = next(batches, batches)
+        if batch is batches:
+            return
+        if shard.world_size > 1:
+            start, stop = shares(rows := rule.count(batch), shard.world_size)[shard.rank]
+            batch = rule.cut(batch, rows, start, stop) if stop > start else rule.empty(batch, rows)
+        yield batch
+
+
+def _compare_metrics(got: Result, expected: Result, tolerance: Tolerance) -> None:
+    count = len(expected.history)
+    if len(got.history) != count:
+        raise Mismatch(1, "metrics", f"it ran {len(got.history)} steps, not {count}")
+    pairs = list(enumerate(zip(got.history, expected.history, strict=True), 1))
+    pairs += [(count, pair) for pair in zip(got.epochs, expected.epochs, strict=True)]
+    for step, sides in pairs:
+        ours, theirs = (dict(tree.leaves(side, "metrics")) for side in sides)
+        for path in ours | theirs:
+            if problem := tolerance.metric(ours.get(path), theirs.get(path)):
+                raise Mismatch(step, "metrics", f"{path} {problem}")

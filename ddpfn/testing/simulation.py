@@ -1,0 +1,62 @@
+"""Many ranks in the caller's process."""
+
+import attrs
+
+from ddpfn import checks, scope, seeds
+from ddpfn.comm.group import Group
+from ddpfn.comm.threads import Collective, Hub
+from ddpfn.runner import plan
+from ddpfn.runner.loop import Host, Loop
+from ddpfn.runner.report import Reporter
+from ddpfn.runner.result import Result
+from ddpfn.step import StepFn, as_step
+
+__all__ = ["Collective", "Simulation", "simulate"]
+
+
+@attrs.frozen(eq=False, repr=False)
+class Simulation(Result):
+    """A `Result` that also says what the ranks sent.
+
+    Attributes:
+        collectives: Each `Collective`, in order.
+    """
+
+    collectives: list[Collective] = attrs.field(kw_only=True)
+
+
+def simulate(step: StepFn, world_size: int) -> Simulation:
+    """Run the real loop on simulated ranks, on the CPU, in this process.
+
+    The ranks are threads that take turns, so a run is deterministic, a debugger works, and a
+    collective that would hang raises at once. Wrappers and meshes need `run_distributed`.
+
+    Example:
+        >>> data = ddpfn.with_sharded_sampler(torch.utils.data.TensorDataset(*batch), 2)
+        >>> train = ddpfn.compose(ddpfn.train_step(loss_fn), ddpfn.with_state(state), data)
+        >>> [c.step for c in simulate(train, 3).collectives if c.kind == "gradients"]
+        [1, 2, 3]
+    """
+    composed = as_step(step, "simulate")
+    size = checks.whole("simulate", "world_size", world_size)
+    plan.check(composed, size, "simulate")
+    for name in ("wrap_with", "with_mesh"):
+        if composed.get(name):
+            raise ValueError(
+                f"simulate: {name} needs a process group, and torch's public API has none for "
+                "threads. Use real processes: run_distributed, or assert_equivalent with "
+                "processes=True."
+            )
+    log: list[Collective] = []
+    with Reporter(composed, progress=False) as reporter:
+        host = Host(reporter, seeds.save(), timed=False)
+
+        def main(run: scope.Run) -> Result | None:
+            return Loop(composed, run, host).run()
+
+        if virtual := composed.get("with_virtual_ranks"):
+            result = virtual.spread(scope.Run(), main, log)
+        else:
+            result = Hub(size, Group(), log).run(lambda group: main(scope.Run(True, group)))
+    assert result is not None
+    return Simulation(**attrs.asdict(result, recurse=False), collectives=log)

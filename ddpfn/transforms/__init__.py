@@ -1,0 +1,1 @@
+"""What users compose. Each function returns a transform, `step -> step`."""

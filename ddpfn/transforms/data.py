@@ -1,0 +1,196 @@
+"""Transforms that say where the batches come from."""
+
+import inspect
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+
+from ddpfn import checks
+from ddpfn.batch import Rows
+from ddpfn.data.batches import Batches, Shard
+from ddpfn.data.sharded import Sharded, is_stream
+from ddpfn.scope import Setting
+from ddpfn.step import Setter, Transform, name_of
+
+_WHERE = "with_sharded_sampler"
+_INSTEAD = "build the loader in with_batches(lambda shard: ...)"
+
+
+def with_sharded_sampler(
+    dataset: Any,
+    batch_size: int,
+    *,
+    epochs: int = 1,
+    steps: int | None = None,
+    shuffle: bool = False,
+    seed: int = 0,
+    sampler: Iterable[Any] | None = None,
+    drop_last: bool = False,
+    replicate: bool = False,
+    **loader_options: Any,
+) -> Transform:
+    """Feed a run with global batches, of which each rank loads a contiguous slice.
+
+    The batches do not depend on the world size, and are never padded. A rank with no rows gets
+    a batch of zero rows. Each row is loaded under its own seed, so random augmentation repeats.
+
+    Args:
+        dataset: A map-style or iterable dataset.
+        batch_size: The rows of a batch over all ranks. It need not divide by anything.
+        epochs: The passes over the data.
+        steps: End after this many steps. If `epochs` is left at 1, the data repeats as needed.
+        shuffle: Take a new order in each epoch.
+        seed: For the order, the sampler and the augmentation.
+        sampler: Indices into `dataset`, drawn once an epoch for all ranks.
+        drop_last: Leave out an epoch's last global batch, if it is short.
+        replicate: Show every rank the whole batch, and count it once.
+        **loader_options: For `DataLoader`, such as `collate_fn` and `num_workers`.
+    """
+    _check_dataset(dataset)
+    _check_order(dataset, shuffle, sampler)
+    _check_options(loader_options)
+    source = Sharded(
+        dataset=dataset,
+        batch_size=checks.whole(_WHERE, "batch_size", batch_size),
+        **_length(_WHERE, epochs, steps),
+        shuffle=bool(shuffle),
+        seed=checks.whole(_WHERE, "seed", seed, least=0),
+        sampler=sampler,
+        drop_last=bool(drop_last),
+        replicate=bool(replicate),
+        options=loader_options,
+    )
+    if source.rows() == 0 or (not is_stream(dataset) and len(dataset) == 0):
+        raise ValueError(
+            f"{_WHERE}: the dataset or its sampler is empty, so there is no step to run."
+        )
+    if source.per_epoch() == 0:
+        raise ValueError(
+            f"{_WHERE}: drop_last=True would drop all {source.rows()} rows, which are fewer than "
+            f"one batch of {batch_size}. Lower batch_size, or keep the last batch."
+        )
+    text = f"{_WHERE}({type(dataset).__name__}, batch_size={batch_size})"
+    return Setter(Setting("data", source, text, for_run=True))
+
+
+def with_batches(
+    make: Callable[[Shard], Iterable[Any]],
+    *,
+    epochs: int = 1,
+    steps: int | None = None,
+    seed: int = 0,
+) -> Transform:
+    """Feed a run with data that shards itself.
+
+    The global batch of a step is the ranks' batches together. Ranks may run dry at different
+    times, or have nothing: they get batches of zero rows until all are dry.
+
+    Args:
+        make: Called on each rank, in each epoch, with a `Shard`. It returns that rank's batches.
+        epochs: The passes over the data.
+        steps: End after this many steps. If `epochs` is left at 1, the data repeats as needed.
+        seed: For the random numbers that `make` and its batches draw.
+    """
+    if not callable(make):
+        raise TypeError(
+            f"with_batches: expected a function from a Shard to that rank's batches, got a "
+            f"{type(make).__name__}. For a whole dataset, use with_sharded_sampler."
+        )
+    seed = checks.whole("with_batches", "seed", seed, least=0)
+    source = Batches(make, **_length("with_batches", epochs, steps), seed=seed)
+    return Setter(Setting("data", source, f"with_batches({name_of(make)})", for_run=True))
+
+
+def with_rows(count: Callable[[Any], int], cut: Callable[[Any, int, int], Any]) -> Transform:
+    """Say what the rows of a batch are, where its structure does not show it.
+
+    Args:
+        count: `batch -> rows`.
+        cut: `(batch, start, stop) -> batch` of those rows, which may be none.
+
+    Example:
+        >>> time_major = with_rows(lambda x: x.shape[1], lambda x, start, stop: x[:, start:stop])
+    """
+    checks.function("with_rows", "count", count)
+    checks.function("with_rows", "cut", cut)
+    text = f"with_rows({name_of(count)}, {name_of(cut)})"
+    return Setter(Setting("with_rows", Rows(count, cut), text))
+
+
+def _length(where: str, epochs: int, steps: int | None) -> dict[str, Any]:
+    epochs = checks.whole(where, "epochs", epochs)
+    if steps is None:
+        return {"epochs": epochs, "steps": None}
+    return {"epochs": None if epochs == 1 else epochs, "steps": checks.whole(where, "steps", steps)}
+
+
+def _check_dataset(dataset: Any) -> None:
+    kind = type(dataset).__name__
+    if isinstance(dataset, DataLoader):
+        raise TypeError(
+            f"{_WHERE}: got a DataLoader, whose rows are already batched and may be sharded. Pass "
+            f"its dataset, or {_INSTEAD}."
+        )
+    if hasattr(dataset, "subject_sampler"):
+        raise TypeError(
+            f"{_WHERE}: a {kind} chooses its own rows whatever index it is asked for, so it cannot "
+            f"be sharded by index. Give it subject_sampler=shard.sampler(subjects), and {_INSTEAD}."
+        )
+    columns = type(dataset) is tuple and dataset and all(isinstance(c, Tensor) for c in dataset)
+    if columns or (
+        isinstance(dataset, Mapping)
+        and 0 not in dataset
+        and isinstance(next(iter(dataset), 0), str)
+    ):
+        raise TypeError(
+            f"{_WHERE}: got a {kind} of columns, not a dataset of rows. Use "
+            "torch.utils.data.TensorDataset or StackDataset, or a list of rows."
+        )
+    if isinstance(dataset, Iterator) and not hasattr(dataset, "__getitem__"):
+        raise TypeError(
+            f"{_WHERE}: a {kind} can be read only once, in one process. Pass a list, or an "
+            "IterableDataset whose __iter__ starts afresh."
+        )
+    usable = isinstance(dataset, Iterable if is_stream(dataset) else Sized)
+    if not usable or isinstance(dataset, str | bytes | os.PathLike | DistributedSampler):
+        raise TypeError(
+            f"{_WHERE}: expected a dataset, with __len__ and __getitem__ or with __iter__, got a "
+            f"{kind}. For data that shards itself, use with_batches."
+        )
+
+
+def _check_order(dataset: Any, shuffle: bool, sampler: Any) -> None:
+    if is_stream(dataset) and (shuffle or sampler is not None):
+        raise ValueError(
+            f"{_WHERE}: an iterable dataset has no indices to shuffle or sample. Shuffle inside it."
+        )
+    if sampler is None:
+        return
+    if shuffle:
+        raise ValueError(f"{_WHERE}: the sampler decides the order. Remove shuffle=True.")
+    if isinstance(sampler, DistributedSampler) or hasattr(sampler, "num_replicas"):
+        raise TypeError(
+            f"{_WHERE}: {type(sampler).__name__} shards the rows itself, so they would be sharded "
+            f"twice. Use shuffle=True instead, or {_INSTEAD}."
+        )
+    if isinstance(sampler, BatchSampler | Iterator) or not isinstance(sampler, Iterable):
+        raise TypeError(
+            f"{_WHERE}: the sampler must give single indices, afresh in each epoch, got a "
+            f"{type(sampler).__name__}. To make your own batches, {_INSTEAD}."
+        )
+
+
+def _check_options(options: Mapping[str, Any]) -> None:
+    known = inspect.signature(DataLoader).parameters
+    for name, value in options.items():
+        if name not in known:
+            raise TypeError(f"{_WHERE}: neither it nor DataLoader has an argument {name!r}.")
+        if name == "generator" and value is not None:
+            raise TypeError(f"{_WHERE}: pass seed= rather than a generator.")
+        if (name == "batch_sampler" and value is not None) or (name == "in_order" and not value):
+            raise TypeError(
+                f"{_WHERE}: with {name}, ranks would not agree on the batches. Instead, {_INSTEAD}."
+            )

@@ -1,0 +1,142 @@
+"""Transforms that act between steps. Each could be written with `with_hook`."""
+
+import math
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from ddpfn import checks
+from ddpfn.runner import plan
+from ddpfn.runner.hooks import Hook, Moment
+from ddpfn.scope import Setting
+from ddpfn.state import map_states, template_of
+from ddpfn.step import Setter, StepFn, Transform, as_step, name_of
+
+
+def _setter(hook: Hook, name: str = "") -> Transform:
+    return Setter(Setting(name or hook.key, hook, hook.text, for_run=True))
+
+
+def with_hook(
+    fn: Callable[[Any, Moment], Any], *, every: int | str | None = None, on: str | None = None
+) -> Transform:
+    """Call `fn(state, moment)` on every rank, between steps. It returns a new state, or None.
+
+    Args:
+        fn: It may keep the state that it is given. See `Moment` for what else it can do.
+        every: A number of steps, or `"epoch"`, which is the default.
+        on: Instead, a metric: call `fn` when an epoch or a validation gives it a new value.
+
+    Example:
+        >>> def stop_when_good(state, moment):
+        ...     if moment.metrics["loss"] < 0.01:
+        ...         moment.stop()
+        >>> with_hook(stop_when_good, every=10)
+        with_hook(stop_when_good)
+    """
+    checks.function("with_hook", "fn", fn)
+    if on is not None and every is not None:
+        raise ValueError("with_hook: give every= or on=, not both.")
+    if on is None:
+        every = checks.period("with_hook", "epoch" if every is None else every)
+    text = f"with_hook({name_of(fn)})"
+    return _setter(Hook(fn, text, text, every, on), f"with_hook {uuid.uuid4()}")
+
+
+def with_validation(step: StepFn, *, every: int | str = "epoch", prefix: str = "val_") -> Transform:
+    """Evaluate the state during training, and log the global values as `"val_loss"` and so on.
+
+    Args:
+        step: An evaluation step with its own data, and no state.
+        every: A number of steps, or `"epoch"`.
+        prefix: Put before each metric's name. Two validations need two prefixes.
+    """
+    inner = as_step(step, "with_validation")
+    plan.check_evaluation(inner, "with_validation")
+
+    def validate(state: Any, moment: Moment) -> None:
+        moment.log(
+            {f"{prefix}{key}": value for key, value in moment.evaluate(inner, state).items()}
+        )
+
+    every = checks.period("with_validation", every)
+    text, keeps = f"with_validation({inner!r}, prefix={prefix!r})", not inner.built_in
+    key = f"with_validation {prefix}"
+    return _setter(Hook(validate, key, text, every, measures=True, keeps_state=keeps))
+
+
+def _improves(where: str, metric: str, mode: str, least: float) -> Callable[[Moment], bool]:
+    """A function that says whether the metric has a new best value, and remembers it."""
+    if not isinstance(metric, str):
+        raise TypeError(f'{where}: metric must be a name, such as "val_loss", got {metric!r}.')
+    checks.one_of(where, "mode", mode, "min", "max")
+    sign = 1 if mode == "min" else -1
+
+    def improves(moment: Moment) -> bool:
+        if moment.memory.get("of") != [metric, mode]:  # A resumed run may watch another.
+            moment.memory.clear()
+            moment.memory.update(of=[metric, mode], best=sign * math.inf)
+        value = float(moment.metrics[metric])
+        better = sign * value < sign * moment.memory["best"] - least
+        if better:
+            moment.memory["best"] = value
+        return better
+
+    return improves
+
+
+def with_early_stopping(
+    metric: str = "val_loss", *, patience: int = 3, mode: str = "min", min_delta: float = 0.0
+) -> Transform:
+    """End the run, on all ranks, when a metric has stopped improving. NaN is no improvement.
+
+    Args:
+        metric: One from validation, or a training metric, which is read at each epoch's end.
+        patience: End after this many values in a row that are no better than the best.
+        mode: `"min"` if lower is better, else `"max"`.
+        min_delta: How much better than the best a value must be.
+    """
+    improves = _improves("with_early_stopping", metric, mode, min_delta)
+    patience = checks.whole("with_early_stopping", "patience", patience)
+
+    def watch(state: Any, moment: Moment) -> None:
+        moment.memory["waited"] = 0 if improves(moment) else moment.memory.get("waited", 0) + 1
+        if moment.memory["waited"] >= patience:
+            moment.stop()
+
+    text = f"with_early_stopping({metric!r}, patience={patience})"
+    return _setter(Hook(watch, "with_early_stopping", text, on=metric, keeps_state=False))
+
+
+def with_best_state(metric: str = "val_loss", *, mode: str = "min") -> Transform:
+    """Keep the state at which a metric was best, as `Result.best_state` and in checkpoints.
+
+    Args:
+        metric: One from validation, or a training metric, which is read at each epoch's end.
+        mode: `"min"` if lower is better, else `"max"`.
+    """
+    improves = _improves("with_best_state", metric, mode, 0.0)
+
+    def keep(state: Any, moment: Moment) -> None:
+        if improves(moment):
+            moment.memory["state"] = state
+
+    return _setter(Hook(keep, "with_best_state", f"with_best_state({metric!r})", on=metric))
+
+
+def with_schedule(metric: str | None = None) -> Transform:
+    """Step the scheduler at each epoch's end, or at each value of a metric, not at each update.
+
+    Args:
+        metric: What `ReduceLROnPlateau` watches, such as `"val_loss"`.
+    """
+
+    def advance(state: Any, moment: Moment) -> Any:
+        value = None if metric is None else float(moment.metrics[metric])
+        return map_states(
+            lambda one: one.step_scheduler(value) if template_of(one).schedulers else one, state
+        )
+
+    text = f"with_schedule({'' if metric is None else repr(metric)})"
+    every = "epoch" if metric is None else None
+    return _setter(Hook(advance, "with_schedule", text, every, metric, keeps_state=False))

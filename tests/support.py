@@ -1,0 +1,153 @@
+"""Small models and data, and the plain PyTorch run that ddpfn is held to."""
+
+import copy
+import functools
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import TensorDataset
+
+import ddpfn
+
+ROOT = Path(__file__).parents[1]
+F64 = torch.float64
+
+run = functools.partial(ddpfn.run_distributed, device="cpu")
+RUNNERS = {
+    "shm": run,
+    "gloo": functools.partial(run, backend="gloo"),
+    "simulated": ddpfn.testing.simulate,
+}
+every_transport = pytest.mark.parametrize("runner", RUNNERS.values(), ids=RUNNERS)
+
+
+def mlp(*middle, dtype=F64):
+    return nn.Sequential(nn.Linear(4, 6), *middle, nn.Tanh(), nn.Linear(6, 2)).to(dtype)
+
+
+def rows(count, dtype=F64):
+    generator = torch.Generator().manual_seed(count)
+    return TensorDataset(*(torch.randn(count, n, dtype=dtype, generator=generator) for n in (4, 2)))
+
+
+def batches_of(dataset, size, epochs=1):
+    return [dataset[start : start + size] for start in range(0, len(dataset), size)] * epochs
+
+
+def mse(model, batch):
+    return F.mse_loss(model(batch[0]), batch[1])
+
+
+def sgd(params):
+    return torch.optim.SGD(params, lr=0.1, momentum=0.9)
+
+
+def adamw(params):
+    return torch.optim.AdamW(params, lr=0.01)
+
+
+def state_of(model, optimizer=sgd, **options):
+    return ddpfn.TrainState.create(model, optimizer(model.parameters()), **options)
+
+
+def training(model, dataset, size, *transforms, loss=mse, optimizer=sgd, clip=None, **options):
+    return ddpfn.compose(
+        ddpfn.train_step(loss, max_grad_norm=clip),
+        ddpfn.with_state(state_of(model, optimizer)),
+        ddpfn.with_sharded_sampler(dataset, size, **options),
+        *transforms,
+    )
+
+
+def plain(model, batches, loss=mse, optimizer=sgd, clip=None, losses=None):
+    """A trained copy of `model`, with no ddpfn involved."""
+    model = copy.deepcopy(model)
+    optimizer = optimizer(model.parameters())
+    for batch in batches:
+        optimizer.zero_grad()
+        value = loss(model, batch)
+        value.backward()
+        if clip:
+            nn.utils.clip_grad_norm_(model.parameters(), clip)
+        optimizer.step()
+        if losses is not None:
+            losses.append(value.item())
+    return model
+
+
+def close(got, expected, atol=1e-9):
+    torch.testing.assert_close(got, expected, rtol=0, atol=atol)
+
+
+def assert_matches(state, model, atol=1e-9):
+    close(state.params, {name: p.detach() for name, p in model.named_parameters()}, atol)
+    close(state.buffers, dict(model.named_buffers()), atol)
+
+
+def assert_same_bits(a, b):
+    close((a.params, a.buffers, a.step), (b.params, b.buffers, b.step), 0)
+    close(a.opt_state["slots"], b.opt_state["slots"], 0)
+
+
+def environment(**extra):
+    """For a process of its own, which finds these helpers and does not think it is in pytest."""
+    ours = {k: v for k, v in os.environ.items() if k != "PYTEST_CURRENT_TEST"}
+    return {**ours, "PYTHONPATH": str(ROOT / "tests"), "CUDA_VISIBLE_DEVICES": "", **extra}
+
+
+def script(folder, text):
+    path = folder / "script.py"
+    path.write_text(textwrap.dedent(text))
+    return path
+
+
+def python(*arguments, cwd=None, stdin=None, **extra):
+    """What a Python process prints. It must succeed."""
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        cwd=cwd,
+        input=stdin,
+        env=environment(**extra),
+        check=False,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def wait_until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+
+
+def alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def launched():
+    """The processes of a launch: all those below this process's children, the launch servers."""
+    servers = psutil.Process().children()
+    return [p for server in servers for p in server.children(recursive=True) if alive(p)]
+
+
+def assert_no_process_left():
+    wait_until(lambda: not launched(), 2)
+
+
+def report(error):
+    return "\n".join([str(error), *getattr(error, "__notes__", ())])
