@@ -1,8 +1,10 @@
 """The collectives that users call. Both are differentiable, under `torch.func` too."""
 
+import functools
 import numbers
 import pickle
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 import torch
@@ -11,7 +13,23 @@ from torch import Tensor
 from ddpfn import scope, tree
 from ddpfn.comm.group import Group
 
+P = ParamSpec("P")
+T = TypeVar("T")
 
+
+def uncompiled(fn: Callable[P, T]) -> Callable[P, T]:
+    """Keep torch.compile out of `fn`, without importing the compiler for those who never use it."""
+
+    @functools.wraps(fn)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        return (torch.compiler.disable(fn) if torch.compiler.is_compiling() else fn)(
+            *args, **kwargs
+        )
+
+    return call
+
+
+@uncompiled
 def rank() -> int:
     """This rank's place among those that share out the batch. It is 0 outside a run."""
     here = scope.current()
@@ -19,6 +37,7 @@ def rank() -> int:
     return here.run.group.rank if lender is None else lender
 
 
+@uncompiled
 def world_size() -> int:
     """How many ranks share out the batch. It is 1 outside a run."""
     return scope.current().run.group.size
@@ -52,6 +71,7 @@ def all_gather(tensor: Tensor) -> Tensor:
     return gather(tensor, "all_gather")
 
 
+@uncompiled
 def gather(tensor: Tensor, name: str) -> Tensor:
     here, muted = _enter(name)
     if here.run.group.size == 1:
@@ -84,6 +104,7 @@ def _summable(path: str, leaf: Any) -> Any:
     raise TypeError(f"all_sum: {path} is a {type(leaf).__name__}, not a tensor or a number.")
 
 
+@uncompiled
 def _all_sum(values: Any) -> Any:
     here, muted = _enter("all_sum")
     group = here.run.group

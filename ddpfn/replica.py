@@ -69,16 +69,17 @@ class Replica:
         live, modules = self.live_params(), set(self.model.modules())
         kept = all(p is not None and p.dtype == before[n][0].dtype for n, p in live.items())
         same = kept and set(map(id, live.values())) == set(map(id, self.model.parameters()))
+        groups = getattr(self.optimizer, "param_groups", ())
+        same = same and all(id(p) in self.names for group in groups for p in group["params"])
         if not same or not modules.issuperset(owners):
             raise ValueError(
                 f"{who}: the model's layers or parameters were replaced, flattened, added to or "
                 "cast, so they no longer match the state. Make such changes before "
                 "TrainState.create. For BatchNorm use with_sync_batchnorm(), for precision "
-                "with_autocast(), and for sharding torch.distributed.fsdp.fully_shard."
+                "with_autocast(), and for sharding, as in DeepSpeed's ZeRO stages, fully_shard."
             )
-        if self.optimizer is not None:
-            for group in self.optimizer.param_groups:
-                group["params"][:] = [live[self.names[id(p)]] for p in group["params"]]
+        for group in groups:
+            group["params"][:] = [live[self.names[id(p)]] for p in group["params"]]
         self._note_params()
         self.pinned |= any(
             p is not before[name][0] or shards.local(p).data_ptr() != before[name][1]
@@ -136,6 +137,12 @@ class Replica:
     @property
     def partitions_slots(self) -> bool:
         return self.owner is not None and hasattr(self.owner, "optim")
+
+    @property
+    def updated_here(self) -> set[str]:
+        """The parameters that this rank's part of the optimizer steps."""
+        groups = getattr(self._holder, "param_groups", ())
+        return {self.names[id(param)] for group in groups for param in group["params"]}
 
     def _bind_optimizer(self, saved: optim.OptState) -> None:
         if saved is not self._opt_from:

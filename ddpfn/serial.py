@@ -4,6 +4,7 @@ import functools
 import importlib
 import inspect
 import io
+import marshal
 import mmap
 import os
 import pickle
@@ -40,6 +41,9 @@ def _fill_class(kind: type, state: tuple[Any, Any]) -> None:
     if kind not in _complete:
         state[0](kind, state[1])
         _complete.add(kind)
+        if kind.__module__ == "__main__" and kind.__qualname__.isidentifier():
+            # Loader workers send batches by plain pickle, which looks classes up by name.
+            vars(sys.modules["__main__"]).setdefault(kind.__qualname__, kind)
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -48,12 +52,18 @@ class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: IO[bytes], whole: bool, buffer_callback: Any = None) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffer_callback)
         self._whole = whole
+        self.met: list[Any] = []
         self._storages: dict[tuple[int, int], tuple[Any, Any]] = {}
 
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is Tensor and obj.layout == torch.strided and not vars(obj):
             if obj.numel() and not (obj.is_quantized or obj.is_meta or obj.is_nested):
                 return self._reduce_tensor(obj)
+        elif isinstance(obj, type | types.FunctionType):
+            self.met.append(obj)
+        elif isinstance(obj, types.CodeType):
+            # cloudpickle drops the file's name, which tracebacks and debuggers need.
+            return marshal.loads, (marshal.dumps(obj),)
         elif isinstance(obj, types.ModuleType) and type(obj) is not types.ModuleType:
             # torch.backends.cudnn and its like are module subclasses, which cloudpickle rejects.
             if sys.modules.get(obj.__name__) is obj:
@@ -91,8 +101,11 @@ def dumps(obj: Any) -> bytes:
     return file.getvalue()
 
 
-def write(obj: Any, file: IO[bytes]) -> None:
-    """Write `obj` so that `read` can use its large buffers where they lie."""
+def write(obj: Any, file: IO[bytes], met: list[Any] | None = None) -> None:
+    """Write `obj` so that `read` can use its large buffers where they lie.
+
+    Its functions and classes are added to `met` as they are written.
+    """
     spans: list[tuple[int, int]] = []
 
     def place(buffer: pickle.PickleBuffer) -> bool:
@@ -105,7 +118,9 @@ def write(obj: Any, file: IO[bytes]) -> None:
         return False
 
     body = io.BytesIO()
-    _Pickler(body, whole=True, buffer_callback=place).dump(obj)
+    pickler = _Pickler(body, whole=True, buffer_callback=place)
+    pickler.met = [] if met is None else met
+    pickler.dump(obj)
     start = file.tell()
     pickle.dump(spans, file)
     file.write(body.getbuffer())

@@ -32,7 +32,9 @@ def spread_like(param: Any, tensor: Any) -> Any:
         return tensor
     from torch.distributed.tensor import distribute_tensor
 
-    return distribute_tensor(tensor.detach().clone(), param.device_mesh, param.placements)
+    # Every rank has the whole, so newer torch can be told not to send it. It cannot always.
+    local = {"src_data_rank": None} if torch.__version__ >= "2.7" else {}
+    return distribute_tensor(tensor.detach().clone(), param.device_mesh, param.placements, **local)
 
 
 def total_norm(grads: Iterable[Any]) -> Tensor:

@@ -57,6 +57,7 @@ class _GlobalStatistics(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+@collectives.uncompiled
 def _synced_forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
     # torch's SyncBatchNorm refuses CPU tensors, and knows nothing of ranks without rows.
     kind = _private.BatchNorm if isinstance(layer, nn.SyncBatchNorm) else type(layer)

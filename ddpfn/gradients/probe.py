@@ -25,22 +25,30 @@ def sample(grad: Tensor) -> Tensor:
 
 
 def classify(
-    local: dict[str, Tensor], reduced: dict[str, Tensor], run: scope.Run, wrapper: str
+    local: dict[str, Tensor],
+    reduced: dict[str, Tensor],
+    owned: set[str],
+    run: scope.Run,
+    wrapper: str,
 ) -> tuple[Reduction, bool]:
-    """How the samples of `local` became `reduced`, and whether this step was enough to tell."""
-    ranks = run.group.share("checking the wrapper", (local, reduced))
+    """How the samples of `local` became `reduced`, and whether this step was enough to tell.
+
+    With a sharded optimizer, only the gradients that this rank has `owned` need be right.
+    """
+    mine = {name: values for name, values in reduced.items() if name in owned}
+    ranks = run.group.share("checking the wrapper", (local, reduced, mine))
     like = {name: values for pair in ranks for side in pair for name, values in side.items()}
     if not like:
         return Reduction.MEAN, False
-    before, after = (
+    before, after, owners = (
         torch.stack([torch.cat([p[i].get(n, v * 0) for n, v in like.items()]) for p in ranks])
-        for i in (0, 1)
+        for i in range(3)
     )
     mean, size = before.mean(0), before.norm(dim=1).mean()
     if not (size > 0 and before.isfinite().all() and after.isfinite().all()):
         return Reduction.MEAN, False
     decisive = bool((before != before[0]).any())
-    readings = {Reduction.OWNER: after.sum(0)}
+    readings = {Reduction.OWNER: owners.sum(0)}
     if (after == after[0]).all():
         readings = {Reduction.MEAN: after[0], Reduction.SUM: after[0] / len(ranks)}
     best = min(readings, key=lambda reading: float((readings[reading] - mean).norm()))

@@ -34,17 +34,27 @@ class WrappedEngine(Engine):
         super().__init__(replica, run.group)
         self.sharded = bool(self._wrapper.units)
         self._plain = {n: p for n, p in self.params.items() if not shards.is_sharded(p)}
-        # Such gradients are views of the wrapper's own buffer, and must stay so.
-        self._homes = {n: p.grad for n, p in self._plain.items() if p.grad is not None}
+        self._homes: Grads = {}
+        self._fresh = True
+        self._note_homes()
         self._reduction, self._probing = Reduction.MEAN, run.group.size > 1
         self._local: Grads = {}
         self._taken: Grads = {}
         self._fired = 0
         # With static_graph, torch asserts if the very first backward is under no_sync.
         self._sync_next = self._wrapper.offers("static_graph") is True
+        for name in self._sparse & self._plain.keys():
+            # A sparse gradient shares memory with one that backward still needs, and DDP divides
+            # it in place.
+            self._plain[name].register_hook(torch.clone)
         self._units: dict[int, int] = {}
         for number, unit in enumerate(self._wrapper.units):
             self._watch_unit(number, unit)
+
+    def _note_homes(self) -> None:
+        """Gradients from before any backward are views of the wrapper's buffer, and must stay so."""
+        if self._fresh:
+            self._homes |= {n: p.grad for n, p in self._plain.items() if p.grad is not None}
 
     def _watch_unit(self, number: int, unit: Any) -> None:
         """Learn the whole parameters that FSDP puts in place during a unit's forward."""
@@ -120,13 +130,14 @@ class WrappedEngine(Engine):
             total = term.value * (term.weight if term.count and not stands_in else 0)
             if not graphs[-1].opaque:
                 total = sum(self._touches(self.used_by(graphs[-1].leaves)), total)
-            return total.reshape(1)  # A wrapper that scatters joins its outputs by rows.
+            return torch.stack([total])  # A wrapper that scatters joins its outputs by rows.
 
         vars(self._wrapper.shell)["_run"] = inside
         try:
             output = self._wrapper.module(batch)
         finally:
             vars(self._wrapper.shell)["_run"] = None
+        self._note_homes()
         if not isinstance(output, Tensor):
             raise TypeError(
                 f"wrap_with: the forward of {self._wrapper.name} must return what its module "
@@ -149,7 +160,7 @@ class WrappedEngine(Engine):
 
     def backward(self, forward: Forward | None, factor: float, used: int | None) -> None:
         assert forward is not None and forward.graph is not None
-        hooks = []
+        self._fresh, hooks = False, []
         if forward.muted or self._probing or forward.graph.opaque:
             watched = {id(t): t for t in (*forward.graph.leaves, *self._plain.values())}
             for key, leaf in watched.items():
@@ -186,14 +197,15 @@ class WrappedEngine(Engine):
         if self._probing and self._plain:
             reduced = {name: probe.sample(grads[name]) for name in self._plain if name in grads}
             self._reduction, sure = probe.classify(
-                self._local, reduced, self._run, self._wrapper.name
+                self._local, reduced, self._replica.updated_here, self._run, self._wrapper.name
             )
             self._probing = not sure
         wanted = {name: p for name, p in self.params.items() if self.bits[id(p)] & used}
         if self._reduction is Reduction.OWNER:
             # `grad` promises the whole gradient on every rank, for clipping and for user code.
+            owned = self._replica.updated_here
             for name, param in wanted.items():
-                param.grad = grads.get(name)
+                param.grad = grads.get(name) if name in owned else None
             grads = Buckets(wanted, self._sparse, self.group).finish()
             self._clear()
         grads = {name: grads[name] for name in wanted if name in grads}

@@ -19,6 +19,7 @@ import torch
 from ddpfn import seeds, serial
 from ddpfn.comm.shared import cores
 from ddpfn.runner import client, failure, signals
+from ddpfn.runner.carried import Globals
 from ddpfn.runner.rank import Files, Setup
 from ddpfn.runner.report import Reporter
 from ddpfn.runner.result import Result
@@ -56,7 +57,8 @@ class _Launch:
         self._terminated = stack.enter_context(signals.noting_sigterm(saves))
         setup, job, _, self._result, self._stacks = files = [self._file() for _ in range(5)]
         try:
-            serial.write((step, seeds.save()), job)
+            carried = Globals()
+            serial.write((step, seeds.save(), carried), job, carried.met)
         except (TypeError, ValueError, RuntimeError, AttributeError, pickle.PickleError) as error:
             raise TypeError(
                 f"run_distributed: the step cannot be sent to other processes, because "

@@ -122,7 +122,7 @@ def main(rank: int, setup: Setup, files: Files, channel: int) -> None:
         torch.set_num_threads(setup.threads)
         device = setup.options.claim_device(rank)
         with warnings.catch_warnings(action="ignore"):  # The caller has had those of imports.
-            step, random = serial.read(files.job, mapped=True)
+            step, random, _ = serial.read(files.job, mapped=True)
         warnings.filterwarnings("default", category=DeprecationWarning)
         warnings.showwarning = line.show_warning  # type: ignore[assignment]
         logging.root.handlers[:] = [_Log(line)]

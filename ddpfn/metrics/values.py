@@ -1,8 +1,8 @@
-"""Metrics: immutable values that are merged first and divided last."""
+"""The metrics that users build."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn, Protocol, Self
+from collections.abc import Callable
+from typing import Any, NoReturn, Self
 
 import attrs
 import numpy as np
@@ -11,21 +11,11 @@ from torch import Tensor
 
 from ddpfn import tree
 
-
-class Metric(Protocol):
-    """What ddpfn asks of a metric. Neither method may change the value it is called on."""
-
-    def merge(self, other: Any, /) -> Any:
-        """The metric of this one's rows followed by `other`'s."""
-
-    def compute(self) -> Any:
-        """The value to report."""
-
-
 Metrics = dict[str, Any]
+_NUMERIC = (Tensor, int, float, np.ndarray, np.generic)
 
 
-def _wide(value: Any) -> Any:
+def wide(value: Any) -> Any:
     """`value` out of its graph and in 64 bits. It stays on a GPU, where reading would wait."""
     if isinstance(value, np.ndarray | np.generic):
         value = torch.tensor(value)
@@ -38,21 +28,23 @@ def _wide(value: Any) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    value = _wide(value)
+    value = wide(value)
     if isinstance(value, Tensor):
         return value.item() if value.ndim == 0 else value.cpu()
     return value
 
 
-def _numeric(owner: Any, field: Any, value: Any) -> None:
-    if not isinstance(value, Tensor | int | float | np.ndarray | np.generic):
+# Metrics write their own __init__ with this, because torch.compile cannot trace that of attrs.
+def _set_number(owner: Any, name: str, value: Any) -> None:
+    if not isinstance(value, _NUMERIC):
         raise TypeError(
-            f"{type(owner).__name__}: {field.name} must be a number or a tensor, "
+            f"{type(owner).__name__}: {name} must be a number or a tensor, "
             f"got {type(value).__name__}."
         )
+    object.__setattr__(owner, name, value)
 
 
-@attrs.frozen
+@attrs.frozen(init=False)
 class Mean(tree.Leaf):
     """`total / count`, divided only after all ranks and steps are merged.
 
@@ -64,8 +56,12 @@ class Mean(tree.Leaf):
         0.8
     """
 
-    total: Any = attrs.field(validator=_numeric)
-    count: Any = attrs.field(validator=_numeric)
+    total: Any
+    count: Any
+
+    def __init__(self, total: Any, count: Any) -> None:
+        _set_number(self, "total", total)
+        _set_number(self, "count", count)
 
     @classmethod
     def of(cls, values: Any, mask: Any = None) -> Self:
@@ -97,7 +93,7 @@ class Mean(tree.Leaf):
         return cls(kept.sum(dtype=torch.float64), count)
 
     def _settled(self) -> "Mean":
-        total, count = _wide(self.total), _wide(self.count)
+        total, count = wide(self.total), wide(self.count)
         if isinstance(count, Tensor):
             total = torch.as_tensor(total, dtype=torch.float64, device=count.device)
             return Mean(torch.where(count == 0, 0.0, total), count)
@@ -133,7 +129,7 @@ def _as_tensor(values: Any) -> Tensor:
     return values if isinstance(values, Tensor) else torch.tensor(np.asarray(values))
 
 
-@attrs.frozen
+@attrs.frozen(init=False)
 class Sum(tree.Leaf):
     """A total that is never divided. It keeps its shape, so a confusion matrix is one `Sum`.
 
@@ -142,13 +138,16 @@ class Sum(tree.Leaf):
         5
     """
 
-    total: Any = attrs.field(validator=_numeric)
+    total: Any
+
+    def __init__(self, total: Any) -> None:
+        _set_number(self, "total", total)
 
     def _settled(self) -> "Sum":
-        return Sum(_wide(self.total))
+        return Sum(wide(self.total))
 
     def merge(self, other: "Sum") -> "Sum":
-        return Sum(_wide(self.total) + _wide(other.total))
+        return Sum(wide(self.total) + wide(other.total))
 
     def compute(self) -> Any:
         return _plain(self.total)
@@ -159,23 +158,18 @@ def _at_most_one(values: Any, pick: Callable[[Tensor], Tensor]) -> Tensor:
     return pick(flat).reshape(1) if len(flat) else torch.empty(0, dtype=flat.dtype)
 
 
-def _largest(values: Any) -> Tensor:
-    return _at_most_one(values, torch.max)
-
-
-def _smallest(values: Any) -> Tensor:
-    return _at_most_one(values, torch.min)
-
-
 def _both(a: Tensor, b: Tensor) -> Tensor:
     return torch.cat([a, b.to(a.device)]) if len(a) and len(b) else a if len(a) else b
 
 
-@attrs.frozen
+@attrs.frozen(init=False)
 class Max(tree.Leaf):
     """The largest element of `values`, or -inf when there is none."""
 
-    values: Tensor = attrs.field(converter=_largest)
+    values: Tensor
+
+    def __init__(self, values: Any) -> None:
+        object.__setattr__(self, "values", _at_most_one(values, torch.max))
 
     def merge(self, other: "Max") -> "Max":
         return Max(_both(self.values, other.values))
@@ -184,11 +178,14 @@ class Max(tree.Leaf):
         return self.values.item() if len(self.values) else -math.inf
 
 
-@attrs.frozen
+@attrs.frozen(init=False)
 class Min(tree.Leaf):
     """The smallest element of `values`, or inf when there is none."""
 
-    values: Tensor = attrs.field(converter=_smallest)
+    values: Tensor
+
+    def __init__(self, values: Any) -> None:
+        object.__setattr__(self, "values", _at_most_one(values, torch.min))
 
     def merge(self, other: "Min") -> "Min":
         return Min(_both(self.values, other.values))
@@ -245,7 +242,8 @@ class Gather(tree.Leaf):
     def __init__(self, *tensors: Any, then: Callable[..., Any] | None = None) -> None:
         if not tensors:
             raise TypeError("Gather: give at least one tensor.")
-        self.__attrs_init__((tuple(map(_column, tensors)),), then)
+        object.__setattr__(self, "chunks", (tuple(map(_column, tensors)),))
+        object.__setattr__(self, "then", then)
 
     def merge(self, other: "Gather") -> "Gather":
         chunks = list(self.chunks)
@@ -266,137 +264,3 @@ class Gather(tree.Leaf):
         if self.then is not None:
             return self.then(*columns)
         return columns[0] if len(columns) == 1 else tuple(columns)
-
-
-@attrs.frozen
-class TorchMetric(tree.Leaf):
-    """A torchmetrics object as a value: its rows so far, and a blank copy to compute with."""
-
-    rows: dict[str, Any]
-    blank: Any
-
-    @classmethod
-    def take(cls, metric: Any) -> "TorchMetric":
-        rows = tree.map_tensors(lambda t: t.detach().clone(), metric.metric_state)
-        # An object that lives across steps would otherwise bring its earlier rows again.
-        metric.reset()
-        return cls(rows, metric.clone())
-
-    def _filled(self) -> Any:
-        metric = self.blank.clone()
-        for name, value in self.rows.items():
-            setattr(metric, name, value)
-        return metric
-
-    def merge(self, other: "TorchMetric") -> "TorchMetric":
-        metric = other._filled()
-        metric.merge_state(self.rows)
-        return TorchMetric(metric.metric_state, other.blank)
-
-    def compute(self) -> Any:
-        metric = self._filled()
-        metric.distributed_available_fn = lambda: False  # Its own sync would count rows again.
-        metric._update_count = 1  # It warns when computed without an update.
-        return _plain_tree(metric.compute())
-
-
-@attrs.frozen
-class Dormant(tree.Leaf):
-    """A saved metric: its data without its code, which the next live one of its key brings."""
-
-    kind: str
-    fields: dict[str, Any]
-
-    @classmethod
-    def of(cls, metric: Any) -> Any:
-        if type(metric) in (Mean, Sum, Max, Min, Dormant):
-            return metric
-        # Functions and modules are code. Gather keeps `then` here only when it has none.
-        return cls(type(metric).__name__, {k: v for k, v in _fields(metric) if not callable(v)})
-
-    def woken(self, live: Any) -> Any:
-        return tree.rebuild(live, [(k, self.fields.get(k, v)) for k, v in _fields(live)])
-
-    def last_chance(self) -> Any:
-        """The metric, if it needs no code of the user's. Otherwise None."""
-        plain = self.kind == "Gather" and "then" in self.fields
-        return self.woken(Gather([])) if plain else None
-
-
-def _fields(metric: Any) -> list[tuple[str, Any]]:
-    if isinstance(metric, tuple):
-        return tree.children(metric) or []
-    held: Any = object.__getstate__(metric)
-    parts = held if isinstance(held, tuple) else (held,)  # Its __dict__, and its __slots__.
-    return [pair for part in parts if part for pair in part.items()]
-
-
-def _plain_tree(value: Any) -> Any:
-    return tree.map_tensors(lambda t: t.item() if t.ndim == 0 else t.cpu(), value)
-
-
-def settle(metrics: Any, rows: Callable[[], int], where: str) -> Metrics:
-    """What user code returned, as mergeable values that hold no autograd graph."""
-    if not isinstance(metrics, Mapping):
-        raise TypeError(f"{where}: metrics must be a dict, got {type(metrics).__name__}.")
-    settled: Metrics = {}
-    taken: dict[int, TorchMetric] = {}
-    for key, value in metrics.items():
-        if isinstance(value, Mean | Sum):
-            settled[key] = value._settled()
-        elif hasattr(value, "merge") and hasattr(value, "compute"):
-            settled[key] = value
-        elif hasattr(value, "merge_state") and hasattr(value, "metric_state"):
-            if id(value) not in taken:
-                taken[id(value)] = TorchMetric.take(value)
-            settled[key] = taken[id(value)]
-        elif isinstance(value, int | float | np.number) or getattr(value, "shape", None) == ():
-            count = rows()
-            settled[key] = Mean(_wide(value) * count if count else 0.0, count)
-        else:
-            shape = f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else ""
-            raise TypeError(
-                f"{where}: metric {key!r} is a {type(value).__name__}{shape}, which cannot be "
-                "merged. Return a scalar, Mean.of(values), Sum, Max, Min, Gather(values), or an "
-                "object with merge(other) and compute()."
-            )
-    return settled
-
-
-def merge_into(total: Metrics, more: Metrics) -> None:
-    for key, metric in more.items():
-        if type(known := total.get(key)) is Dormant and known.kind == type(metric).__name__:
-            total[key] = known.woken(metric)
-        if known is None:
-            total[key] = metric
-        elif type(total[key]).__name__ != type(metric).__name__:
-            raise TypeError(
-                f"Metric {key!r} was a {type(total[key]).__name__} and is now a "
-                f"{type(metric).__name__}. Use one kind for each key."
-            )
-        else:
-            total[key] = total[key].merge(metric)
-
-
-def merge_ranks(by_rank: Sequence[Metrics], replicated: bool) -> Metrics:
-    """One step's global metrics. Ranks that saw the same rows (`replicated`) count once."""
-    total: Metrics = {}
-    first: dict[str, int] = {}
-    for rank, metrics in enumerate(by_rank):
-        for key, metric in metrics.items():
-            if key not in total:
-                total[key], first[key] = metric, rank
-            elif type(total[key]).__name__ != type(metric).__name__:
-                raise TypeError(
-                    f"Metric {key!r} is a {type(total[key]).__name__} on rank {first[key]} and a "
-                    f"{type(metric).__name__} on rank {rank}. Use one kind for each key."
-                )
-            elif not replicated:
-                total[key] = total[key].merge(metric)
-    return total
-
-
-def scalars(metrics: Metrics) -> dict[str, Any]:
-    """The values that are cheap and meaningful for a single step."""
-    values = {k: m.compute() for k, m in metrics.items() if isinstance(m, Mean | Sum | Max | Min)}
-    return {key: value for key, value in values.items() if not isinstance(value, Tensor)}

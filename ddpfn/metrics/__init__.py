@@ -1,0 +1,19 @@
+"""Metrics: immutable values that are merged first and divided last."""
+
+from ddpfn.metrics.dormant import Dormant
+from ddpfn.metrics.merging import merge_into, merge_ranks, scalars, settle
+from ddpfn.metrics.values import Gather, Max, Mean, Metrics, Min, Sum
+
+__all__ = [
+    "Dormant",
+    "Gather",
+    "Max",
+    "Mean",
+    "Metrics",
+    "Min",
+    "Sum",
+    "merge_into",
+    "merge_ranks",
+    "scalars",
+    "settle",
+]

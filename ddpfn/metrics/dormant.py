@@ -1,0 +1,39 @@
+"""A metric in a checkpoint, which holds no code."""
+
+from typing import Any
+
+import attrs
+
+from ddpfn import tree
+from ddpfn.metrics.values import Gather, Max, Mean, Min, Sum
+
+
+@attrs.frozen
+class Dormant(tree.Leaf):
+    """A saved metric: its data without its code, which the next live one of its key brings."""
+
+    kind: str
+    fields: dict[str, Any]
+
+    @classmethod
+    def of(cls, metric: Any) -> Any:
+        if type(metric) in (Mean, Sum, Max, Min, Dormant):
+            return metric
+        # Functions and modules are code. Gather keeps `then` here only when it has none.
+        return cls(type(metric).__name__, {k: v for k, v in _fields(metric) if not callable(v)})
+
+    def woken(self, live: Any) -> Any:
+        return tree.rebuild(live, [(k, self.fields.get(k, v)) for k, v in _fields(live)])
+
+    def last_chance(self) -> Any:
+        """The metric, if it needs no code of the user's. Otherwise None."""
+        plain = self.kind == "Gather" and "then" in self.fields
+        return self.woken(Gather([])) if plain else None
+
+
+def _fields(metric: Any) -> list[tuple[str, Any]]:
+    if isinstance(metric, tuple):
+        return tree.children(metric) or []
+    held: Any = object.__getstate__(metric)
+    parts = held if isinstance(held, tuple) else (held,)  # Its __dict__, and its __slots__.
+    return [pair for part in parts if part for pair in part.items()]

@@ -1,0 +1,78 @@
+"""Read what a step returned, and merge it over slices, ranks and steps."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ddpfn.metrics.dormant import Dormant
+from ddpfn.metrics.foreign import TorchMetric
+from ddpfn.metrics.values import Max, Mean, Metrics, Min, Sum, wide
+
+
+def settle(metrics: Any, rows: Callable[[], int], where: str) -> Metrics:
+    """What user code returned, as mergeable values that hold no autograd graph."""
+    if not isinstance(metrics, Mapping):
+        raise TypeError(f"{where}: metrics must be a dict, got {type(metrics).__name__}.")
+    settled: Metrics = {}
+    taken: dict[int, TorchMetric] = {}
+    for key, value in metrics.items():
+        if isinstance(value, Mean | Sum):
+            settled[key] = value._settled()
+        elif hasattr(value, "merge") and hasattr(value, "compute"):
+            settled[key] = value
+        elif hasattr(value, "metric_state") and hasattr(value, "reset"):
+            if id(value) not in taken:
+                taken[id(value)] = TorchMetric.take(value, key)
+            settled[key] = taken[id(value)]
+        elif isinstance(value, int | float | np.number) or getattr(value, "shape", None) == ():
+            count = rows()
+            settled[key] = Mean(wide(value) * count if count else 0.0, count)
+        else:
+            shape = f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else ""
+            raise TypeError(
+                f"{where}: metric {key!r} is a {type(value).__name__}{shape}, which cannot be "
+                "merged. Return a scalar, Mean.of(values), Sum, Max, Min, Gather(values), or an "
+                "object with merge(other) and compute()."
+            )
+    return settled
+
+
+def merge_into(total: Metrics, more: Metrics) -> None:
+    for key, metric in more.items():
+        if type(known := total.get(key)) is Dormant and known.kind == type(metric).__name__:
+            total[key] = known.woken(metric)
+        if known is None:
+            total[key] = metric
+        elif type(total[key]).__name__ != type(metric).__name__:
+            raise TypeError(
+                f"Metric {key!r} was a {type(total[key]).__name__} and is now a "
+                f"{type(metric).__name__}. Use one kind for each key."
+            )
+        else:
+            total[key] = total[key].merge(metric)
+
+
+def merge_ranks(by_rank: Sequence[Metrics], replicated: bool) -> Metrics:
+    """One step's global metrics. Ranks that saw the same rows (`replicated`) count once."""
+    total: Metrics = {}
+    first: dict[str, int] = {}
+    for rank, metrics in enumerate(by_rank):
+        for key, metric in metrics.items():
+            if key not in total:
+                total[key], first[key] = metric, rank
+            elif type(total[key]).__name__ != type(metric).__name__:
+                raise TypeError(
+                    f"Metric {key!r} is a {type(total[key]).__name__} on rank {first[key]} and a "
+                    f"{type(metric).__name__} on rank {rank}. Use one kind for each key."
+                )
+            elif not replicated:
+                total[key] = total[key].merge(metric)
+    return total
+
+
+def scalars(metrics: Metrics) -> dict[str, Any]:
+    """The values that are cheap and meaningful for a single step."""
+    values = {k: m.compute() for k, m in metrics.items() if isinstance(m, Mean | Sum | Max | Min)}
+    return {key: value for key, value in values.items() if not isinstance(value, Tensor)}
