@@ -162,6 +162,8 @@ class Store:
                 (draft / name).write_bytes(text)
             if files.mine:
                 safetensors.torch.save_file(files.mine, draft / files.name)
+                # safetensors makes it private, whatever the umask says.
+                (draft / files.name).chmod(draft.stat().st_mode & 0o666)
             for name in (*texts, *([files.name] if files.mine else [])):
                 folder.sync(draft / name)
                 digests[name] = folder.digest(draft / name)

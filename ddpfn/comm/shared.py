@@ -10,7 +10,6 @@ import ctypes
 import fcntl
 import mmap
 import os
-import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -28,15 +27,6 @@ _SEMAPHORE = 128
 _ONE_ROUND = 512 << 10  # Below this, summing it all on every rank beats a second barrier.
 _SPIN = 0.002
 _NAP = 0.1
-
-
-def cores() -> int:
-    """The cores that this process may use, a container's quota included."""
-    count = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        count = min(count, max(1, int(quota) // int(period)))
-    return count
 
 
 def _host() -> tuple[Any, ...]:

@@ -14,11 +14,8 @@ import warnings
 from multiprocessing.connection import Connection
 from typing import IO, Any
 
-import torch
-
 from ddpfn import seeds, serial
-from ddpfn.comm.shared import cores
-from ddpfn.runner import client, failure, signals
+from ddpfn.runner import client, cores, failure, signals
 from ddpfn.runner.carried import Globals
 from ddpfn.runner.rank import Files, Setup
 from ddpfn.runner.report import Reporter
@@ -35,12 +32,6 @@ _GRACE, _CLEAN_UP = 4.0, 2.0
 def launch(step: Step, options: Options, reporter: Reporter) -> Result:
     with contextlib.ExitStack() as stack:
         return _Launch(step, options, reporter, stack).run()
-
-
-def _threads(size: int) -> int:
-    if "OMP_NUM_THREADS" in os.environ:
-        return torch.get_num_threads()
-    return max(1, min(torch.get_num_threads(), cores() // size))
 
 
 class _Launch:
@@ -65,7 +56,7 @@ class _Launch:
                 f"{serial.culprit(step)} ({error}). Create that object inside the function that "
                 "uses it."
             ) from error
-        pickle.dump(Setup(options, Surroundings.here(), _threads(options.size), saves), setup)
+        pickle.dump(Setup(options, Surroundings.here(), cores.per_rank(options.size), saves), setup)
         setup.flush()
         self._selector = stack.enter_context(selectors.DefaultSelector())
         self._outputs: dict[int, tuple[str, codecs.IncrementalDecoder]] = {}

@@ -1,7 +1,6 @@
 """Virtual ranks: a fixed number of shares, whatever the number of processes."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import attrs
@@ -11,6 +10,7 @@ from ddpfn import metrics, scope
 from ddpfn.batch import shares
 from ddpfn.comm.group import Group
 from ddpfn.comm.threads import Collective, Hub
+from ddpfn.runner import cores
 from ddpfn.state import states_in
 from ddpfn.step import Step, check_used
 
@@ -23,16 +23,6 @@ class Virtual:
 
     n: int
     threads: int
-
-    @contextlib.contextmanager
-    def _fixed_threads(self) -> Iterator[None]:
-        """The number of threads decides how a kernel splits its sums."""
-        before = torch.get_num_threads()
-        torch.set_num_threads(self.threads)
-        try:
-            yield
-        finally:
-            torch.set_num_threads(before)
 
     def spread(
         self, real: scope.Run, main: Callable[[scope.Run], T], log: list[Collective] | None = None
@@ -48,7 +38,7 @@ class Virtual:
             return main(scope.Run(True, group, device=real.device, wait_for_all=wait_for_all))
 
         hub = Hub(self.n, real.group, log)
-        with self._fixed_threads():
+        with cores.using(self.threads):
             return hub.run(one)
 
     def call(self, step: Step, state: Any, batch: Any) -> tuple[Any, metrics.Metrics]:

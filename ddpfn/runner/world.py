@@ -12,6 +12,7 @@ from ddpfn import scope
 from ddpfn.comm import shared
 from ddpfn.comm.distributed import DistributedGroup, polite_threads
 from ddpfn.comm.group import Group
+from ddpfn.runner import cores
 from ddpfn.runner.loop import Host, Loop
 from ddpfn.runner.plan import Mesh
 from ddpfn.runner.result import Result
@@ -78,7 +79,7 @@ def _group(host: Any, device: Any, options: Options, stack: contextlib.ExitStack
     base = DistributedGroup(host, device, options.timeout)
     if options.backend != "shm":
         return base
-    group = shared.upgrade(base, spin=options.size * torch.get_num_threads() <= shared.cores())
+    group = shared.upgrade(base, spin=options.size * torch.get_num_threads() <= cores.available())
     stack.callback(group.close)
     return group
 

@@ -1,6 +1,7 @@
 """`assert_pure`."""
 
 import copy
+import functools
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +14,7 @@ from ddpfn import metrics, scope, seeds, serial, tree
 from ddpfn.state import TrainState, fields_of
 from ddpfn.step import Step, StepFn, unpack
 
+_FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
 _GENERATORS = ("torch's", "torch's CUDA", "Python's", "NumPy's")
 
 
@@ -117,11 +119,8 @@ def _captured(fn: Any, seen: dict[int, Any]) -> Iterator[tuple[str, Any]]:
         yield from _captured(fn.fn, seen)
         return
     for name, part in serial.parts(fn):
-        module = getattr(part, "__module__", None) or ""
-        if isinstance(part, Step) or (
-            isinstance(part, types.FunctionType) and not module.startswith("torch")
-        ):
-            yield from _captured(part, seen)
-        elif (name and not module.startswith("ddpfn.")) or isinstance(part, TrainState):
-            found = _walk(part, f"{name} ")
-            yield from ((at.strip(), leaf) for at, leaf in found if isinstance(leaf, Tensor))
+        for path, leaf in _walk(part, f"{name} "):
+            if isinstance(leaf, Tensor):
+                yield path.strip(), leaf
+            elif isinstance(leaf, _FUNCTIONS) and not str(leaf.__module__).startswith("torch"):
+                yield from _captured(leaf, seen)

@@ -5,7 +5,7 @@ import attrs
 from ddpfn import checks, scope, seeds
 from ddpfn.comm.group import Group
 from ddpfn.comm.threads import Collective, Hub
-from ddpfn.runner import plan
+from ddpfn.runner import cores, plan
 from ddpfn.runner.loop import Host, Loop
 from ddpfn.runner.report import Reporter
 from ddpfn.runner.result import Result
@@ -48,7 +48,7 @@ def simulate(step: StepFn, world_size: int) -> Simulation:
                 "processes=True."
             )
     log: list[Collective] = []
-    with Reporter(composed, progress=False) as reporter:
+    with Reporter(composed, progress=False) as reporter, cores.using(cores.per_rank(size)):
         host = Host(reporter, seeds.save(), timed=False)
 
         def main(run: scope.Run) -> Result | None:

@@ -1,0 +1,82 @@
+"""The models that the benchmarks train, and the clock that times them."""
+
+import statistics
+import time
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import TensorDataset
+
+WARM_UP = 12
+
+
+def mlp(*widths):
+    pairs = [(nn.Linear(a, b), nn.ReLU()) for a, b in zip(widths, widths[1:], strict=False)]
+    return nn.Sequential(*[layer for pair in pairs for layer in pair][:-1])
+
+
+class Transformer(nn.Module):
+    def __init__(self, width=192, layers=4, vocabulary=512):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0, batch_first=True)
+        self.embed, self.head = nn.Embedding(vocabulary, width), nn.Linear(width, vocabulary)
+        self.layers = nn.TransformerEncoder(layer, layers)
+
+    def forward(self, tokens):
+        return self.head(self.layers(self.embed(tokens)))
+
+
+def convnet():
+    blocks = [
+        (nn.Conv2d(a, b, 3, 2, 1), nn.GroupNorm(4, b), nn.ReLU())
+        for a, b in ((3, 32), (32, 64), (64, 128), (128, 128))
+    ]
+    return nn.Sequential(*sum(blocks, ()), nn.Flatten(), nn.Linear(512, 10))
+
+
+def vectors(*shape):
+    return lambda rows: (torch.randn(rows, *shape), torch.randint(10, (rows,)))
+
+
+#: Each has a model, its data, the global batch size, and the steps to time.
+WORKLOADS = {
+    "small MLP": (lambda: mlp(64, 128, 128, 10), vectors(64), 64, 900),
+    "large MLP": (lambda: mlp(1024, 2048, 2048, 10), vectors(1024), 64, 60),
+    "transformer": (Transformer, lambda rows: torch.randint(512, (2, rows, 64)), 16, 30),
+    "deep MLP": (lambda: mlp(*[64] * 40, 10), vectors(64), 64, 200),
+    "convnet": (convnet, vectors(3, 32, 32), 32, 100),
+}
+
+
+def build(name):
+    torch.manual_seed(0)
+    model, data, size, steps = WORKLOADS[name]
+    return model(), TensorDataset(*data(size * (steps + WARM_UP))), size
+
+
+def loss_fn(model, batch):
+    return F.cross_entropy(model(batch[0]).flatten(0, -2), batch[1].flatten())
+
+
+class Clock:
+    """A loss function that notes when it is called, which is once a step in every contender."""
+
+    def __init__(self):
+        self.times = []
+
+    def __call__(self, model, batch):
+        self.times.append(time.perf_counter())
+        return loss_fn(model, batch)
+
+    def milliseconds(self):
+        """The mean, so that work done only now and then counts too."""
+        times = self.times[WARM_UP:]
+        return 1000 * statistics.fmean(b - a for a, b in zip(times, times[1:], strict=False))
+
+
+def peak_megabytes():
+    """This process's peak resident memory, less the library code that is mapped from files."""
+    with open("/proc/self/status") as file:
+        status = dict(line.split(":", 1) for line in file)
+    return (int(status["VmHWM"].split()[0]) - int(status["RssFile"].split()[0])) / 1024

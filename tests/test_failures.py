@@ -1,0 +1,227 @@
+"""Every failure explains itself, and leaves no process behind."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import psutil
+import pytest
+import torch
+from support import (
+    alive,
+    assert_no_process_left,
+    environment,
+    every_transport,
+    mlp,
+    mse,
+    report,
+    rows,
+    run,
+    script,
+    training,
+    wait_until,
+)
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+import ddpfn
+
+both_backends = pytest.mark.parametrize("backend", ["shm", "gloo"])
+
+
+@pytest.fixture(autouse=True)
+def _nothing_left():
+    yield
+    assert_no_process_left()
+
+
+def on_rank_one(act, *transforms):
+    """A run in whose second step rank 1 calls `act`, while the others wait in a collective."""
+
+    def loss(model, batch):
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        calls.append(1)
+        if ddpfn.rank() == 1 and len(calls) == 2:
+            act()
+        return mse(model, batch)
+
+    calls = []
+    return training(mlp(), rows(24), 6, *transforms, loss=loss)
+
+
+@both_backends
+@pytest.mark.parametrize("wrap", [[], [ddpfn.wrap_with(DDP)]], ids=["bare", "ddp"])
+def test_an_exception_arrives_as_itself_with_rank_step_and_traceback(backend, wrap):
+    class Mine(LookupError):
+        pass
+
+    def go_wrong():
+        raise Mine(time.time())
+
+    with pytest.raises(Mine) as caught:
+        run(on_rank_one(go_wrong, *wrap), 3, backend=backend)
+    assert time.time() - caught.value.args[0] < 2
+    for part in ("rank 1", "step 2", "in go_wrong", "raise Mine(time.time())", __file__):
+        assert part in report(caught.value)
+
+
+class NeedsTwo(Exception):
+    def __init__(self, a, b):
+        super().__init__(f"{a} and {b}")
+        self.a = a
+
+
+class Decorates(Exception):
+    def __init__(self, text):
+        super().__init__(f"<{text}>")
+
+
+@pytest.mark.parametrize(
+    ("make", "kind", "text"),
+    [
+        (lambda: NeedsTwo("salt", "pepper"), NeedsTwo, "salt and pepper"),
+        (lambda: Decorates("once"), Decorates, "<once>"),
+        (lambda: ValueError("held", threading.Lock()), ValueError, "('held', <unlocked"),
+        (lambda: type("Odd", (Exception,), {"l": threading.Lock()})("hi"), RuntimeError, "Odd: hi"),
+        (lambda: SystemExit(3), RuntimeError, "Rank 1 called sys.exit(3)"),
+    ],
+)
+def test_an_awkward_exception_still_gets_through(make, kind, text):
+    def go_wrong():
+        raise make()
+
+    with pytest.raises(kind) as caught:
+        run(on_rank_one(go_wrong), 2)
+    assert str(caught.value).startswith(text) and "rank 1" in report(caught.value)
+
+
+def test_an_exception_in_a_loader_worker():
+    class Broken(list):
+        def __getitem__(self, index):
+            return 1 / (index - 3)
+
+    step = ddpfn.with_sharded_sampler(Broken(range(4)), 4, num_workers=1)(lambda s, b: (s, {}))
+    with pytest.raises(ZeroDivisionError) as caught:
+        run(step, 2)
+    assert "rank 1" in report(caught.value)
+
+
+@both_backends
+@pytest.mark.parametrize(
+    ("act", "text"),
+    [
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), "SIGKILL"),
+        (lambda: ctypes.string_at(0), "SIGSEGV"),
+        (lambda: os._exit(7), "code 7"),
+        (lambda: os._exit(0), "code 0"),
+    ],
+)
+def test_a_death_names_the_rank_and_how(backend, act, text):
+    with pytest.raises(RuntimeError, match=f"Rank 1 died.*{text}"):
+        run(on_rank_one(act), 3, backend=backend)
+
+
+def dawdle():
+    time.sleep(100)
+
+
+def hold_the_lock():
+    ctypes.PyDLL(None).sleep(100)
+
+
+@both_backends
+@pytest.mark.parametrize("act", [dawdle, hold_the_lock])
+def test_a_stall_warns_and_then_names_the_late_rank_with_its_stack(backend, act):
+    with (
+        pytest.warns(RuntimeWarning, match="for rank 1, in grad") as warned,
+        pytest.raises(TimeoutError, match="waiting for rank 1,") as caught,
+    ):
+        run(on_rank_one(act), 3, timeout=3, backend=backend)
+    assert f"in {act.__name__}" in str(caught.value) and len(warned) == 1
+
+
+def test_a_stall_in_torchs_own_collective():
+    def step(state, batch):
+        dawdle() if ddpfn.rank() else torch.distributed.barrier()
+
+    with pytest.raises(TimeoutError, match=r"(?s)waiting for rank 1,.*in dawdle"):
+        run(ddpfn.with_sharded_sampler(range(2), 2)(step), 2, timeout=3)
+
+
+def test_start_up_does_not_count_towards_the_timeout():
+    start = ddpfn.with_state(lambda: time.sleep(2 * ddpfn.rank()) or torch.ones(1))
+    step = ddpfn.compose(lambda s, b: (s, {}), start, ddpfn.with_sharded_sampler(range(2), 2))
+    assert run(step, 2, timeout=1).state == 1
+
+
+@every_transport
+@pytest.mark.parametrize(
+    ("other", "text"),
+    [
+        (lambda: ddpfn.all_gather(torch.ones(2)), "all_gather"),
+        (lambda: ddpfn.all_sum(torch.ones(3)), r"torch.float32 \(3,\)"),
+        (lambda: ddpfn.all_sum(torch.ones(2, dtype=torch.int32)), "torch.int32"),
+        (lambda: None, "merging the metrics"),
+    ],
+)
+def test_ranks_that_disagree_name_each_side(runner, other, text):
+    def step(state, batch):
+        other() if ddpfn.rank() == 1 else ddpfn.all_sum(torch.ones(2))
+        return state, {}
+
+    sides = rf"ranks 0, 2: all_sum\(.*float32 \(2,\).*test_failures.py.*\n.*rank 1: .*{text}"
+    with pytest.raises(RuntimeError, match=sides):
+        runner(ddpfn.with_sharded_sampler(range(3), 3)(step), 3)
+
+
+@every_transport
+def test_a_stop_on_one_rank_stops_all(runner):
+    def hook(state, moment):
+        if ddpfn.rank() == 1 and moment.step == 3:
+            moment.stop()
+
+    result = runner(training(mlp(), rows(40), 4, ddpfn.with_hook(hook, every=1)), 3)
+    assert result.state.step == len(result.history) == 3
+
+
+STUCK = """
+    import os, pathlib, signal, time, torch, ddpfn
+    def step(state, batch):
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, signal.SIG_IGN)
+        pathlib.Path(f"ready{ddpfn.rank()}").touch()
+        time.sleep(100) if ddpfn.rank() else ddpfn.all_sum(1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    ddpfn.run_distributed(ddpfn.with_sharded_sampler(range(99), 2, num_workers=1)(step), 2)
+"""
+
+
+@pytest.mark.parametrize(("number", "seconds"), [(signal.SIGINT, 3), (signal.SIGKILL, 5)])
+def test_ending_the_caller_ends_everything_and_leaves_no_files(tmp_path, number, seconds):
+    (temporary := tmp_path / "tmp").mkdir()
+    env = environment(TMPDIR=str(temporary), TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache"))
+    command = [sys.executable, script(tmp_path, STUCK)]
+    with subprocess.Popen(command, cwd=tmp_path, env=env, stderr=subprocess.PIPE) as caller:
+        try:
+            wait_until(lambda: len(list(tmp_path.glob("ready*"))) == 2)
+            family = [psutil.Process(caller.pid), *psutil.Process(caller.pid).children(True)]
+            shared = {m.path for p in family for m in p.memory_maps() if "/dev/shm" in m.path}
+            assert len(family) == 7 and shared
+            caller.send_signal(number)
+            wait_until(lambda: not any(map(alive, family)), seconds)
+        finally:
+            caller.kill()
+        assert (b"KeyboardInterrupt" in caller.stderr.read()) == (number == signal.SIGINT)
+    assert not list(temporary.iterdir()) and not any(map(os.path.exists, shared))
+
+
+def test_the_launch_server_is_replaced_if_it_dies():
+    step = training(mlp(), rows(2), 2)
+    run(step, 1)
+    server = ddpfn.runner.client._servers[-1].process
+    server.kill()
+    server.wait()
+    assert run(step, 1).state.step == 1
