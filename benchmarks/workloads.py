@@ -1,5 +1,6 @@
 """The models that the benchmarks train, and the clock that times them."""
 
+import itertools
 import statistics
 import time
 
@@ -12,7 +13,7 @@ WARM_UP = 12
 
 
 def mlp(*widths):
-    pairs = [(nn.Linear(a, b), nn.ReLU()) for a, b in zip(widths, widths[1:], strict=False)]
+    pairs = [(nn.Linear(a, b), nn.ReLU()) for a, b in itertools.pairwise(widths)]
     return nn.Sequential(*[layer for pair in pairs for layer in pair][:-1])
 
 
@@ -72,7 +73,7 @@ class Clock:
     def milliseconds(self):
         """The mean, so that work done only now and then counts too."""
         times = self.times[WARM_UP:]
-        return 1000 * statistics.fmean(b - a for a, b in zip(times, times[1:], strict=False))
+        return 1000 * statistics.fmean(b - a for a, b in itertools.pairwise(times))
 
 
 def peak_megabytes():

@@ -3,6 +3,7 @@
 import copy
 import functools
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -123,6 +124,11 @@ def python(*arguments, cwd=None, stdin=None, **extra):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def wait_until(condition, seconds=90):

@@ -4,8 +4,6 @@ import math
 
 import pytest
 import torch
-import torchmetrics
-from sklearn.metrics import roc_auc_score
 from support import close, every_transport, mlp, mse, rows, run, training
 
 import ddpfn
@@ -118,6 +116,8 @@ def test_keys_on_some_ranks_and_steps_and_a_class_of_the_users(runner):
 
 
 def test_then_is_called_once_an_epoch(tmp_path):
+    from sklearn.metrics import roc_auc_score
+
     def auroc(labels, scores):
         with (tmp_path / "calls").open("a") as file:
             file.write("x")
@@ -131,6 +131,9 @@ def test_then_is_called_once_an_epoch(tmp_path):
 
 @pytest.mark.parametrize("shared", [False, True], ids=["new each step", "one object"])
 def test_torchmetrics_objects_count_each_row_once(shared):
+    # Not at the top, where every rank of every test here would import them.
+    import torchmetrics
+
     def make():
         classification = torchmetrics.classification
         return {

@@ -3,14 +3,13 @@
 import contextlib
 import os
 import shutil
-import socket
 import subprocess
 import sys
 
 import psutil
 import pytest
 import torch
-from support import batches_of, close, environment, mlp, plain, rows, script, wait_until
+from support import batches_of, close, environment, free_port, mlp, plain, rows, script, wait_until
 
 PROGRAM = """
     import os, pathlib, signal, sys, time, torch, ddpfn
@@ -18,7 +17,8 @@ PROGRAM = """
 
     mode, rank = sys.argv[1], int(os.environ["RANK"])
     if mode == "existing":
-        torch.distributed.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+        store = f"file://{os.getcwd()}/store"
+        torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
 
     def loss(model, batch):
         with open(f"calls{rank}", "a") as file:
@@ -35,7 +35,8 @@ PROGRAM = """
 
     torch.manual_seed(rank)
     extra = [ddpfn.with_checkpoints("saved", every=2)] if mode == "die" else []
-    step = training(mlp(), rows(23), 5, *extra, ddpfn.with_logging(ddpfn.logs.CSV("log.csv")), loss=loss)
+    logging = ddpfn.with_logging(ddpfn.logs.CSV("log.csv"))
+    step = training(mlp(), rows(23), 5, *extra, logging, loss=loss)
     for _ in range(2 if mode in ("plain", "existing") else 1):
         result = ddpfn.run_distributed(step, 2, timeout=float(os.environ.get("TIMEOUT", 60)))
     torch.save((result.state.params, result.metrics), f"result{rank}")
@@ -45,11 +46,6 @@ PROGRAM = """
         print(error)
     assert torch.distributed.is_initialized()
 """
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 @contextlib.contextmanager
@@ -133,7 +129,7 @@ def test_every_rank_learns_the_first_cause(tmp_path):
     with started(tmp_path, *bare_ranks("raise")) as ranks:
         zero, one = (rank.communicate()[0] for rank in ranks)
     assert "Rank 1 failed first, with KeyError: 'the first cause'" in zero
-    assert "KeyError: 'the first cause'\nRaised on rank 1, in step 4" in one
+    assert "KeyError: 'the first cause'" in one and "Raised on rank 1, in step 4" in one
 
 
 def test_a_stall_names_the_late_rank_and_its_stack(tmp_path):

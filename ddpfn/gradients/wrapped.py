@@ -52,7 +52,7 @@ class WrappedEngine(Engine):
             self._watch_unit(number, unit)
 
     def _note_homes(self) -> None:
-        """Gradients from before any backward are views of the wrapper's buffer, and must stay so."""
+        """Gradients from before any backward are views of the wrapper's buffer, and stay so."""
         if self._fresh:
             self._homes |= {n: p.grad for n, p in self._plain.items() if p.grad is not None}
 

@@ -62,7 +62,7 @@ class Reporter:
         self._shown = "PYTEST_CURRENT_TEST" not in os.environ if progress is None else progress
         self._bar: Any = None
         self._first: Update | None = None
-        self._last: Update | None = None
+        self._unprinted: Update | None = None
         self._began = self._printed = 0.0
 
     def __enter__(self) -> "Reporter":
@@ -71,8 +71,8 @@ class Reporter:
     def __exit__(self, *_: object) -> None:
         if self._bar is not None:
             self._bar.close()
-        elif self._shown and self._last is not self._first and self._last is not None:
-            self._print_line(self._last)
+        elif self._unprinted is not None:
+            self._print_line(self._unprinted)
 
     def write(self, stream: TextIO, text: str) -> None:
         """Pass on the ranks' output without tearing the bar."""
@@ -117,12 +117,13 @@ class Reporter:
                     file=file,
                     dynamic_ncols=True,
                 )
-        self._last = update
+        else:
+            self._unprinted = update
         if self._bar is not None:
             self._bar.set_postfix_str(self._figures(update), refresh=False)
             self._bar.update(update.step - self._bar.n)
-        elif now - self._printed >= _LINE_EVERY:
-            self._print_line(update)
+        elif self._unprinted is not None and now - self._printed >= _LINE_EVERY:
+            self._print_line(self._unprinted)
 
     def _figures(self, update: Update) -> str:
         speed = update.rows / max(time.monotonic() - self._began, 1e-9)
@@ -131,7 +132,7 @@ class Reporter:
 
     def _print_line(self, update: Update) -> None:
         assert self._first is not None
-        self._printed = time.monotonic()
+        self._printed, self._unprinted = time.monotonic(), None
         layout = (
             "step {n}/{total} [{elapsed}<{remaining}" if update.total else "step {n} [{elapsed}"
         )

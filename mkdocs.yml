@@ -1,0 +1,38 @@
+site_name: ddpfn
+theme: readthedocs
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            members_order: source
+nav:
+  - Tour: index.md
+  - Tasks:
+      - losses.md
+      - metrics.md
+      - data.md
+      - accumulation.md
+      - precision.md
+      - validation.md
+      - logging.md
+      - checkpoints.md
+      - virtual-ranks.md
+      - wrappers.md
+      - own-steps.md
+      - testing.md
+      - many-machines.md
+      - migrating.md
+  - Background:
+      - exactness.md
+      - performance.md
+      - how-it-works.md
+  - Look-up:
+      - troubleshooting.md
+      - checkpoint-format.md
+      - reference.md
+      - contributing.md

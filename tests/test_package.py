@@ -1,0 +1,52 @@
+"""The package installs and runs outside the checkout, and its imports run down the layers."""
+
+import ast
+import re
+import shutil
+import subprocess
+
+import pytest
+from support import ROOT, python
+
+import ddpfn
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_example_runs_from_an_installed_package(tmp_path, source):
+    copy, site = tmp_path / "copy", tmp_path / "site"
+    shutil.copytree(ROOT / "ddpfn", copy / "ddpfn", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, copy)
+    if source == "wheel":
+        python("-m", "build", "--wheel", "--no-isolation", copy)
+        [target] = (copy / "dist").iterdir()
+    else:
+        for command in ("init", "add .", "-c user.name=test -c user.email= commit -m test"):
+            subprocess.run(["git", *command.split()], cwd=copy, check=True, capture_output=True)
+        target = f"git+{copy.as_uri()}"
+    offline = "--no-deps", "--no-index", "--no-build-isolation"
+    python("-m", "pip", "install", *offline, "--target", site, target)
+    shutil.rmtree(copy)
+    program = (ROOT / "examples/digits.py").read_text() + "print(ddpfn.__file__)"
+    out = python("-", stdin=program, cwd=tmp_path, PYTHONPATH=str(site))
+    assert "Held-out accuracy: 9" in out and str(site) in out
+    assert (site / "ddpfn/py.typed").exists()
+
+
+def test_imports_run_down_the_layers_of_the_manual():
+    table = (ROOT / "docs/how-it-works.md").read_text(encoding="utf-8").split("```")[-2]
+    rows = [re.findall(r"\w+", line[:33]) for line in table.splitlines()[1:]]
+    depth = {name: number for number, names in enumerate(rows) for name in names}
+    upward = []
+    for path in (ROOT / "ddpfn").rglob("*.py"):
+        part = path.relative_to(ROOT / "ddpfn").with_suffix("").parts[0]
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("ddpfn"):
+                names = node.module.split(".")[1:2] or [alias.name for alias in node.names]
+                upward += [(part, n) for n in names if depth[n] < depth.get(part, 0)]
+    assert upward == []
+
+
+@pytest.mark.parametrize("module", [ddpfn, ddpfn.testing, ddpfn.logs])
+def test_every_public_name_has_a_docstring(module):
+    assert [name for name in module.__all__ if not getattr(module, name).__doc__] == []
