@@ -61,6 +61,16 @@ def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 
 
+def flatten(tensors: list[Any]) -> Tensor:
+    """The tensors end to end. It and `unflatten` loop in C++, at half the cost."""
+    return torch._utils._flatten_dense_tensors(tensors)
+
+
+def unflatten(flat: Tensor, like: list[Tensor]) -> list[Tensor]:
+    """Contiguous views of `flat`."""
+    return torch._utils._unflatten_dense_tensors(flat, like)
+
+
 def scale_(tensors: list[Tensor], factor: float | Tensor) -> None:
     if tensors:
         torch._foreach_mul_(tensors, factor)

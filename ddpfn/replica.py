@@ -94,8 +94,9 @@ class Replica:
                 param.data = param.detach().clone()
         self._params_from = None
 
-    def bind_params(self, params: Tensors) -> None:
-        if self.pinned and params is self._params_from:
+    def bind_params(self, params: Tensors, trusted: bool = False) -> None:
+        """`trusted`: no user code can have changed the dict since it was last bound."""
+        if (self.pinned or trusted) and params is self._params_from:
             return
         with torch.no_grad():
             for name, param in self.params.items():
@@ -104,6 +105,21 @@ class Replica:
                 else:
                     param.data = params[name]
         self._params_from = params
+
+    def marks(self) -> list[tuple[int, int]]:
+        """What shows a write to each parameter: its version, and where its memory is."""
+        params = self.params.values()
+        return [(_private.version(p), 0 if self.pinned else p.data_ptr()) for p in params]
+
+    def was_written(self, before: list[tuple[int, int]]) -> bool:
+        """Whether a parameter has changed since `marks`. A move, as by cuDNN, is no change."""
+        if (now := self.marks()) == before:
+            return False
+        bound, self._params_from = self._params_from or {}, None
+        return any(
+            old != new and (old[1] == new[1] or not torch.equal(param, bound[name]))
+            for (name, param), old, new in zip(self.params.items(), before, now, strict=True)
+        )
 
     def bind_buffers(self, buffers: Tensors) -> None:
         """A forward may write to buffers, so they are copies, kept while they stay unchanged."""
@@ -166,10 +182,11 @@ class Replica:
             saved = optim.copied(saved, params, None)
             if not self.pinned:
                 params = {n: t.clone() if n in self.trainable else t for n, t in params.items()}
-        self.bind_params(params)
+        exclusive = scope.current().run.exclusive
+        self.bind_params(params, trusted=exclusive)
         self._bind_optimizer(saved)
         # Some optimizers use the gradient as scratch space.
-        safe = scope.current().run.exclusive or type(self.optimizer) in _LEAVE_GRADS_ALONE
+        safe = exclusive or type(self.optimizer) in _LEAVE_GRADS_ALONE
         kept = [(param, param.grad) for param in self.trainable.values()]
         try:
             for name, param in self.trainable.items():
@@ -186,8 +203,15 @@ class Replica:
             new = {n: p.detach() for n, p in self.trainable.items()}
             new = {n: params[n].copy_(t) if in_place else t.clone() for n, t in new.items()}
             params = {**params, **new}
+        elif moved := self._moved(params):
+            self.bind_params(params := {**params, **moved})
         self._params_from = params
         return params, self._read_optimizer()
+
+    def _moved(self, params: Tensors) -> dict[str, Tensor]:
+        """What an optimizer assigned to `param.data`, rather than changed in place."""
+        live = self.trainable.items()
+        return {n: p.detach().clone() for n, p in live if p.data_ptr() != params[n].data_ptr()}
 
     def _step(self) -> None:
         if self.owner is None:

@@ -15,15 +15,26 @@ def mix(*key: Any) -> int:
     return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=7).digest())
 
 
-def reseed(*key: Any) -> None:
+def reseed_torch(*key: Any) -> int:
     seed = mix(*key)
     # torch.manual_seed would also visit every backend and every device of this machine.
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(seed)
+    return seed
+
+
+def reseed(*key: Any) -> None:
+    seed = reseed_torch(*key)
     random.seed(seed)
     # The upper bits: torch runs the same algorithm on the lower 32.
     np.random.seed(seed >> 24)
+
+
+def others() -> tuple[Any, ...]:
+    """The state of the generators other than torch's, in a form that can be compared."""
+    numpy: Any = np.random.get_state()
+    return random.getstate(), numpy[1].tobytes(), *numpy[2:]
 
 
 def save() -> tuple[Any, ...]:

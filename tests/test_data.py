@@ -228,3 +228,36 @@ def test_a_torchio_queue_takes_each_subject_once_an_epoch():
         close(ranks, ids % 2)
     with pytest.raises(TypeError, match="with_batches"):
         ddpfn.with_sharded_sampler(queue(None), 2)
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.rand])
+def test_a_dataset_that_draws_only_now_and_then_is_seeded_by_row_too(draw):
+    class Rarely(torch.utils.data.Dataset):
+        def __len__(self):
+            return 20
+
+        def __getitem__(self, index):
+            return draw() if index in (9, 10, 17) else 0.0
+
+    def values(world, size):
+        step = ddpfn.compose(
+            lambda state, batch: (state, {"all": ddpfn.Gather(batch)}),
+            ddpfn.with_sharded_sampler(Rarely(), size),
+        )
+        return ddpfn.testing.simulate(step, world).metrics["all"].tolist()
+
+    assert values(1, 20) == values(1, 4) == values(3, 7) and len(set(values(2, 3))) == 4
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_subsets_of_tensors_give_the_batches_of_a_dataloader(shuffle, workers):
+    inner = torch.utils.data.random_split(rows(23), [17, 6])[0]
+    data = torch.utils.data.Subset(inner, np.array([3, -1, 0, 8, 9, 3, 5]))
+    step = ddpfn.compose(
+        lambda state, batch: (state, {"rows": ddpfn.Gather(*batch)}),
+        ddpfn.with_sharded_sampler(data, 3, shuffle=shuffle, num_workers=workers),
+    )
+    order = torch.utils.data.DistributedSampler(data, 1, 0, shuffle=shuffle)
+    [expected] = torch.utils.data.DataLoader(data, 7, sampler=order)
+    close(list(run(step, 2).metrics["rows"]), expected, 0)

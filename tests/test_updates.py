@@ -385,3 +385,34 @@ def test_ranks_whose_factories_differ_start_from_rank_zero():
     )
     result = run(ddpfn.compose(ddpfn.train_step(mse), *parts), 3)
     assert_matches(result.state, plain(build(0), batches_of(data, 4)))
+
+
+@pytest.mark.parametrize("extra", [[], [lambda step: lambda s, b: step(s, b)]], ids=["own", "copy"])
+def test_an_optimizer_that_assigns_to_data(extra):
+    class Assigning(torch.optim.SGD):
+        def step(self):
+            for param in self.param_groups[0]["params"]:
+                param.data = param.data - 0.1 * param.grad
+
+    model, data = mlp(), rows(11)
+    state = ddpfn.testing.simulate(training(model, data, 4, *extra, optimizer=Assigning), 2).state
+    assert_matches(state, plain(model, batches_of(data, 4), optimizer=Assigning))
+
+
+@pytest.mark.parametrize("how", ["in place", "assigned", "only moved"])
+def test_a_loss_that_writes_to_a_parameter_is_refused(how):
+    def loss(model, batch):
+        bias = model[0].bias
+        if how == "in place":
+            bias.detach().add_(1)
+        else:
+            bias.data = bias.data + (how == "assigned")
+        return mse(model, batch)
+
+    model, data = mlp(), rows(11)
+    step = training(model, data, 4, loss=loss)
+    if how == "only moved":
+        assert_matches(ddpfn.testing.simulate(step, 2).state, plain(model, batches_of(data, 4)))
+    else:
+        with pytest.raises(RuntimeError, match="changed a parameter in place"):
+            ddpfn.testing.simulate(step, 2)

@@ -3,17 +3,18 @@
 import copy
 import itertools
 import zlib
-from collections.abc import Iterator, Mapping, Sequence, Sized
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sized
+from typing import Any
 
 import attrs
 import torch
 from torch import Tensor
-from torch.utils.data import IterableDataset, Subset, TensorDataset, default_collate
+from torch.utils.data import IterableDataset
 
 from ddpfn import scope, seeds, tree
 from ddpfn.batch import shares
 from ddpfn.comm.group import Group, name_ranks
+from ddpfn.data.fetch import Fetch, Key, collate
 from ddpfn.data.loading import loader
 from ddpfn.data.source import Piece, Reader, borrow_empty
 
@@ -72,12 +73,6 @@ class Sharded:
     def bounds(self, rows: int, group: Group) -> tuple[int, int]:
         return (0, rows) if self.replicate else shares(rows, group.size)[group.rank]
 
-    def collate(self, rows: list[Any], epoch: int, position: int) -> Any:
-        if not rows:
-            return None
-        seeds.reseed("collate", self.seed, epoch, position)
-        return (self.options.get("collate_fn") or default_collate)(rows)
-
     def piece(self, here: scope.Scope, batch: Any, total: int) -> Piece:
         start, stop = self.bounds(total, here.run.group)
         if total < here.run.group.size and not self.replicate:
@@ -86,50 +81,25 @@ class Sharded:
         return Piece(batch, stop - start, total)
 
 
-class _Key(NamedTuple):
-    """One rank's rows of one batch, and the place of the first of them in the epoch."""
-
-    epoch: int
-    position: int
-    indices: Sequence[Any]
-
-
-class _Fetch:
-    """Seeds each row by its place in the epoch, so augmentation does not depend on who loads it."""
-
-    def __init__(self, source: Sharded) -> None:
-        self._source = source
-
-    def __getitem__(self, key: _Key) -> Any:
-        source, inner, indices = self._source, self._source.dataset, key.indices
-        while type(inner) is Subset:
-            indices = [inner.indices[index] for index in indices]
-            inner = inner.dataset
-        if type(inner) is TensorDataset and indices and not source.options.get("collate_fn"):
-            index = torch.tensor(indices)
-            return [tensor[index] for tensor in inner.tensors]  # As default_collate would give.
-        rows = []
-        for position, index in enumerate(key.indices, key.position):
-            seeds.reseed("row", source.seed, key.epoch, position)
-            rows.append(source.dataset[index])
-        return source.collate(rows, key.epoch, key.position)
-
-
 class _Keys:
     """A sampler that can be refilled, since persistent workers need one loader for all epochs."""
 
     def __init__(self) -> None:
         self.make: Any = None
 
-    def __iter__(self) -> Iterator[_Key]:
+    def __iter__(self) -> Iterator[Key]:
         return self.make()
 
 
 class _Indexed:
     def __init__(self, source: Sharded, here: scope.Scope) -> None:
         self._source, self._here, self._keys = source, here, _Keys()
-        options = {**source.options, "sampler": self._keys}
-        self._loader = loader(_Fetch(source), source.dataset, options, here)
+        self._fetch = Fetch(source.dataset, source.seed, source.options.get("collate_fn"))
+        self._loader = None
+        # With nothing for it to do, a DataLoader would still cost a small step 3% of its time.
+        if source.options.keys() - {"collate_fn"}:
+            options = {**source.options, "sampler": self._keys}
+            self._loader = loader(self._fetch, source.dataset, options, here)
         self._sampler: Any = None
         self._drawn = 0
 
@@ -140,14 +110,14 @@ class _Indexed:
         firsts = range(skip * size, source.batches_in(len(order)) * size, size)
         used = firsts[:most]
 
-        def keys() -> Iterator[_Key]:
+        def keys() -> Iterator[Key]:
             for first in used:
                 start, stop = source.bounds(min(size, len(order) - first), self._here.run.group)
-                part = order[first + start : first + stop]
-                yield _Key(epoch, first + start, part.tolist() if type(part) is Tensor else part)
+                yield Key(epoch, first + start, order[first + start : first + stop])
 
         self._keys.make = keys
-        for first, batch in zip(used, self._loader, strict=True):
+        batches = map(self._fetch.__getitem__, keys()) if self._loader is None else self._loader
+        for first, batch in zip(used, batches, strict=True):
             yield source.piece(self._here, batch, min(size, len(order) - first))
         if len(used) < len(firsts):
             yield Piece((), 0, 0)
@@ -156,7 +126,8 @@ class _Indexed:
         source, world = self._source, self._here.run.world
         if source.sampler is None:
             size = len(source.dataset)
-            return permutation(size, source.seed, epoch) if source.shuffle else range(size)
+            # As an array, since a slice of a tensor would take all of it to a worker.
+            return permutation(size, source.seed, epoch).numpy() if source.shuffle else range(size)
         # A sampler may take its randomness from anywhere, so only one rank draws.
         drawn = self._draw(epoch, most) if world.rank == 0 else None
         return world.share("the sampler's draw", drawn)[0]
@@ -204,7 +175,8 @@ class _Chunks(IterableDataset[Any]):
                 return
             sums = [tree.checksum(leaf) for _, leaf in tree.leaves(chunk) if self._group.size > 1]
             start, stop = source.bounds(len(chunk), self._group)
-            batch = source.collate(chunk[start:stop], self._epoch, first + start)
+            fn = source.options.get("collate_fn")
+            batch = collate(fn, chunk[start:stop], source.seed, self._epoch, first + start)
             yield batch, len(chunk), zlib.crc32(repr(sums).encode())
 
 

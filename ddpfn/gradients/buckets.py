@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ddpfn import shards
+from ddpfn import _private, shards
 from ddpfn.comm.group import Group, Wait
 
 _HIDDEN_BACKWARD = (
@@ -60,12 +60,17 @@ class Buckets:
             else:
                 filling[kind] = (names, size + param.nbytes)
         self._buckets += [names for names, _ in filling.values()]
+        self._members = [[params[name] for name in names] for names in self._buckets]
+        self._bytes = sum(param.numel() * param.itemsize for param in params.values())
         self._sent: list[tuple[Tensor, Wait]] = []
 
     def _send_next(self) -> None:
-        params = [self._params[name] for name in self._buckets[len(self._sent)]]
-        parts = [_in_memory_order(param) for param in params]
-        flat = parts[0] if len(parts) == 1 else torch.cat(parts)
+        params = self._members[len(self._sent)]
+        if len(params) == 1:
+            flat = _in_memory_order(params[0])
+        else:
+            grads = [torch.zeros_like(p) if (grad := p.grad) is None else grad for p in params]
+            flat = _private.flatten([grad.to_dense() if grad.is_sparse else grad for grad in grads])
         for param in params:
             param.grad = None
         self._sent.append((flat, self._group.start_sum(flat)))
@@ -99,18 +104,17 @@ class Buckets:
 
     def finish(self) -> dict[str, Tensor]:
         self._group.call = "the gradient sum"
-        self._group.record("gradients", sum(p.numel() * p.itemsize for p in self._params.values()))
+        self._group.record("gradients", self._bytes)
         while len(self._sent) < len(self._buckets):
             self._send_next()
         sent, self._sent = self._sent, []
         grads = {}
-        for names, (flat, wait) in zip(self._buckets, sent, strict=True):
+        for names, params, (flat, wait) in zip(self._buckets, self._members, sent, strict=True):
             wait()
-            offset = flat.storage_offset()
-            for name in names:
-                param = self._params[name]
-                grads[name] = flat.as_strided(param.shape, param.stride(), offset)
-                offset += param.numel()
+            if len(params) == 1:
+                grads[names[0]] = flat.as_strided(params[0].shape, params[0].stride())
+            else:
+                grads.update(zip(names, _private.unflatten(flat, params), strict=True))
         for name in self._loose:
             param = self._params[name]
             grads[name] = self._sharded(param) if shards.is_sharded(param) else self._sparse(param)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ddpfn import _private, batch, metrics, scope, seeds, shards
+from ddpfn import batch, metrics, scope, seeds, shards
 from ddpfn.gradients import losses
 from ddpfn.gradients.batchnorm import Statistics, warn_local
 from ddpfn.gradients.engine import Engine, Forward, Grads
@@ -83,7 +83,8 @@ class Pass:
             return [mine]
         packed = mine.pack()
         self._group.record("control", len(packed))
-        return [Note.unpack(data) for data in self._group.exchange(self._call, packed)]
+        messages = self._group.exchange(self._call, packed)
+        return [mine if data == packed else Note.unpack(data) for data in messages]
 
     def _open(self, notes: list[Note]) -> None:
         """Lend a slice to the ranks that have none."""
@@ -151,15 +152,15 @@ class Pass:
     def run(self, scale: float = 1.0) -> tuple[dict[str, Tensor], Grads]:
         """The new buffers, and the gradient on the global batch."""
         engine, replica, state = self._engine, self._replica, self._state
-        replica.bind_params(state.params)
+        replica.bind_params(state.params, trusted=self._here.run.exclusive)
         replica.bind_buffers(state.buffers)
         replica.set_mode(self._train)
         self._statistics.synchronise(bool(self._here.get("with_sync_batchnorm")))
-        versions = [_private.version(param) for param in replica.params.values()]
+        marks = replica.marks()
         engine.begin()
         with scope.Scope(self._here.settings, self._here.run, self._here.call, self):
             total, estimate = self._rounds(scale)
-        if versions != [_private.version(param) for param in replica.params.values()]:
+        if replica.was_written(marks):
             raise RuntimeError(
                 "loss_fn changed a parameter in place, and with it the state that it was given. "
                 "Make that change in the step, with state.replace(params=...)."
@@ -216,10 +217,11 @@ class Pass:
 
     def _guarding_buffers(self, index: int) -> contextlib.AbstractContextManager[Any]:
         """A stand-in must leave no trace in the buffers."""
+        if index < len(self._slices) or not self._state.buffers or (index and not self._opened):
+            return contextlib.nullcontext()
         stack = contextlib.ExitStack()
-        if index >= len(self._slices) and self._state.buffers and (self._opened or not index):
-            saved = {name: t.clone() for name, t in self._replica.live_buffers().items()}
-            stack.callback(self._replica.bind_buffers, saved)
+        saved = {name: t.clone() for name, t in self._replica.live_buffers().items()}
+        stack.callback(self._replica.bind_buffers, saved)
         return stack
 
     def _check_rows(self, total: Note) -> int:

@@ -1,0 +1,81 @@
+"""Load one rank's rows of one batch from a map-style dataset."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Subset, TensorDataset, default_collate
+
+from ddpfn import seeds
+
+
+class Key(NamedTuple):
+    """One rank's rows of one batch, and the place of the first of them in the epoch."""
+
+    epoch: int
+    position: int
+    indices: Any
+
+
+def collate(fn: Any, rows: list[Any], seed: int, epoch: int, position: int) -> Any:
+    if not rows:
+        return None
+    if fn is None:
+        return default_collate(rows)
+    seeds.reseed("collate", seed, epoch, position)
+    return fn(rows)
+
+
+class Fetch:
+    """Seeds each row by its place in the epoch, so augmentation does not depend on who loads it."""
+
+    def __init__(self, dataset: Any, seed: int, collate_fn: Any) -> None:
+        self._dataset, self._seed, self._collate_fn = dataset, seed, collate_fn
+        inner, subsets = dataset, []
+        while type(inner) is Subset:
+            subsets.append(inner.indices)
+            inner = inner.dataset
+        #: The tensors behind the dataset, if batches can be taken straight from them.
+        self._tensors = inner if type(inner) in (Tensor, TensorDataset) and not collate_fn else None
+        self._subsets = [] if self._tensors is None else list(map(torch.as_tensor, subsets))
+        #: Whether rows draw from NumPy or `random`, once that is known.
+        self._uses_others: bool | None = None
+
+    def __getitem__(self, key: Key) -> Any:
+        indices = key.indices
+        if not len(indices):
+            return None
+        if self._tensors is None:
+            rows = self._rows(key)
+            return collate(self._collate_fn, rows, self._seed, key.epoch, key.position)
+        span = type(indices) is range
+        index = torch.arange(indices[0], indices[-1] + 1) if span else torch.as_tensor(indices)
+        for subset in self._subsets:
+            index = subset[index]
+        batch = self._tensors[index]
+        return list(batch) if type(batch) is tuple else batch  # As default_collate would give.
+
+    def _rows(self, key: Key) -> list[Any]:
+        """Seeding NumPy and `random` costs more than a plain row, so it is done only if needed."""
+        if self._uses_others is False:
+            before = seeds.others()
+            rows = self._load(key, seeds.reseed_torch)
+            if seeds.others() == before:
+                return rows
+            self._uses_others = True
+        rows = self._load(key, seeds.reseed)
+        if self._uses_others is None:
+            after = seeds.others()
+            seeds.reseed("row", self._seed, key.epoch, key.position + len(rows) - 1)
+            self._uses_others = seeds.others() != after
+        return rows
+
+    def _load(self, key: Key, reseed: Callable[..., object]) -> list[Any]:
+        rows = []
+        indices = key.indices.tolist() if isinstance(key.indices, np.ndarray) else key.indices
+        for position, index in enumerate(indices, key.position):
+            reseed("row", self._seed, key.epoch, position)
+            rows.append(self._dataset[index])
+        return rows
