@@ -22,7 +22,7 @@ from ddpfn.comm.distributed import DistributedGroup
 from ddpfn.comm.group import Group, PeerLost, Stalled, Wait, done
 
 _FOLDER = "/dev/shm"
-_SLOT = 2 << 20  # Small enough to stay in the cache between its writer and its readers.
+_SLOT = 512 << 10  # Small enough to stay in the cache between its writer and its readers.
 _SEMAPHORE = 128
 _ONE_ROUND = 512 << 10  # Below this, summing it all on every rank beats a second barrier.
 _SPIN = 0.002

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import ctypes
 import faulthandler
 import functools
 import gc
@@ -26,6 +27,7 @@ from ddpfn.runner.loop import Host, Preempted
 from ddpfn.runner.surroundings import Surroundings
 from ddpfn.runner.watchdog import Watchdog, timed_out
 
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 #: Whether this process is a launched rank.
 inside = False
 
@@ -121,6 +123,7 @@ def main(rank: int, setup: Setup, files: Files, channel: int) -> None:
     try:
         torch.set_num_threads(setup.threads)
         device = setup.options.claim_device(rank)
+        _keep_freed_memory()
         with warnings.catch_warnings(action="ignore"):  # The caller has had those of imports.
             step, random, _ = serial.read(files.job, mapped=True)
         warnings.filterwarnings("default", category=DeprecationWarning)
@@ -144,6 +147,14 @@ def main(rank: int, setup: Setup, files: Files, channel: int) -> None:
     except BaseException as error:
         error = watchdog.explain(error) if timed_out(error) else error
         _finish(line, "failed", failure.describe(error, rank, watchdog.silent))
+
+
+def _keep_freed_memory() -> None:
+    """Each step frees what the next needs again, and glibc would hand it back to the kernel."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "mallopt") and not any(name.startswith("MALLOC_") for name in os.environ):
+        libc.mallopt(_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_TRIM_THRESHOLD, 256 << 20)
 
 
 def _finish(line: _Line, *message: Any) -> NoReturn:
