@@ -49,7 +49,7 @@ def all_sum(tree: Any) -> Any:
     Its gradient is that of the sum over ranks of whatever each rank computes from the result.
     With `replicate=True` the batch counts once, so the result is rank 0's value.
 
-    Example:
+    Examples:
         >>> all_sum({"rows": 3, "total": torch.tensor(1.5)})
         {'rows': 3, 'total': tensor(1.5000)}
     """
@@ -59,7 +59,7 @@ def all_sum(tree: Any) -> Any:
 def all_gather(tensor: Tensor) -> Tensor:
     """Join all ranks' rows in rank order. Ranks may have different numbers of rows, or none.
 
-    Example:
+    Examples:
         >>> all_gather(torch.tensor([1, 2]))
         tensor([1, 2])
     """

@@ -30,7 +30,7 @@ class TrainState(tree.Leaf):
         seed: With the step and the rank, it fixes the random numbers that a step draws.
         loss_scale: Under float16 autocast, the loss scale and the updates since it changed.
 
-    Example:
+    Examples:
         >>> model = torch.nn.Linear(1, 1, bias=False)
         >>> state = TrainState.create(model, torch.optim.SGD(model.parameters(), lr=0.5))
         >>> new = state.apply_gradients({"weight": torch.ones(1, 1)})

@@ -22,18 +22,17 @@ NEED_MODEL = ("with_autocast", "with_compile", "with_sync_batchnorm")
 class Step:
     """A step with settings. It is still a function `(state, batch) -> (state, metrics)`.
 
-    Attributes:
-        fn: The function to call.
-        text: How to print it: the step, then each transform.
-        settings: What the built-in transforms recorded, those behind closures too.
-        built_in: No user code runs in it, other than a loss function.
-        trains: Whether it calls `grad`, where that is known.
+    Transforms make these, and printing one lists them. Its fields are not public.
     """
 
     fn: StepFn
+    #: How to print it: the step, then each transform.
     text: tuple[str, ...]
+    #: What the built-in transforms recorded, those behind closures too.
     settings: Mapping[str, Setting] = attrs.Factory(dict)
+    #: No user code runs in it, other than a loss function.
     built_in: bool = False
+    #: Whether it calls `grad`, where that is known.
     trains: bool | None = None
 
     def __call__(self, state: Any, batch: Any) -> tuple[Any, metrics.Metrics]:
@@ -49,24 +48,9 @@ class Step:
             if (spread := here.get("with_virtual_ranks")) and not run.active:
                 return spread.call(self, state, batch)
             with contextlib.nullcontext() if self.built_in else seeds.preserved():
-                result = self.enter(here, state, batch)
+                result = enter(self, here, state, batch)
             check_used(here, self)
             return result
-
-    def enter(self, here: scope.Scope, state: Any, batch: Any) -> tuple[Any, metrics.Metrics]:
-        """Run as the outermost step, inside `here`. It leaves the random generators changed."""
-        if not self.built_in:
-            states = states_in(state)
-            clock = (states[0].seed, sum(s.step for s in states)) if states else (0, 0)
-            seeds.reseed("step", *clock, here.run.idle, here.run.group.rank)
-        state, values = unpack(self.fn(state, batch))
-        if here.call is not None and here.call.merged:
-            keys, merged = zip(*here.call.merged, strict=True)
-            # Transforms outside it may have renamed a global metric, or made a new one from it.
-            kept = set(keys) if "with_allreduce_metrics" in self.settings else set()
-            renamed = (key for key, value in values.items() if any(value is m for m in merged))
-            here.call.global_keys = frozenset(kept.union(renamed))
-        return state, metrics.settle(values, lambda: here.count(batch), "step")
 
     def _inside(self, outer: scope.Scope) -> Mapping[str, Setting]:
         new = {}
@@ -89,6 +73,22 @@ class Step:
 
     def __repr__(self) -> str:
         return self.text[0] if len(self.text) == 1 else f"compose({', '.join(self.text)})"
+
+
+def enter(step: Step, here: scope.Scope, state: Any, batch: Any) -> tuple[Any, metrics.Metrics]:
+    """Run `step` as the outermost one, inside `here`. It leaves the random generators changed."""
+    if not step.built_in:
+        states = states_in(state)
+        clock = (states[0].seed, sum(s.step for s in states)) if states else (0, 0)
+        seeds.reseed("step", *clock, here.run.idle, here.run.group.rank)
+    state, values = unpack(step.fn(state, batch))
+    if here.call is not None and here.call.merged:
+        keys, merged = zip(*here.call.merged, strict=True)
+        # Transforms outside it may have renamed a global metric, or made a new one from it.
+        kept = set(keys) if "with_allreduce_metrics" in step.settings else set()
+        renamed = (key for key, value in values.items() if any(value is m for m in merged))
+        here.call.global_keys = frozenset(kept.union(renamed))
+    return state, metrics.settle(values, lambda: here.count(batch), "step")
 
 
 def _twice(first: Setting, second: Setting) -> ValueError:
@@ -177,7 +177,7 @@ def compose(step: StepFn, *transforms: Transform) -> Step:
     A transform is any function `step -> step`. The settings of built-in transforms are carried
     across your own, so either kind can stand anywhere.
 
-    Example:
+    Examples:
         >>> compose(ddpfn.train_step(loss_fn), ddpfn.with_no_sync(4))
         compose(train_step(loss_fn), with_no_sync(4))
     """

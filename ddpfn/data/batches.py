@@ -35,7 +35,7 @@ class Shard:
     def sampler(self, dataset: Sized, *, shuffle: bool = False) -> list[int]:
         """This rank's indices into `dataset`. Each index goes to one rank, and none is repeated.
 
-        Example:
+        Examples:
             >>> Shard(rank=1, world_size=3, epoch=0).sampler("abcdefgh")
             [1, 4, 7]
         """

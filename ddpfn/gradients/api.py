@@ -35,7 +35,7 @@ def grad(loss_fn: LossFn) -> Callable[[TrainState, Any], tuple[TrainState, Grads
             over the rows, `Mean(total, count)` is divided by the global count, and `Sum(total)`
             is not divided. It is never given an empty batch.
 
-    Example:
+    Examples:
         >>> _, grads, metrics = grad(loss_fn)(state, batch)
         >>> list(grads), metrics["loss"].count
         (['weight', 'bias'], 5)
@@ -77,7 +77,7 @@ def train_step(loss_fn: LossFn, *, max_grad_norm: float | None = None) -> Step:
         loss_fn: As for `grad`.
         max_grad_norm: Clip the global gradient to this 2-norm, as `clip_grad_norm_` does.
 
-    Example:
+    Examples:
         >>> new_state, metrics = train_step(loss_fn)(state, batch)
         >>> state.step, new_state.step
         (0, 1)
@@ -103,7 +103,7 @@ def eval_step(fn: LossFn) -> Step:
     Args:
         fn: A loss function as for `grad`, or one that returns only a dict of metrics.
 
-    Example:
+    Examples:
         >>> _, metrics = eval_step(lambda model, b: {"rows": ddpfn.Sum(len(b[0]))})(state, batch)
         >>> metrics["rows"].compute()
         5

@@ -51,7 +51,7 @@ class Mean(tree.Leaf):
     As a loss, it is divided by the count of the global batch. A share whose count is 0 adds
     nothing, even if its total is NaN.
 
-    Example:
+    Examples:
         >>> Mean(3.0, 4).merge(Mean(1.0, 1)).compute()
         0.8
     """
@@ -70,7 +70,7 @@ class Mean(tree.Leaf):
         `mask` lines up with the leading dimensions, as in indexing. One that is not boolean
         holds weights.
 
-        Example:
+        Examples:
             >>> Mean.of(torch.tensor([1.0, 2.0, math.nan]), torch.tensor([1, 1, 0])).compute()
             1.5
         """
@@ -133,7 +133,7 @@ def _as_tensor(values: Any) -> Tensor:
 class Sum(tree.Leaf):
     """A total that is never divided. It keeps its shape, so a confusion matrix is one `Sum`.
 
-    Example:
+    Examples:
         >>> Sum(2).merge(Sum(3)).compute()
         5
     """
@@ -231,7 +231,7 @@ class Gather(tree.Leaf):
         then: Called once, at the end of the epoch, with the joined arguments. Without it the
             value is the joined tensor, or a tuple of them.
 
-    Example:
+    Examples:
         >>> Gather(torch.tensor([1, 2])).merge(Gather(torch.tensor([3]))).compute()
         tensor([1, 2, 3])
     """

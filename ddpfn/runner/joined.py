@@ -86,7 +86,7 @@ def join(step: Step, options: world.Options, reporter: Reporter) -> Result:
         except Preempted:
             raise SystemExit(signals.EXIT_CODE) from None
         except Exception as error:
-            raise_from_first_cause(error, watchdog, rank)
+            _raise_from_first_cause(error, watchdog, rank)
             raise
     if terminated():
         raise SystemExit(signals.EXIT_CODE)
@@ -94,7 +94,7 @@ def join(step: Step, options: world.Options, reporter: Reporter) -> Result:
     return result
 
 
-def raise_from_first_cause(error: Exception, watchdog: Watchdog, rank: int) -> None:
+def _raise_from_first_cause(error: Exception, watchdog: Watchdog, rank: int) -> None:
     """Tell the other ranks of this failure, or raise a better error if it is not the first."""
     better: Exception | None = None
     if timed_out(error):

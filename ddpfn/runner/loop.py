@@ -18,7 +18,7 @@ from ddpfn.runner import drift, plan, report
 from ddpfn.runner.hooks import Hooks, is_due
 from ddpfn.runner.result import Result
 from ddpfn.runner.tally import Tally
-from ddpfn.step import Step, StepFn, as_step, check_used
+from ddpfn.step import Step, StepFn, as_step, check_used, enter
 
 _CHECK_USED_BY = 100
 
@@ -85,7 +85,7 @@ class _Steps:
         call, before = scope.Call(batch, piece.loaded), _clock(state)
         run.idle = record.idle
         with scope.Scope(self.step.settings, run, call) as here:
-            state, values = self.step.enter(here, state, batch)
+            state, values = enter(self.step, here, state, batch)
         self.tally.add(values, call)
         record.idle = record.idle + 1 if _clock(state) == before else 0
         record.step += 1

@@ -12,7 +12,7 @@ from ddpfn.comm.group import Group
 from ddpfn.comm.threads import Collective, Hub
 from ddpfn.runner import cores
 from ddpfn.state import states_in
-from ddpfn.step import Step, check_used
+from ddpfn.step import Step, check_used, enter
 
 T = TypeVar("T")
 
@@ -51,7 +51,7 @@ class Virtual:
             part = rule.cut(batch, rows, start, stop) if stop > start else rule.empty(batch, rows)
             call = scope.Call(part, stop - start)
             with scope.Scope(step.settings, run, call) as here:
-                new, values = step.enter(here, state, part)
+                new, values = enter(step, here, state, part)
                 check_used(here, step)
             if run.group.rank:
                 values = {k: v for k, v in values.items() if k not in call.global_keys}

@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 from ddpfn import metrics, scope, seeds, tree
 from ddpfn.batch import shares
-from ddpfn.step import Step
+from ddpfn.step import Step, enter
 from ddpfn.testing.trace import Frame, Mismatch, Tolerance, changes, flat, observed
 
 _MISSING_SUM = (
@@ -61,7 +61,7 @@ def _trial(step: Step, frame: Frame, batch: Any, rows: Any, idle: int) -> tuple[
     run = scope.Run(active=True, idle=idle)
     with seeds.preserved(), scope.Scope(step.settings, run, scope.Call(batch, rows)) as here:
         watched = Step(lambda state, data: observed(step, state, data, keep), step.text)
-        new, values = watched.enter(here, frame.before, batch)
+        new, values = enter(watched, here, frame.before, batch)
     update = seen[0] if seen else changes(frame.before, new)
     marks = [
         tree.checksum(leaf) for _, leaf in tree.leaves((seen, update, metrics.scalars(values)))

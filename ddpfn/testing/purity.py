@@ -26,7 +26,7 @@ def assert_pure(step: StepFn, state: Any, batch: Any) -> None:
     Raises:
         AssertionError: Naming what was changed, in the arguments or in what the step refers to.
 
-    Example:
+    Examples:
         >>> assert_pure(ddpfn.train_step(loss_fn), state, batch)
     """
     __tracebackhide__ = True

@@ -31,7 +31,7 @@ def simulate(step: StepFn, world_size: int) -> Simulation:
     The ranks are threads that take turns, so a run is deterministic, a debugger works, and a
     collective that would hang raises at once. Wrappers and meshes need `run_distributed`.
 
-    Example:
+    Examples:
         >>> data = ddpfn.with_sharded_sampler(torch.utils.data.TensorDataset(*batch), 2)
         >>> train = ddpfn.compose(ddpfn.train_step(loss_fn), ddpfn.with_state(state), data)
         >>> [c.step for c in simulate(train, 3).collectives if c.kind == "gradients"]

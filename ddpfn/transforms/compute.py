@@ -20,7 +20,7 @@ def with_no_sync(micro_batches: int) -> Transform:
     Args:
         micro_batches: How many slices to cut from each rank's share.
 
-    Example:
+    Examples:
         >>> _, metrics = with_no_sync(2)(ddpfn.train_step(loss_fn))(state, batch)
         >>> metrics["loss"].count
         5

@@ -111,7 +111,7 @@ def with_rows(count: Callable[[Any], int], cut: Callable[[Any, int, int], Any]) 
         count: `batch -> rows`.
         cut: `(batch, start, stop) -> batch` of those rows, which may be none.
 
-    Example:
+    Examples:
         >>> time_major = with_rows(lambda x: x.shape[1], lambda x, start, stop: x[:, start:stop])
     """
     checks.function("with_rows", "count", count)

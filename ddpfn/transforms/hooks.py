@@ -27,7 +27,7 @@ def with_hook(
         every: A number of steps, or `"epoch"`, which is the default.
         on: Instead, a metric: call `fn` when an epoch or a validation gives it a new value.
 
-    Example:
+    Examples:
         >>> def stop_when_good(state, moment):
         ...     if moment.metrics["loss"] < 0.01:
         ...         moment.stop()
