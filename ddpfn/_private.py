@@ -10,6 +10,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+#: How the names begin of what torch keeps on an optimizer for itself, and is no part of its state.
+OPTIMIZER_BOOKKEEPING = ("_optimizer_", "_zero_grad", "_warned", "_opt_called", "_step_supports")
 
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:

@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ddpfn import tree
+from ddpfn import _private, tree
 
 OptState = dict[str, Any]
-_BOOKKEEPING = ("_optimizer_", "_zero_grad", "_warned", "_opt_called", "_step_supports")
 _DATA = (numbers.Number, str, Tensor, type(None))
 
 
@@ -23,7 +22,7 @@ def _data(owner: Any) -> dict[str, Any]:
         key: value
         for key, value in vars(owner).items()
         if key not in ("defaults", "state", "param_groups")
-        and not key.startswith(_BOOKKEEPING)
+        and not key.startswith(_private.OPTIMIZER_BOOKKEEPING)
         and all(isinstance(leaf, _DATA) for _, leaf in tree.leaves(value))
     }
 

@@ -22,7 +22,10 @@ def run(request):
 
 def on_gpu(model, batch):
     assert batch[0].is_cuda
-    return mse(model, batch), {"targets": ddpfn.Gather(batch[1])}
+    return mse(model, batch), {
+        "targets": ddpfn.Gather(batch[1]),
+        "sums": ddpfn.Sum(batch[1].sum(0)),
+    }
 
 
 @pytest.mark.parametrize("wrap", [[], [ddpfn.wrap_with(DDP)]], ids=["bare", "ddp"])
@@ -31,6 +34,7 @@ def test_ragged_batches(run, wrap):
     result = run(training(model, data, 11, ddpfn.with_no_sync(3), *wrap, loss=on_gpu, clip=0.3))
     assert_matches(result.state, plain(model, batches_of(data, 11), clip=0.3))
     close(result.metrics["targets"], data.tensors[1])
+    close(result.metrics["sums"], data.tensors[1].sum(0))
 
 
 def test_fsdp():

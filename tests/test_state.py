@@ -160,6 +160,8 @@ def test_the_private_api_that_we_use_is_still_there():
     weight.register_hook(print)
     assert _private.has_hooks(weight)
     ones = torch.ones(2)
+    assert _private.flatten([torch.eye(2)[:, :1], torch.ones(1)]).tolist() == [1, 0, 1]
+    assert _private.unflatten(torch.arange(3), [torch.ones(2, 1), torch.ones(())])[1] == 2
     _private.scale_([ones], 3)
     assert ones.tolist() == [3, 3] and _private.version(ones.add_(1)) > 0
     redone = torch.utils.checkpoint.checkpoint(torch.sin, weight, use_reentrant=True)

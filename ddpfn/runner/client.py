@@ -33,6 +33,8 @@ class _Server:
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, *flags, "-P", "-c", _PROGRAM, *arguments],
+                # An import that asked the CUDA driver for its devices would spoil every fork.
+                env={**os.environ, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=self.errors,

@@ -1,8 +1,9 @@
 """The loop that every rank runs, whether it is a process or a thread."""
 
 import contextlib
+import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -10,15 +11,14 @@ import torch
 
 from ddpfn import scope, seeds, serial, shards
 from ddpfn import state as states
-from ddpfn.batch import to_device
 from ddpfn.checkpoint.record import Record
 from ddpfn.checkpoint.store import Store
-from ddpfn.data.source import Piece, Source, total_steps
+from ddpfn.data.source import total_steps
 from ddpfn.runner import drift, plan, report
 from ddpfn.runner.hooks import Hooks, is_due
 from ddpfn.runner.result import Result
-from ddpfn.runner.tally import Tally
-from ddpfn.step import Step, StepFn, as_step, check_used, enter
+from ddpfn.runner.steps import Steps, evaluate
+from ddpfn.step import Step, check_used
 
 _CHECK_USED_BY = 100
 
@@ -42,64 +42,12 @@ class Host:
     everywhere: bool = False
 
 
-def _clock(state: Any) -> int:
-    return sum(one.step for one in states.states_in(state))
-
-
-class _Steps:
-    """Takes a step through its data."""
-
-    def __init__(self, step: Step, run: scope.Run, timed: bool, record: Record) -> None:
-        self.step, self.record, self.run = step, record, run
-        self.source: Source = step.get("data")
-        self.tally = Tally(record, run, timed)
-        self.rows = 0
-        self._read = self.source.reader(scope.Scope(step.settings, run))
-
-    @property
-    def finished(self) -> bool:
-        record, source = self.record, self.source
-        return record.epoch == source.epochs or record.step == source.steps
-
-    def epoch(self, state: Callable[[], Any]) -> Iterator[tuple[Any, bool]]:
-        """Yields each new state, and whether that step was the epoch's last."""
-        record, steps = self.record, self.source.steps
-        pieces = self._read(record.epoch, record.batch, steps and steps - record.step)
-        with contextlib.closing(pieces):
-            piece = next(pieces, None)
-            if piece is None:
-                raise ValueError(
-                    f"{self.step.settings['data'].text} has no batches in epoch {record.epoch}"
-                    f"{f' after the {record.batch} that are done' * (record.batch > 0)}. Check "
-                    "that the data is not empty or used up, and is the same in each run."
-                )
-            while piece is not None and not self.finished:
-                new = self._take(state(), piece)
-                del piece
-                piece = next(pieces, None)
-                yield new, piece is None
-
-    def _take(self, state: Any, piece: Piece) -> Any:
-        record, run = self.record, self.run
-        batch = piece.batch if run.device.type == "cpu" else to_device(piece.batch, run.device)
-        call, before = scope.Call(batch, piece.loaded), _clock(state)
-        run.idle = record.idle
-        with scope.Scope(self.step.settings, run, call) as here:
-            state, values = enter(self.step, here, state, batch)
-        self.tally.add(values, call)
-        record.idle = record.idle + 1 if _clock(state) == before else 0
-        record.step += 1
-        record.batch += 1
-        self.rows += piece.total
-        return state
-
-
 class Loop:
     def __init__(self, step: Step, run: scope.Run, host: Host) -> None:
         self._step, self._host = step, host
         self._run = run
         run.exclusive, run.replicated = step.built_in, step.get("data").replicate
-        self._hooks = Hooks(step, self._evaluate, run.world.share)
+        self._hooks = Hooks(step, functools.partial(evaluate, run, host.timed), run.world.share)
         self._record = Record()
         self._store: Store | None = None
         self._state: Any = None
@@ -147,7 +95,7 @@ class Loop:
                 states.private_copy(start) if callable(given) else start, run.world
             )
         self._state = start
-        self._steps = _Steps(step, run, self._host.timed, self._record)
+        self._steps = Steps(step, run, self._host.timed, self._record)
         self._first = self._record.step + 1
         if self._record.stopped_by not in [hook.text for hook in self._hooks.all]:
             self._record.stopped_by = None
@@ -171,7 +119,7 @@ class Loop:
         self._tell()
         while not self._over:
             record.closing = None
-            with contextlib.closing(steps.epoch(self._release)) as epoch:  # type: ignore[type-var]
+            with contextlib.closing(steps.epoch(self._release)) as epoch:
                 for self._state, ended in epoch:
                     self._between_steps(ended)
                     if self._over:
@@ -255,23 +203,6 @@ class Loop:
         logged = self._call_hooks(values, counted=False, measures=False) if self._hooks.all else {}
         record.epochs.append(record.logged | values | logged)
         record.epoch_ends.append(record.step)
-
-    def _evaluate(self, step: StepFn, state: Any) -> dict[str, Any]:
-        step = as_step(step, "evaluate")
-        plan.check_evaluation(step, "evaluate")
-        # The copy shares the working modules, and never updates a state in place.
-        source = step.get("data")
-        run = attrs.evolve(self._run, exclusive=False, replicated=source.replicate, used=set())
-        steps, state = _Steps(step, run, self._host.timed, Record()), [states.disowned(state)]
-        while not steps.finished:
-            for new, ended in steps.epoch(state.pop):
-                state.append(new)
-                if steps.tally.full or ended or steps.finished:
-                    steps.tally.flush()
-                if ended:
-                    steps.record.epoch, steps.record.batch = steps.record.epoch + 1, 0
-        check_used(scope.Scope(step.settings, run), step)
-        return run.world.share("sharing the evaluation", steps.tally.computed())[0]
 
     def _tell(self) -> None:
         if self._run.world.rank == 0:

@@ -39,6 +39,8 @@ class Tally:
         group.record("metrics", len(payload))
         first, *others = group.exchange("merging the metrics", payload)
         if group.rank == 0:
+            if self._run.device.type != "cpu":  # The others' arrive on the CPU.
+                pending = pickle.loads(serial.dumps(pending))
             for by_rank in zip(pending, *map(pickle.loads, others), strict=True):
                 merged = metrics.merge_ranks(by_rank, self._run.replicated)
                 record.history.append(metrics.scalars(merged))

@@ -1,0 +1,84 @@
+"""Take a step through its data, for training and for evaluation alike."""
+
+import contextlib
+from collections.abc import Callable, Generator
+from typing import Any
+
+import attrs
+
+from ddpfn import scope
+from ddpfn.batch import to_device
+from ddpfn.checkpoint.record import Record
+from ddpfn.data.source import Piece, Source
+from ddpfn.runner import plan
+from ddpfn.runner.tally import Tally
+from ddpfn.state import disowned, states_in
+from ddpfn.step import Step, StepFn, as_step, check_used, enter
+
+
+def _clock(state: Any) -> int:
+    return sum(one.step for one in states_in(state))
+
+
+class Steps:
+    def __init__(self, step: Step, run: scope.Run, timed: bool, record: Record) -> None:
+        self.step, self.record, self.run = step, record, run
+        self.source: Source = step.get("data")
+        self.tally = Tally(record, run, timed)
+        self.rows = 0
+        self._read = self.source.reader(scope.Scope(step.settings, run))
+
+    @property
+    def finished(self) -> bool:
+        record, source = self.record, self.source
+        return record.epoch == source.epochs or record.step == source.steps
+
+    def epoch(self, state: Callable[[], Any]) -> Generator[tuple[Any, bool], None, None]:
+        """Yields each new state, and whether that step was the epoch's last."""
+        record, steps = self.record, self.source.steps
+        pieces = self._read(record.epoch, record.batch, steps and steps - record.step)
+        with contextlib.closing(pieces):
+            piece = next(pieces, None)
+            if piece is None:
+                raise ValueError(
+                    f"{self.step.settings['data'].text} has no batches in epoch {record.epoch}"
+                    f"{f' after the {record.batch} that are done' * (record.batch > 0)}. Check "
+                    "that the data is not empty or used up, and is the same in each run."
+                )
+            while piece is not None and not self.finished:
+                new = self._take(state(), piece)
+                del piece
+                piece = next(pieces, None)
+                yield new, piece is None
+
+    def _take(self, state: Any, piece: Piece) -> Any:
+        record, run = self.record, self.run
+        batch = piece.batch if run.device.type == "cpu" else to_device(piece.batch, run.device)
+        call, before = scope.Call(batch, piece.loaded), _clock(state)
+        run.idle = record.idle
+        with scope.Scope(self.step.settings, run, call) as here:
+            state, values = enter(self.step, here, state, batch)
+        self.tally.add(values, call)
+        record.idle = record.idle + 1 if _clock(state) == before else 0
+        record.step += 1
+        record.batch += 1
+        self.rows += piece.total
+        return state
+
+
+def evaluate(outer: scope.Run, timed: bool, step: StepFn, state: Any) -> dict[str, Any]:
+    """The global metrics of a step with its own data, run in the middle of `outer`."""
+    step = as_step(step, "evaluate")
+    plan.check_evaluation(step, "evaluate")
+    # The copy shares the working modules, and never updates a state in place.
+    run = attrs.evolve(outer, exclusive=False, replicated=step.get("data").replicate, used=set())
+    steps, held = Steps(step, run, timed, Record()), [disowned(state)]
+    while not steps.finished:
+        for new, ended in steps.epoch(held.pop):
+            held.append(new)
+            if steps.tally.full or ended or steps.finished:
+                steps.tally.flush()
+            if ended:
+                steps.record.epoch, steps.record.batch = steps.record.epoch + 1, 0
+    check_used(scope.Scope(step.settings, run), step)
+    return run.world.share("sharing the evaluation", steps.tally.computed())[0]
