@@ -30,7 +30,7 @@ def read_paragraphs(path, encoding):
         sys.exit(f"{path} is not {encoding} text ({error}). Name its --encoding, such as cp1252.")
     except (OSError, LookupError) as error:
         sys.exit(f"Cannot read {path}: {error}")
-    lines = unicodedata.normalize("NFC", text).splitlines()
+    lines = unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ").splitlines()
     parts = re.split(r"\n{2,}", "\n".join(line.rstrip() for line in lines))
     return [part.strip() for part in parts if part.strip()]
 

@@ -105,6 +105,7 @@ VARIANTS = {
     "CR": TEXT.replace("\n", "\r"),
     "no last newline": TEXT.strip(),
     "spaces and blank lines": "\n \n" + TEXT.replace("\n\n", "\n\n\n").replace("\n", " \t\n"),
+    "no-break spaces": TEXT.replace(" ", "\xa0"),
     "decomposed accents": unicodedata.normalize("NFD", TEXT),
 }
 
