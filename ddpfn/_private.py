@@ -2,7 +2,8 @@
 
 import functools
 import importlib
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,11 +23,6 @@ def buffer_table(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
-def hook_tables(module: nn.Module) -> Iterator[dict[Any, Any]]:
-    yield module._forward_hooks
-    yield module._forward_pre_hooks
-
-
 def share_tables(source: nn.Module, target: nn.Module) -> None:
     """Make `target` hold the very parameters, buffers and children of `source`."""
     for name in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
@@ -40,6 +36,15 @@ def version(tensor: Tensor) -> int:
 
 def has_hooks(param: Tensor) -> bool:
     return bool(param._backward_hooks or param._post_accumulate_grad_hooks)
+
+
+def hook_first(tensor: Tensor, hook: Callable[[Tensor], Any]) -> Any:
+    """Register a gradient hook that runs before those that the tensor has already."""
+    handle = tensor.register_hook(hook)
+    hooks: Any = tensor._backward_hooks
+    for key in [key for key in hooks if key != handle.id]:
+        hooks[key] = hooks.pop(key)
+    return handle
 
 
 def mark_scheduled(optimizer: torch.optim.Optimizer) -> None:
@@ -57,6 +62,10 @@ def is_reentrant(node: Any) -> bool:
 def preload() -> None:
     """Import what every optimizer imports on first use, which takes as long as torch itself."""
     importlib.import_module("torch._dynamo")
+    # Older releases make a folder on import, which only an orderly exit would remove.
+    maker = sys.modules.get("torch.distributed.nn.jit.instantiator")
+    if folder := getattr(maker, "_TEMP_DIR", None):
+        folder.cleanup()
 
 
 def default_store() -> dist.Store:

@@ -1,5 +1,7 @@
 """Count, cut and move batches of any ordinary shape."""
 
+import collections
+import copy
 import enum
 import itertools
 import numbers
@@ -19,6 +21,9 @@ _SHARED = (
     *(type(None), str, bytes, numbers.Number, np.generic),
     *(enum.Enum, os.PathLike, torch.dtype, torch.device, torch.Size),
 )
+# A shorter list of like tensors is taken for fields, such as [anchor, positive, negative].
+_MANY = 6
+_DICTS = (dict, collections.UserDict)
 # The row counts that a part of a batch could have. None: any, because it holds no rows.
 _Counts = frozenset[int] | None
 
@@ -47,6 +52,11 @@ class Rows:
         if type(batch) in (list, tuple, dict):
             parts = batch.values() if type(batch) is dict else batch
             sizes = {p.shape[0] if type(p) is Tensor and p.ndim else -1 for p in parts}
+            if loaded is None and len(batch) >= _MANY and len(sizes) == 1 and _are_alike(batch):
+                raise UnclearRows(
+                    f"Cannot count the rows of a list of {len(batch)} like tensors, which may be "
+                    f"rows or fields. Stack rows, and put fields in a tuple. {_HOOK}"
+                )
             if len(sizes) == 1 and (size := sizes.pop()) >= 0 and loaded in (None, size):
                 return size
         return _count(batch, loaded)
@@ -56,11 +66,17 @@ class Rows:
             return self.cutter(batch, start, stop)
         return _cut(batch, rows, slice(start, stop), "batch")
 
-    def pieces(self, batch: Any, rows: int, parts: int) -> list[tuple[Any, int]]:
-        """Up to `parts` slices with their sizes, none of them empty."""
+    def pieces(self, batch: Any, rows: int, parts: int, collated: bool) -> list[tuple[Any, int]]:
+        """Up to `parts` slices with their sizes, none of them empty.
+
+        A batch that the user's own function has `collated` may be a list of rows.
+        """
         parts = min(parts, rows)
         if parts <= 1:
             return [(batch, rows)] * parts
+        alike = collated and self.cutter is None and _are_alike(batch)
+        if alike and {len(batch), *map(len, batch)} == {rows}:
+            return [(batch, rows)]  # It reads both ways, and left whole it gives the same answer.
         try:
             return [(self.cut(batch, rows, a, b), b - a) for a, b in shares(rows, parts)]
         except _TwoReadings:
@@ -88,6 +104,19 @@ def to_device(batch: Any, device: torch.device) -> Any:
         return leaf.to(device) if hasattr(leaf, "to") else leaf
 
     return tree.map_leaves(move, batch)
+
+
+def own_dicts(batch: Any) -> Any:
+    """`batch.pop("labels")` in a loss must spare the caller's batch, which may be run again."""
+    if type(batch) in (list, tuple):
+        return type(batch)([copy.copy(p) if isinstance(p, _DICTS) else p for p in batch])
+    return copy.copy(batch) if isinstance(batch, _DICTS) else batch
+
+
+def _are_alike(batch: Any) -> bool:
+    """Whether it is a list of arrays of one kind, as the rows of a batch would be."""
+    arrays = type(batch) is list and all(_is_array(part) and part.ndim for part in batch)
+    return arrays and len({(part.ndim, part.dtype) for part in batch}) == 1
 
 
 def _is_array(node: Any) -> bool:

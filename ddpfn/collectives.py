@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ddpfn import scope, tree
-from ddpfn.comm.group import Group
+from ddpfn.comm.group import Group, where
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -113,7 +113,7 @@ def _all_sum(values: Any) -> Any:
         # By path, since ranks may have built their dicts in different orders.
         tensors = {p: found[p] for p in sorted(found) if isinstance(found[p], Tensor)}
         others = [p for p in sorted(found) if p not in tensors and found[p] is not None]
-        parts = [f"{p}: {t.dtype} {tuple(t.shape)}" for p, t in tensors.items()]
+        parts = [f"{p}: {t.dtype} {tuple(t.shape)}{where(t)}" for p, t in tensors.items()]
         parts += [f"{p}: number {np.shape(found[p])}" for p in others]
         call = f"all_sum({', '.join(parts)})"
         payload = pickle.dumps([found[p] for p in others]) if others and not muted else b""

@@ -4,6 +4,7 @@ The dict has `slots` (each parameter's state, by name), `groups` (hyperparameter
 (state under no parameter), `attributes` (a subclass's own) and `schedulers` (their attributes).
 """
 
+import inspect
 import numbers
 from collections.abc import Mapping
 from typing import Any
@@ -23,16 +24,23 @@ def _data(owner: Any) -> dict[str, Any]:
         for key, value in vars(owner).items()
         if key not in ("defaults", "state", "param_groups")
         and not key.startswith(_private.OPTIMIZER_BOOKKEEPING)
-        and all(isinstance(leaf, _DATA) for _, leaf in tree.leaves(value))
+        and all(_is_data(leaf) for _, leaf in tree.leaves(value))
     }
 
 
+def _is_data(leaf: Any) -> bool:
+    """What holds a parameter is a way to reach the model, and must stay the working copy's own."""
+    return isinstance(leaf, _DATA) and not isinstance(leaf, torch.nn.Parameter)
+
+
 def schedulers(scheduler: Any) -> list[Any]:
-    """A scheduler and those inside it, whose live objects its `state_dict` may hand out."""
+    """A scheduler, and the schedulers and callable objects inside it, which have state too."""
     found = [] if scheduler is None else [scheduler]
     for outer in found:
         for _, leaf in tree.leaves(vars(outer)):
             inner = hasattr(leaf, "optimizer") and hasattr(leaf, "step")
+            if callable(leaf) and not (inspect.isroutine(leaf) or isinstance(leaf, type)):
+                inner = inner or (hasattr(leaf, "__dict__") and bool(_data(leaf)))
             if inner and not any(leaf is known for known in found):
                 found.append(leaf)
     return found

@@ -5,7 +5,8 @@ backward, so activation checkpointing recomputes with the right weights, and gra
 the module's own parameters, which is the only place where a wrapper sees them.
 """
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -30,6 +31,8 @@ class Replica:
         self.model, self.optimizer, self._scheduler = template.build()
         self._chain = optim.schedulers(self._scheduler)
         self._modes = [(module, module.training) for module in self.model.modules()]
+        plain = all(type(module).train is nn.Module.train for module, _ in self._modes)
+        self._eval_writes = False if plain else None
         self.places = {name: _place(self.model, name) for name, _ in self.model.named_parameters()}
         self._note_params()
         #: Ranks compare it before they reduce, so that two models' gradients never mix.
@@ -106,20 +109,33 @@ class Replica:
                     param.data = params[name]
         self._params_from = params
 
-    def marks(self) -> list[tuple[int, int]]:
-        """What shows a write to each parameter: its version, and where its memory is."""
-        params = self.params.values()
-        return [(_private.version(p), 0 if self.pinned else p.data_ptr()) for p in params]
+    @contextlib.contextmanager
+    def guarding(self, params: Tensors) -> Iterator[None]:
+        """Refuse a loss function that changes a parameter. A move, as by cuDNN, is no change."""
+        before = self._marks()
+        yield
+        if (after := self._marks()) == before:
+            return
+        self._params_from = None
+        for (name, param), old, new in zip(self.params.items(), before, after, strict=True):
+            if old[0] != new[0]:
+                for key, each in self.params.items():
+                    each.requires_grad_(key in self.trainable)
+                raise RuntimeError(
+                    f"loss_fn changed requires_grad of {name!r}, which a state fixes. Freeze "
+                    "before TrainState.create, or for a while, drop the name from grads."
+                )
+            if old != new and (old[1] == new[1] or not torch.equal(param, params[name])):
+                raise RuntimeError(
+                    f"loss_fn changed a parameter in place ({name!r}), and with it the state that "
+                    "it was given. Make that change in the step, with state.replace(params=...)."
+                )
 
-    def was_written(self, before: list[tuple[int, int]]) -> bool:
-        """Whether a parameter has changed since `marks`. A move, as by cuDNN, is no change."""
-        if (now := self.marks()) == before:
-            return False
-        bound, self._params_from = self._params_from or {}, None
-        return any(
-            old != new and (old[1] == new[1] or not torch.equal(param, bound[name]))
-            for (name, param), old, new in zip(self.params.items(), before, now, strict=True)
-        )
+    def _marks(self) -> list[tuple[bool, int, int]]:
+        return [
+            (p.requires_grad, 0 if self.pinned else p.data_ptr(), _private.version(p))
+            for p in self.params.values()
+        ]
 
     def bind_buffers(self, buffers: Tensors) -> None:
         """A forward may write to buffers, so they are copies, kept while they stay unchanged."""
@@ -137,14 +153,25 @@ class Replica:
     def keep_buffers(self, unchanged: Tensors) -> None:
         self._buffers_from = dict(unchanged)
 
-    def set_mode(self, training: bool) -> None:
-        """Training restores the modes that the user's model had, frozen BatchNorm included."""
-        if training:
-            for module, mode in self._modes:
-                if module.training != mode:
-                    module.training = mode
-        else:
-            self.model.eval()
+    def restore_modes(self) -> None:
+        """Those that the user's model had, frozen BatchNorm included."""
+        for module, mode in self._modes:
+            if module.training != mode:
+                module.train(mode)
+
+    @contextlib.contextmanager
+    def evaluating(self, params: Tensors) -> Iterator[None]:
+        """A model's own `train` may write to its weights, as loralib's does to merge them."""
+        if self._eval_writes is not False:
+            self.detach_from_state()
+        self.model.eval()
+        if self._eval_writes is None:
+            pairs = ((shards.local(p), shards.local(params[n])) for n, p in self.params.items())
+            self._eval_writes = not all(torch.equal(*pair) for pair in pairs)
+        try:
+            yield
+        finally:
+            self.restore_modes()
 
     @property
     def _holder(self) -> Any:

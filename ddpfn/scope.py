@@ -61,12 +61,18 @@ class Run:
     replicas: dict[Any, Any] = attrs.Factory(dict)
     #: The features that some step has used: "grad", "model" and "update".
     used: set[str] = attrs.Factory(set)
-    warned: set[str] = attrs.Factory(set)
+    #: The settings of steps that were called from behind a plain function.
+    hidden: dict[str, Setting] = attrs.Factory(dict)
+    topics: set[str] = attrs.Factory(set)
+
+    def first_time(self, topic: str) -> bool:
+        first = topic not in self.topics
+        self.topics.add(topic)
+        return first
 
     def warn_once(self, message: str, topic: str = "") -> None:
-        if (topic or message) not in self.warned and self.world.rank == 0:
+        if self.first_time(topic or message) and self.world.rank == 0:
             warnings.warn(message, stacklevel=2)
-        self.warned.add(topic or message)
 
 
 @attrs.define(eq=False)
@@ -78,8 +84,8 @@ class Call:
     loaded: int | None = None
     #: Metrics that are global already, and must not be merged over ranks again.
     merged: list[tuple[str, Any]] = attrs.Factory(list)
-    #: The keys under which the outermost step returned those.
-    global_keys: frozenset[str] = frozenset()
+    #: The updates that all the states in the step's argument have had.
+    clock: int = 0
     skipped: bool = False
 
 
@@ -119,9 +125,18 @@ class Scope:
     def rows(self) -> Rows:
         return self.get("with_rows", _STRUCTURAL)
 
+    @property
+    def collated(self) -> bool:
+        """Whether the user's own function makes the batches, which may then be lists of rows."""
+        return getattr(self.get("data"), "options", {}).get("collate_fn") is not None
+
     def count(self, batch: Any) -> int:
-        known = self.call is not None and batch is self.call.batch
-        return self.rows.count(batch, self.call.loaded if self.call and known else None)
+        if (call := self.call) is None:
+            return self.rows.count(batch)
+        known = batch is call.batch
+        if not known and type(batch) is type(call.batch) is list and self.collated:
+            known = len(batch) == len(call.batch) == call.loaded  # A transform has mapped over it.
+        return self.rows.count(batch, call.loaded if known else None)
 
 
 _current: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("ddpfn", default=None)

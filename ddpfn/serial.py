@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import inspect
 import io
 import marshal
 import mmap
@@ -20,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils import parametrize
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ddpfn import tree
 
@@ -28,6 +28,17 @@ _LARGE = 1 << 16
 _complete: weakref.WeakSet[type] = weakref.WeakSet()
 #: What `read` has mapped, by address.
 _mapped: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()
+#: The id that each unpickled parameter had in the process that sent it.
+_sent_as = WeakIdKeyDictionary()
+
+
+def sent_as(param: Tensor) -> int | None:
+    return _sent_as.get(param)
+
+
+def _parameter(identity: int, rebuild: Any, args: tuple[Any, ...]) -> Tensor:
+    _sent_as[param := rebuild(*args)] = identity
+    return param
 
 
 def _tensor(data: Any, dtype: torch.dtype, view: tuple[Any, ...], device: str, grad: bool) -> Any:
@@ -59,6 +70,8 @@ class _Pickler(cloudpickle.Pickler):
         if type(obj) is Tensor and obj.layout == torch.strided and not vars(obj):
             if obj.numel() and not (obj.is_quantized or obj.is_meta or obj.is_nested):
                 return self._reduce_tensor(obj)
+        elif type(obj) is torch.nn.Parameter:
+            return _parameter, (id(obj), *obj.__reduce_ex__(5))
         elif isinstance(obj, type | types.FunctionType):
             self.met.append(obj)
         elif isinstance(obj, types.CodeType):
@@ -160,11 +173,17 @@ def let_go(tensor: Tensor) -> None:
                 memory.madvise(mmap.MADV_DONTNEED, start + skip, size)
 
 
+def is_empty(cell: types.CellType) -> bool:
+    return cell == types.CellType()
+
+
 def parts(obj: Any) -> Iterator[tuple[str, Any]]:
     """What `obj` refers to, each with words for it where a user would know it by name."""
     if isinstance(obj, types.FunctionType):
-        variables = inspect.getclosurevars(obj)
-        for name, value in {**variables.globals, **variables.nonlocals}.items():
+        named = {n: obj.__globals__[n] for n in obj.__code__.co_names if n in obj.__globals__}
+        cells = zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=True)
+        named |= {name: cell.cell_contents for name, cell in cells if not is_empty(cell)}
+        for name, value in named.items():
             yield f"variable {name!r} of {obj.__name__}", value
         yield f"a default argument of {obj.__name__}", (obj.__defaults__, obj.__kwdefaults__)
     elif isinstance(obj, functools.partial):

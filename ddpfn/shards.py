@@ -32,9 +32,9 @@ def spread_like(param: Any, tensor: Any) -> Any:
         return tensor
     from torch.distributed.tensor import distribute_tensor
 
-    # Every rank has the whole, so newer torch can be told not to send it. It cannot always.
-    local = {"src_data_rank": None} if torch.__version__ >= "2.7" else {}
-    return distribute_tensor(tensor.detach().clone(), param.device_mesh, param.placements, **local)
+    # Every rank has the whole, so nothing need be sent.
+    copy = tensor.detach().clone()
+    return distribute_tensor(copy, param.device_mesh, param.placements, src_data_rank=None)
 
 
 def total_norm(grads: Iterable[Any]) -> Tensor:

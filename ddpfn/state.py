@@ -64,6 +64,7 @@ class TrainState(tree.Leaf):
         """Snapshot ordinary torch objects, which ddpfn never touches again.
 
         Parameter groups, tied and frozen weights and each layer's train or eval mode are kept.
+        `seed`, not `torch.manual_seed`, decides dropout and whatever else a step draws.
         """
         seed = checks.whole("TrainState.create", "seed", seed, least=0)
         template = Template(model, optimizer, scheduler)
@@ -113,7 +114,8 @@ class TrainState(tree.Leaf):
         for name, old in (("params", self._params), ("buffers", self._buffers)):
             if name in fields:
                 _check_like(f"TrainState.replace: {name}", fields[name], old, complete=True)
-                fields[name] = {key: _dense(fields[name][key].detach()) for key in old}
+                new, donating = fields[name], bool(scope.current().get("with_donation"))
+                fields[name] = {key: _kept(new[key], t, donating) for key, t in old.items()}
         owned = self._owned and not fields.keys() & {"params", "opt_state"}
         if owned and "extras" in fields:
             owned = _memory(fields["extras"]).isdisjoint(_memory((self._params, self._opt_state)))
@@ -193,11 +195,12 @@ class TrainState(tree.Leaf):
         return f"TrainState({self._template.name}, {optimizer}, step={self.step}{donated})"
 
 
-def _dense(tensor: Tensor) -> Tensor:
-    """`tensor`, or a copy if it has gaps or overlaps, which an optimizer cannot write to."""
-    if tensor.is_sparse or tensor.is_contiguous():
-        return tensor
-    return tensor.clone()
+def _kept(new: Tensor, old: Tensor, donating: bool) -> Tensor:
+    """A copy if `new` has gaps that an optimizer cannot write to, or may be donated elsewhere."""
+    if new is old:
+        return old
+    shareable = not donating and (new.is_sparse or new.is_contiguous())
+    return new.detach() if shareable else new.detach().clone()
 
 
 def _memory(values: Any) -> set[int]:

@@ -64,6 +64,8 @@ class Step:
                         "carries settings across it. To validate, use with_validation."
                     )
                 new[name] = setting
+                if outer.call is not None:
+                    outer.run.hidden[name] = setting
             elif known.origin is not setting.origin and known.value is not None:
                 raise _twice(known, setting)
         return {**outer.settings, **new} if new else outer.settings
@@ -80,14 +82,10 @@ def enter(step: Step, here: scope.Scope, state: Any, batch: Any) -> tuple[Any, m
     if not step.built_in:
         states = states_in(state)
         clock = (states[0].seed, sum(s.step for s in states)) if states else (0, 0)
+        assert here.call is not None
+        here.call.clock = clock[1]
         seeds.reseed("step", *clock, here.run.idle, here.run.group.rank)
     state, values = unpack(step.fn(state, batch))
-    if here.call is not None and here.call.merged:
-        keys, merged = zip(*here.call.merged, strict=True)
-        # Transforms outside it may have renamed a global metric, or made a new one from it.
-        kept = set(keys) if "with_allreduce_metrics" in step.settings else set()
-        renamed = (key for key, value in values.items() if any(value is m for m in merged))
-        here.call.global_keys = frozenset(kept.union(renamed))
     return state, metrics.settle(values, lambda: here.count(batch), "step")
 
 
@@ -114,14 +112,15 @@ def unpack(result: Any) -> tuple[Any, Any]:
 
 def check_used(here: scope.Scope, step: Step) -> None:
     """Refuse a transform that had nothing to act on."""
+    settings = {**here.run.hidden, **step.settings}
     for names, feature, lack in (
         (NEED_GRAD, "grad", "calls ddpfn.grad"),
         (NEED_MODEL, "model", "calls ddpfn.grad or ddpfn.eval_step"),
         (("with_skip_nonfinite",), "update", "calls apply_gradients"),
     ):
         for name in names:
-            if step.get(name) is not None and feature not in here.run.used:
-                raise _unused(step.settings[name], lack)
+            if scope.Scope(settings).get(name) is not None and feature not in here.run.used:
+                raise _unused(settings[name], lack)
 
 
 def _unused(setting: Setting, lack: str) -> ValueError:
@@ -186,7 +185,7 @@ def compose(step: StepFn, *transforms: Transform) -> Step:
         name = name_of(transform)
         if not callable(transform):
             raise TypeError(f"compose: expected a transform, step -> step, got a {name}.")
-        if getattr(transform, "__module__", "").startswith("ddpfn.transforms"):
+        if str(getattr(transform, "__module__", "")).startswith("ddpfn.transforms"):
             raise TypeError(f"compose: {name} makes a transform when called. Write {name}(...).")
         made = as_step(transform(result), f"compose: the result of {name}")
         for key in result.settings.keys() & made.settings.keys():

@@ -3,6 +3,7 @@
 import copy
 import threading
 import types
+import warnings
 import weakref
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ddpfn import _private, optim, serial, shards
+from ddpfn import _private, optim, serial, shards, tree
 
 
 class Template:
@@ -24,6 +25,8 @@ class Template:
         self.needs_metric = isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
         self._local = threading.local()
         self._originals = weakref.WeakValueDictionary({id(p): p for p in model.parameters()})
+        #: In a rank, the ids that the originals had in the caller.
+        self._sent: set[int] = set()
         memo: dict[int, Any] = {id(t): _hollow(t) for t in (*model.parameters(), *model.buffers())}
         for module in model.modules():
             for value in vars(module).values():
@@ -49,7 +52,7 @@ class Template:
 
     def is_original(self, tensor: Tensor) -> bool:
         """Whether this is a parameter of the very model that the user passed in."""
-        return self._originals.get(id(tensor)) is tensor
+        return self._originals.get(id(tensor)) is tensor or serial.sent_as(tensor) in self._sent
 
     @property
     def cache(self) -> dict[Any, Any]:
@@ -57,7 +60,7 @@ class Template:
         return vars(self._local)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("_local", "_originals")}
+        return vars(self) | {"_local": None, "_originals": None, "_sent": set(self._originals)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _local=threading.local(), _originals={})
@@ -84,11 +87,10 @@ def _copy(
     and the attributes of a subclass.
     """
     copied = copy.deepcopy(model, memo)
-    for module in copied.modules():
-        for table in (vars(module), *_private.hook_tables(module)):
-            for key, value in table.items():
-                if isinstance(value, types.FunctionType) and value.__closure__:
-                    table[key] = _recapture(value, memo)
+    for table in map(vars, copied.modules()):
+        for key, value in table.items():
+            if any(_is_closure(leaf) for _, leaf in tree.leaves(value)):
+                table[key] = tree.map_leaves(lambda leaf: _recapture(leaf, memo), value)
     if optimizer is None:
         return copied, None, None
     memo[id(optimizer)] = blank
@@ -97,12 +99,17 @@ def _copy(
     return copied, blank, copy.deepcopy(scheduler, memo)
 
 
-def _recapture(fn: types.FunctionType, memo: dict[int, Any]) -> types.FunctionType:
+def _is_closure(value: Any) -> bool:
+    return isinstance(value, types.FunctionType) and bool(value.__closure__)
+
+
+def _recapture(fn: Any, memo: dict[int, Any]) -> Any:
     """deepcopy keeps a function as it is, so `lambda x: self.fc(x)` would run the old model."""
+    if not _is_closure(fn):
+        return fn
 
     def follow(cell: types.CellType) -> types.CellType:
-        empty = cell == types.CellType()
-        if empty or id(cell.cell_contents) not in memo:
+        if serial.is_empty(cell) or id(cell.cell_contents) not in memo:
             return cell
         return types.CellType(memo[id(cell.cell_contents)])
 
@@ -153,6 +160,18 @@ def _check(model: Any, optimizer: Any, scheduler: Any) -> None:
         raise ValueError(
             f"{where} LBFGS evaluates the loss many times inside its step, so it cannot take one "
             "gradient from apply_gradients. Use another optimizer."
+        )
+    if inner := [n for n, v in tree.leaves(vars(optimizer)) if isinstance(v, Optimizer)]:
+        raise ValueError(
+            f"{where} the {type(optimizer).__name__} holds another optimizer, at {inner[0]}, whose "
+            "state a TrainState cannot keep. Pass the inner one, and write the outer one's rule "
+            "in the step, with its data in extras."
+        )
+    if scheduler is None and "initial_lr" in optimizer.param_groups[0]:
+        warnings.warn(
+            f"{where} the optimizer has had a scheduler, but none is given, so its rate will stay "
+            f"at {optimizer.param_groups[0].get('lr')}. Pass the scheduler too.",
+            stacklevel=4,
         )
     own = {id(param) for param in model.parameters()}
     foreign = [p for group in optimizer.param_groups for p in group["params"] if id(p) not in own]

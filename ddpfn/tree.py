@@ -1,7 +1,9 @@
 """Walk and rebuild nested containers: mappings, lists, tuples, dataclasses and attrs classes."""
 
+import collections
 import copy
 import dataclasses
+import types
 import zlib
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
@@ -93,3 +95,21 @@ def checksum(leaf: Any) -> int | None:
     if isinstance(leaf, int | float | str | bytes | None):
         return zlib.crc32(ascii(leaf).encode())
     return None
+
+
+def fingerprint(leaf: Any, depth: int = 6) -> int | None:
+    """As `checksum`, but it also looks inside any other object that is not code."""
+    if (known := checksum(leaf)) is not None or callable(leaf) or not depth:
+        return known
+    if isinstance(leaf, set | frozenset | collections.deque | np.ndarray):
+        parts = np.ravel(leaf).tolist() if isinstance(leaf, np.ndarray) else list(leaf)
+    elif isinstance(leaf, types.ModuleType) or not (parts := _attributes(leaf)):
+        return None
+    marks = [repr(fingerprint(part, depth - 1)) for _, part in leaves(parts)]
+    return checksum(repr(sorted(marks) if isinstance(leaf, set | frozenset) else marks))
+
+
+def _attributes(value: Any) -> list[Any]:
+    slots = (name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ()))
+    names = {*slots, *getattr(value, "__dict__", ())} - {"__dict__", "__weakref__"}
+    return [getattr(value, name, None) for name in sorted(names)]

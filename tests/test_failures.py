@@ -188,7 +188,8 @@ def test_a_stop_on_one_rank_stops_all(runner):
 
 
 STUCK = """
-    import os, pathlib, signal, time, torch, ddpfn
+    import os, pathlib, signal, tempfile, time, torch._dynamo, ddpfn
+    os.environ["TMPDIR"] = tempfile.tempdir = os.path.abspath("tmp")  # After torch's own imports.
     def step(state, batch):
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, signal.SIG_IGN)
@@ -202,7 +203,7 @@ STUCK = """
 @pytest.mark.parametrize(("number", "seconds"), [(signal.SIGINT, 3), (signal.SIGKILL, 5)])
 def test_ending_the_caller_ends_everything_and_leaves_no_files(tmp_path, number, seconds):
     (temporary := tmp_path / "tmp").mkdir()
-    env = environment(TMPDIR=str(temporary), TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache"))
+    env = environment(TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache"))
     command = [sys.executable, script(tmp_path, STUCK)]
     with subprocess.Popen(command, cwd=tmp_path, env=env, stderr=subprocess.PIPE) as caller:
         try:

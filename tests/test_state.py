@@ -152,13 +152,16 @@ def test_the_private_api_that_we_use_is_still_there():
     assert isinstance(model[1], _private.BatchNorm)
     assert _private.parameter_table(model[0])["weight"] is weight
     assert _private.buffer_table(model[1])["running_mean"] is model[1].running_mean
-    model.register_forward_hook(print)
-    assert [list(table.values()) for table in _private.hook_tables(model)] == [[print], []]
     _private.share_tables(model, shell)
     assert shell.state_dict().keys() == model.state_dict().keys()
     assert not _private.has_hooks(weight)
     weight.register_hook(print)
     assert _private.has_hooks(weight)
+    order, leaf = [], torch.ones((), requires_grad=True)
+    leaf.register_hook(lambda _: order.append("theirs"))
+    _private.hook_first(leaf, lambda _: order.append("ours"))
+    leaf.backward()
+    assert order == ["ours", "theirs"]
     ones = torch.ones(2)
     assert _private.flatten([torch.eye(2)[:, :1], torch.ones(1)]).tolist() == [1, 0, 1]
     assert _private.unflatten(torch.arange(3), [torch.ones(2, 1), torch.ones(())])[1] == 2

@@ -345,3 +345,29 @@ def test_a_wrapper_is_given_the_data_group():
 
     result = trained(ddpfn.with_mesh(group), with_rows_counted, ddpfn.wrap_with(factory), world=4)
     assert result.metrics["rows"] == 23
+
+
+def summed(grad):
+    dist.all_reduce(grad := grad.clone())
+    return grad
+
+
+@pytest.mark.parametrize("divisor", [1, 2], ids=["sum", "mean"])
+def test_one_that_reduces_in_tensor_hooks(divisor):
+    def factory(module):
+        for param in module.parameters():
+            param.register_hook(lambda grad: summed(grad) / divisor)
+        return module
+
+    trained(ddpfn.wrap_with(factory), micro=1)
+
+
+def test_one_that_sums_is_noticed_in_a_large_table():
+    class Summing(Idle):
+        def finish_grad_sync(self):
+            dist.all_reduce(self.module.weight.grad)
+
+    model = nn.Embedding(20000, 2).double()
+    data = torch.utils.data.TensorDataset(torch.randint(20000, (7,)), rows(7).tensors[1])
+    state = run(training(model, data, 4, ddpfn.wrap_with(Summing)), 2).state
+    assert_matches(state, plain(model, batches_of(data, 4)))

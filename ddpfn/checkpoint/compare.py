@@ -40,16 +40,17 @@ def identities(
 
 
 def hyperparameters(start: Any) -> dict[str, Any]:
-    groups = [one.opt_state["groups"] for one in state.states_in(start) if one.opt_state]
-    found = tree.leaves(groups, "groups")
-    return {path: value for path, value in found if type(value) in (int, float)}
+    saved = [one.opt_state for one in state.states_in(start) if one.opt_state]
+    parts = (tree.leaves([one[key] for one in saved], key) for key in ("groups", "schedulers"))
+    return {path: value for part in parts for path, value in part if type(value) in (int, float)}
 
 
 def changed(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
-    for path in saved.keys() & now.keys():
-        if saved[path] != now[path]:
+    for path, value in now.items():
+        if saved.get(path, value) != value:
+            owner = "optimizer" if path.startswith("groups") else "scheduler"
             name = path.split("'")[1]
-            return f"the optimizer's {name} was changed from {saved[path]} to {now[path]}"
+            return f"the {owner}'s {name} was changed from {saved[path]} to {value}"
     return None
 
 

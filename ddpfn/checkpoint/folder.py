@@ -110,11 +110,13 @@ def publish(folder: Path, step: int, files: Mapping[str, str]) -> None:
 def prune(folder: Path, step: int, keep: int, spared: list[Path]) -> None:
     older = [path for path in listed(folder) if step_of(path) <= step and path not in spared]
     for path in older[keep:]:
-        for file in path.iterdir():
-            if _OWN_FILE.fullmatch(file.name):
+        own = [file for file in path.iterdir() if _OWN_FILE.fullmatch(file.name)]
+        if len(own) == len(os.listdir(path)) and not path.is_symlink():
+            path.rename(draft(folder))  # So that a kill leaves no half of it among the others.
+            discard_draft(folder)
+        else:  # Someone keeps a file of their own in it.
+            for file in own:
                 file.unlink()
-        with contextlib.suppress(OSError):  # Someone keeps a file of their own in it.
-            path.rmdir()
 
 
 def verify(checkpoint: Path, part: int = 0, parts: int = 1) -> None:

@@ -32,6 +32,11 @@ def load_weights(
         saved = Codec(None).decode(data["memory" if best else "state"], get)
         if best:
             saved = saved.get("with_best_state", {}).get("state")
+            if saved is None:
+                raise ValueError(
+                    f"load_weights: {checkpoint} has no best state. A run keeps one only with "
+                    "with_best_state."
+                )
         models = {k: child for k, child in tree.children(saved) or () if _is_model(child)}
         fields = saved if _is_model(saved) else models.get(key)
         if key is None and len(models) == 1:

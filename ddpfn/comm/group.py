@@ -35,6 +35,11 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"rank{'s' * (len(listed) > 1)} {', '.join(listed[:8])}{more}"
 
 
+def where(tensor: Tensor) -> str:
+    """For the name of a call: each kind of device has a backend of its own."""
+    return "" if tensor.is_cpu else f" on {tensor.device.type}"
+
+
 def position() -> str:
     """The innermost line of user code on this thread's stack."""
     for frame, line in traceback.walk_stack(None):
@@ -121,7 +126,7 @@ class Group:
 
     def gather_rows(self, call: str, rows: Tensor) -> tuple[Tensor, int]:
         """All ranks' rows joined, and where this rank's rows begin."""
-        call = f"{call}({rows.dtype} rows of shape {tuple(rows.shape[1:])})"
+        call = f"{call}({rows.dtype} rows of shape {tuple(rows.shape[1:])}{where(rows)})"
         sizes = [int.from_bytes(size) for size in self.exchange(call, len(rows).to_bytes(8))]
         start = sum(sizes[: self.rank])
         joined = rows.new_zeros((sum(sizes), *rows.shape[1:]))

@@ -123,7 +123,7 @@ def _prepare_sampler(made: Any, epoch: int) -> None:
 
 
 def _warn_if_unsharded(here: scope.Scope, batch: Any) -> None:
-    sums = [tree.checksum(leaf) for _, leaf in tree.leaves(batch)]
+    sums = [tree.fingerprint(leaf) for _, leaf in tree.leaves(batch)]
     marks = here.run.group.exchange("the first batch", repr(sums).encode())
     if len(set(marks)) == 1 and None not in sums and _rows(here, batch):
         here.run.warn_once(

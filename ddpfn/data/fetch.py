@@ -1,5 +1,8 @@
 """Load one rank's rows of one batch from a map-style dataset."""
 
+import pickle
+import random
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,6 +12,8 @@ from torch import Tensor
 from torch.utils.data import Subset, TensorDataset, default_collate
 
 from ddpfn import seeds
+
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 class Key(NamedTuple):
@@ -28,6 +33,15 @@ def collate(fn: Any, rows: list[Any], seed: int, epoch: int, position: int) -> A
     return fn(rows)
 
 
+def _generators(dataset: Any) -> dict[str, Any]:
+    """The states of the generators that are attributes of a dataset."""
+    return {
+        name: value.get_state().tolist() if type(value) is torch.Generator else pickle.dumps(value)
+        for name, value in getattr(dataset, "__dict__", {}).items()
+        if type(value) in _GENERATORS
+    }
+
+
 class Fetch:
     """Seeds each row by its place in the epoch, so augmentation does not depend on who loads it."""
 
@@ -37,6 +51,7 @@ class Fetch:
         while type(inner) is Subset:
             subsets.append(inner.indices)
             inner = inner.dataset
+        self._inner = inner
         #: The tensors behind the dataset, if batches can be taken straight from them.
         self._tensors = inner if type(inner) in (Tensor, TensorDataset) and not collate_fn else None
         self._subsets = [] if self._tensors is None else list(map(torch.as_tensor, subsets))
@@ -65,8 +80,18 @@ class Fetch:
             if seeds.others() == before:
                 return rows
             self._uses_others = True
+        owned = _generators(self._inner) if self._uses_others is None else {}
         rows = self._load(key, seeds.reseed)
         if self._uses_others is None:
+            if used := [
+                name for name, now in _generators(self._inner).items() if now != owned.get(name)
+            ]:
+                warnings.warn(
+                    f"The dataset draws from its own generator, {used[0]}, of which each rank has "
+                    "a copy that gives the same numbers. Draw from the global generators of torch, "
+                    "NumPy or random, which are seeded for each row.",
+                    stacklevel=1,
+                )
             after = seeds.others()
             seeds.reseed("row", self._seed, key.epoch, key.position + len(rows) - 1)
             self._uses_others = seeds.others() != after

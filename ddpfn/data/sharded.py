@@ -173,7 +173,7 @@ class _Chunks(IterableDataset[Any]):
             chunk = list(itertools.islice(rows, size))
             if len(chunk) < (size if source.drop_last else 1):
                 return
-            sums = [tree.checksum(leaf) for _, leaf in tree.leaves(chunk) if self._group.size > 1]
+            sums = [tree.fingerprint(v) for _, v in tree.leaves(chunk) if self._group.size > 1]
             start, stop = source.bounds(len(chunk), self._group)
             fn = source.options.get("collate_fn")
             batch = collate(fn, chunk[start:stop], source.seed, self._epoch, first + start)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ddpfn import checks, scope, seeds, shards
+from ddpfn.gradients import slips
 from ddpfn.gradients.batchnorm import Statistics
 from ddpfn.gradients.engine import Engine, Grads
 from ddpfn.gradients.passes import Pass
@@ -113,6 +114,8 @@ def eval_step(fn: LossFn) -> Step:
     def step(state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
         here = scope.current()
         bound, replica, engine = _prepare(state, here, "eval_step")
+        if here.run.first_time(f"eval_step {id(getattr(fn, '__code__', None))}"):
+            slips.check_evaluation(fn, template_of(state))
         once = Pass(_compiled(fn, here, replica), bound, batch, here, replica, engine, train=False)
         with _isolated(here), torch.no_grad():
             once.run()

@@ -29,6 +29,15 @@ class Forward:
     muted: bool = False
 
 
+def zero_roots(term: Term, taps: list[Tensor], found: graph.Graph) -> list[Tensor]:
+    """Where a slice that adds nothing starts backward, to join that of the loss's collectives."""
+    if term.value is None or not term.value.requires_grad:
+        return taps
+    if (taps or found.opaque) and term.value.isfinite():
+        return [term.value]
+    return [tap for tap in taps if tap.grad_fn in found.nodes]  # Zero times NaN is not zero.
+
+
 def declared_sparse(replica: Replica) -> set[str]:
     return {
         name
@@ -58,7 +67,12 @@ class Engine:
             self._sparse = set(self.params)
         self._plans: dict[int, Buckets] = {}
         self._started: Buckets | None = None
-        self._opaque: bool | None = None
+        #: Whether a graph has had a backward of its own, or leaves that are not the model's.
+        self._opaque = False
+        self._foreign: bool | None = None
+        #: What only slices that count nothing used. One process would give it a zero gradient.
+        self._masked = 0
+        self._untouched = True
 
     def used_by(self, leaves: Iterable[Tensor]) -> int:
         used = 0
@@ -72,7 +86,7 @@ class Engine:
 
     def begin(self) -> None:
         """Drop what an earlier call left, even one that failed."""
-        self._started = None
+        self._started, self._masked, self._untouched = None, 0, True
         for param in self.params.values():
             param.grad = None
 
@@ -84,18 +98,24 @@ class Engine:
         self, call: Callable[[Any], Term], batch: Any, taps: list[Tensor], stands_in: bool
     ) -> Forward:
         term = call(batch)
-        roots: list[tuple[Tensor, float]] = []
-        if stands_in or not term.count:
-            # The loss may be NaN. Other ranks still need the backward of its collectives.
-            roots = [(tap, 0.0) for tap in taps]
-        elif term.value is not None and term.value.requires_grad:
-            roots = [(term.value, term.weight)]
+        if self._untouched and any(param.grad is not None for param in self.params.values()):
+            raise RuntimeError(
+                "loss_fn called backward() itself. Remove that, and return the loss."
+            )
+        self._untouched = False
+        values = [term.value] if term.value is not None and term.value.requires_grad else []
+        adds = term.count and not stands_in
         # A walk costs a microsecond a node, and shared memory has no use for it.
-        look = self.group.overlaps or self.group.size == 1 or not self._plans
-        found = graph.walk(root for root, _ in roots) if look else None
-        if found is not None:
+        if adds and self._foreign is not None and self.group.size > 1 and not self.group.overlaps:
+            return Forward([term], [(value, term.weight) for value in values], None)
+        found = graph.walk(values)
+        if values:
+            self._foreign = self._foreign or any(id(leaf) not in self.bits for leaf in found.leaves)
             self._opaque = self._opaque or found.opaque
-        return Forward([term], roots, found)
+        if adds:
+            return Forward([term], [(value, term.weight) for value in values], found)
+        self._masked |= 0 if stands_in else self.used_by(found.leaves)
+        return Forward([term], [(root, 0.0) for root in zero_roots(term, taps, found)], found)
 
     def backward(self, forward: Forward | None, factor: float, used: int | None) -> None:
         """With `used`, this is the last backward, and reduction may start during it."""
@@ -104,7 +124,7 @@ class Engine:
         tensors = [root for root, _ in forward.roots]
         seeds = [torch.full_like(root, weight * factor) for root, weight in forward.roots]
         # `inputs` keeps gradients out of other modules, such as a teacher that the loss calls.
-        inputs = None if self._opaque else list(self.params.values())
+        inputs = list(self.params.values()) if self._foreign and not self._opaque else None
         overlap: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         if used is not None and self.group.overlaps and forward.graph is not None:
             self._started = self._plan(used)
@@ -114,7 +134,7 @@ class Engine:
 
     def touched(self, predicted: int) -> int:
         """The parameters that this rank's backwards did reach."""
-        return self.used_by(param for param in self.params.values() if param.grad is not None)
+        return self._masked | self.used_by(p for p in self.params.values() if p.grad is not None)
 
     def finish(self, used: int) -> Grads:
         """The sum over ranks of the gradients of the `used` parameters."""
@@ -122,6 +142,10 @@ class Engine:
             grads = (self._started or self._plan(used)).finish()
             grads = {name: grads[name] for name in self.params if name in grads}
         else:
+            for name, param in self.params.items() if self._masked else ():
+                if param.grad is None and self.bits[id(param)] & self._masked:
+                    zeros = torch.zeros_like(param)
+                    param.grad = zeros.to_sparse(1) if name in self._sparse else zeros
             grads = {n: settled(p) for n, p in self.params.items() if p.grad is not None}
         self.begin()
         return grads

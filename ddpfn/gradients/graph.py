@@ -1,6 +1,7 @@
 """Find out which parameters a backward will reach, before running it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
+from typing import Any
 
 import attrs
 from torch import Tensor
@@ -13,6 +14,7 @@ class Graph:
     leaves: list[Tensor]
     #: Some part runs a backward of its own, so there may be more leaves than these.
     opaque: bool
+    nodes: Set[Any] = frozenset()
 
 
 def walk(roots: Iterable[Tensor]) -> Graph:
@@ -30,4 +32,4 @@ def walk(roots: Iterable[Tensor]) -> Graph:
                 seen.add(child)
                 stack.append(child)
     kinds = {type(node): node for node in seen}
-    return Graph(leaves, any(map(_private.is_reentrant, kinds.values())))
+    return Graph(leaves, any(map(_private.is_reentrant, kinds.values())), seen)

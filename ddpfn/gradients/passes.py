@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ddpfn import batch, metrics, scope, seeds, shards
-from ddpfn.gradients import losses
+from ddpfn.gradients import losses, slips
 from ddpfn.gradients.batchnorm import Statistics, warn_local
 from ddpfn.gradients.engine import Engine, Forward, Grads
 from ddpfn.gradients.losses import Kind, Term
@@ -46,7 +46,7 @@ class Pass:
             if self._micro > 1:
                 raise
             self._rows, self._unclear = 1, error  # It matters only if a scalar needs a weight.
-        self._slices = here.rows.pieces(data, self._rows, self._micro)
+        self._slices = here.rows.pieces(data, self._rows, self._micro, here.collated)
         self._spare = self._slices[0] if self._slices else None
         self._opened = False
         self._kind, self._certain = Kind.NONE, True
@@ -113,14 +113,29 @@ class Pass:
                     raise self._unclear
                 return size
 
-            with _autocast(here, state):
-                result = self._fn(self._replica.model, given)
+            try:
+                with _autocast(here, state):
+                    result = self._fn(self._replica.model, batch.own_dicts(given))
+            except Exception as error:
+                if len(self._slices) > 1:
+                    error.add_note(
+                        f"loss_fn had {size} of this rank's {self._rows} rows. with_no_sync cuts "
+                        "them after collate_fn, so they keep the padding of the whole share."
+                    )
+                elif self._group.size > 1 and size == 1 and not self._unclear:
+                    error.add_note("loss_fn had one row, which was this rank's share of the batch.")
+                raise
             self._seen += 0 if stands_in else size
-            return losses.read(result, weight, self._train)
+            term = losses.read(result, weight, self._train)
+            if index == 0 and len(self._slices) > 1 and term.kind == Kind.MEAN:
+                slips.check_count(here, given, term.count)
+            return term
 
         self.lender = self._borrowed_from if stands_in else None
         self.taps = []
-        seeds.reseed("loss", state.seed, state.step, here.run.idle, self._group.rank, index)
+        # A teacher's own step never moves, and its noise must.
+        step = state.step if self._train or not here.call else max(state.step, here.call.clock)
+        seeds.reseed("loss", state.seed, step, here.run.idle, self._group.rank, index)
         forward = self._engine.forward(call, data, self.taps, stands_in)
         if not stands_in:
             self._tally(forward)
@@ -144,38 +159,39 @@ class Pass:
             metrics.merge_into(self.metrics, term.metrics)
         if forward.graph is None or forward.graph.opaque:
             self._certain = False
-        if forward.graph is not None and not forward.muted:
+        if forward.graph is not None:
             self._used |= self._engine.used_by(forward.graph.leaves)
             if any(map(template_of(self._state).is_original, forward.graph.leaves)):
-                raise ValueError(_NOT_THE_ARGUMENT)
+                raise ValueError(slips.NOT_THE_ARGUMENT)
 
     def run(self, scale: float = 1.0) -> tuple[dict[str, Tensor], Grads]:
         """The new buffers, and the gradient on the global batch."""
         engine, replica, state = self._engine, self._replica, self._state
         replica.bind_params(state.params, trusted=self._here.run.exclusive)
         replica.bind_buffers(state.buffers)
-        replica.set_mode(self._train)
+        replica.restore_modes()
         self._statistics.synchronise(bool(self._here.get("with_sync_batchnorm")))
-        marks = replica.marks()
         engine.begin()
-        with scope.Scope(self._here.settings, self._here.run, self._here.call, self):
+        with (
+            contextlib.nullcontext() if self._train else replica.evaluating(state.params),
+            replica.guarding(state.params),
+            scope.Scope(self._here.settings, self._here.run, self._here.call, self),
+        ):
             total, estimate = self._rounds(scale)
-        if replica.was_written(marks):
-            raise RuntimeError(
-                "loss_fn changed a parameter in place, and with it the state that it was given. "
-                "Make that change in the step, with state.replace(params=...)."
-            )
+            layer = self._statistics.local_layer()
         copies, kind = self._check_rows(total), total.kind
         if kind != Kind.NONE and "loss" not in self.metrics:
             self.metrics["loss"] = metrics.Sum(0.0) if kind == Kind.SUM else metrics.Mean(0.0, 0)
-        if total.slices > copies and (layer := self._statistics.local_layer()) is not None:
+        if total.slices > copies and layer is not None:
             warn_local(self._here, layer)
         if not self._train:
             engine.release()
             return state.buffers, {}
         used, count = total.used, total.counted
-        if count and not used:
-            raise ValueError(_NOT_THE_ARGUMENT)
+        if self._count and not used and self.metrics["loss"].total != 0:
+            raise ValueError(slips.NOT_THE_ARGUMENT)
+        if kind == Kind.SUM and self._talks:
+            slips.check_sum(self._here, self.metrics["loss"] if self._slices else None)
         grads = engine.finish(used)
         correction = estimate / (copies if kind == Kind.SUM else count or 1) / scale
         if correction != 1:
@@ -238,12 +254,6 @@ class Pass:
         parts = self._group.share("the metrics of a scattering wrapper", self.metrics, "metrics")
         self.metrics = metrics.merge_ranks(parts, replicated=False)
         return 1
-
-
-_NOT_THE_ARGUMENT = (
-    "The loss does not take its gradient from the model that loss_fn is given. Use that first "
-    "argument rather than a model from outside, and do not detach the loss."
-)
 
 
 def _autocast(here: scope.Scope, state: TrainState) -> contextlib.AbstractContextManager[Any]:

@@ -4,10 +4,11 @@ import enum
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from ddpfn import scope
 
-_SAMPLE = 256
+_SAMPLE = 251
 # Loose enough for gradients compressed to bfloat16, and far from the other readings.
 _TOLERANCE = 0.05
 
@@ -19,9 +20,13 @@ class Reduction(enum.Enum):
 
 
 def sample(grad: Tensor) -> Tensor:
-    flat = grad.detach().to_dense().reshape(-1)
-    picked = flat[:: max(1, len(flat) // _SAMPLE)]
-    return (picked.abs() if picked.is_complex() else picked).double().cpu().clone()
+    """A few weighted sums of all its elements, since most of an embedding's are zero."""
+    dense = grad.detach().to_dense()
+    flat = (torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense).reshape(-1)
+    table = F.pad(flat, (0, -len(flat) % _SAMPLE)).view(-1, _SAMPLE)
+    table = table.float() if table.itemsize < 4 else table
+    weights = torch.arange(len(table), device=table.device, dtype=table.dtype).square().cos()
+    return (weights @ table).double().cpu()
 
 
 def classify(
@@ -47,9 +52,9 @@ def classify(
     mean, size = before.mean(0), before.norm(dim=1).mean()
     if not (size > 0 and before.isfinite().all() and after.isfinite().all()):
         return Reduction.MEAN, False
-    decisive = bool((before != before[0]).any())
+    decisive = bool((before - before[0]).norm() > _TOLERANCE * size)
     readings = {Reduction.OWNER: owners.sum(0)}
-    if (after == after[0]).all():
+    if (after - after[0]).norm() <= 1e-4 * size:
         readings = {Reduction.MEAN: after[0], Reduction.SUM: after[0] / len(ranks)}
     best = min(readings, key=lambda reading: float((readings[reading] - mean).norm()))
     if (readings[best] - mean).norm() <= _TOLERANCE * size:

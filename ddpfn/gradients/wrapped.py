@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ddpfn import scope, shards
+from ddpfn import _private, scope, shards
 from ddpfn.gradients import graph, probe
 from ddpfn.gradients.buckets import Buckets, settled
-from ddpfn.gradients.engine import Engine, Forward, Grads
+from ddpfn.gradients.engine import Engine, Forward, Grads, zero_roots
 from ddpfn.gradients.losses import Term
 from ddpfn.gradients.probe import Reduction
 from ddpfn.gradients.wrappers import Wrap, Wrapper
@@ -126,10 +126,16 @@ class WrappedEngine(Engine):
             terms.append(term := call(part))
             if term.value is None or not torch.is_grad_enabled():
                 return torch.zeros(1)
-            graphs.append(graph.walk([term.value]))
-            total = term.value * (term.weight if term.count and not stands_in else 0)
-            if not graphs[-1].opaque:
-                total = sum(self._touches(self.used_by(graphs[-1].leaves)), total)
+            graphs.append(reached := graph.walk([term.value]))
+            if term.count and not stands_in:
+                total = term.value * term.weight
+            elif taps and not self.sharded:
+                zeros = (root.sum().real * 0 for root in zero_roots(term, taps, reached))
+                reached = graph.walk([total := sum(zeros, term.value.new_zeros(()))])
+            else:
+                total = term.value * 0
+            if not reached.opaque:
+                total = sum(self._touches(self.used_by(reached.leaves)), total)
             return torch.stack([total])  # A wrapper that scatters joins its outputs by rows.
 
         vars(self._wrapper.shell)["_run"] = inside
@@ -165,9 +171,8 @@ class WrappedEngine(Engine):
             watched = {id(t): t for t in (*forward.graph.leaves, *self._plain.values())}
             for key, leaf in watched.items():
                 if key in self.bits:
-                    hooks.append(
-                        leaf.register_hook(functools.partial(self._see, key, forward.muted))
-                    )
+                    see = functools.partial(self._see, key, forward.muted)
+                    hooks.append(_private.hook_first(leaf, see))  # The wrapper's may reduce.
         # The wrapper divides by the number of ranks.
         loss = forward.roots[0][0] * (factor * self.group.size)
         try:

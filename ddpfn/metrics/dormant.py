@@ -20,10 +20,16 @@ class Dormant(tree.Leaf):
         if type(metric) in (Mean, Sum, Max, Min, Dormant):
             return metric
         # Functions and modules are code. Gather keeps `then` here only when it has none.
-        return cls(type(metric).__name__, {k: v for k, v in _fields(metric) if not callable(v)})
+        data = {k: v for k, v in _fields(metric) if not callable(v)}
+        inner = {
+            k: cls.of(v) for k, v in data.items() if hasattr(v, "merge") and hasattr(v, "compute")
+        }
+        return cls(type(metric).__name__, data | inner)
 
     def woken(self, live: Any) -> Any:
-        return tree.rebuild(live, [(k, self.fields.get(k, v)) for k, v in _fields(live)])
+        pairs = [(k, self.fields.get(k, v), v) for k, v in _fields(live)]
+        woken = [(k, old.woken(new) if type(old) is Dormant else old) for k, old, new in pairs]
+        return tree.rebuild(live, woken)
 
     def last_chance(self) -> Any:
         """The metric, if it needs no code of the user's. Otherwise None."""

@@ -1,11 +1,12 @@
 """Read what a step returned, and merge it over slices, ranks and steps."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
+from ddpfn import tree
 from ddpfn.metrics.dormant import Dormant
 from ddpfn.metrics.foreign import TorchMetric
 from ddpfn.metrics.values import Max, Mean, Metrics, Min, Sum, wide
@@ -54,13 +55,43 @@ def merge_into(total: Metrics, more: Metrics) -> None:
             total[key] = total[key].merge(metric)
 
 
+class _Copy(NamedTuple):
+    """Stands for a value that should be the same as rank 0's."""
+
+    fingerprint: int | None
+
+
+def own(values: Metrics, merged: list[tuple[str, Any]], rank: int) -> Metrics:
+    """What a rank adds to the global metrics, when those in `merged` are global already.
+
+    A transform may have renamed one of those, or made a new value from it under the same key.
+    Means and extremes come out the same however many ranks add them.
+    """
+    if not rank or not merged:
+        return values
+    keys, same = {key for key, _ in merged}, {id(value) for _, value in merged}
+    return {
+        key: _Copy(tree.fingerprint(value))
+        if key in keys and not isinstance(value, Mean | Max | Min)
+        else value
+        for key, value in values.items()
+        if id(value) not in same
+    }
+
+
 def merge_ranks(by_rank: Sequence[Metrics], replicated: bool) -> Metrics:
     """One step's global metrics. Ranks that saw the same rows (`replicated`) count once."""
     total: Metrics = {}
     first: dict[str, int] = {}
     for rank, metrics in enumerate(by_rank):
         for key, metric in metrics.items():
-            if key not in total:
+            if type(metric) is _Copy:
+                if metric.fingerprint != tree.fingerprint(total.get(key)):
+                    raise ValueError(
+                        f"Metric {key!r} was global, and a transform replaced it with a value that "
+                        f"differs on rank {rank}. Return a rank's own value under another key."
+                    )
+            elif key not in total:
                 total[key], first[key] = metric, rank
             elif type(total[key]).__name__ != type(metric).__name__:
                 raise TypeError(

@@ -44,6 +44,13 @@ def _set_number(owner: Any, name: str, value: Any) -> None:
     object.__setattr__(owner, name, value)
 
 
+def _made(like: Any, *fields: Any) -> Any:
+    """A metric of the same class, which may be a subclass with an `__init__` of its own."""
+    new = object.__new__(type(like))
+    new.__attrs_init__(*fields)
+    return new
+
+
 @attrs.frozen(init=False)
 class Mean(tree.Leaf):
     """`total / count`, divided only after all ranks and steps are merged.
@@ -93,17 +100,19 @@ class Mean(tree.Leaf):
         return cls(kept.sum(dtype=torch.float64), count)
 
     def _settled(self) -> "Mean":
+        if type(self.total) is float and type(self.count) in (int, float) and self.count:
+            return self
         total, count = wide(self.total), wide(self.count)
         if isinstance(count, Tensor):
             total = torch.as_tensor(total, dtype=torch.float64, device=count.device)
-            return Mean(torch.where(count == 0, 0.0, total), count)
+            return _made(self, torch.where(count == 0, 0.0, total), count)
         if count == 0:
             total = torch.zeros_like(total) if isinstance(total, Tensor) else 0.0
-        return Mean(total, count)
+        return _made(self, total, count)
 
     def merge(self, other: "Mean") -> "Mean":
         a, b = self._settled(), other._settled()
-        return Mean(a.total + b.total, a.count + b.count)
+        return _made(self, a.total + b.total, a.count + b.count)
 
     def compute(self) -> Any:
         """The mean, or NaN when nothing was counted."""
@@ -144,10 +153,10 @@ class Sum(tree.Leaf):
         _set_number(self, "total", total)
 
     def _settled(self) -> "Sum":
-        return Sum(wide(self.total))
+        return _made(self, wide(self.total))
 
     def merge(self, other: "Sum") -> "Sum":
-        return Sum(wide(self.total) + wide(other.total))
+        return _made(self, wide(self.total) + wide(other.total))
 
     def compute(self) -> Any:
         return _plain(self.total)
@@ -172,7 +181,7 @@ class Max(tree.Leaf):
         object.__setattr__(self, "values", _at_most_one(values, torch.max))
 
     def merge(self, other: "Max") -> "Max":
-        return Max(_both(self.values, other.values))
+        return _made(self, _at_most_one(_both(self.values, other.values), torch.max))
 
     def compute(self) -> Any:
         return self.values.item() if len(self.values) else -math.inf
@@ -188,16 +197,16 @@ class Min(tree.Leaf):
         object.__setattr__(self, "values", _at_most_one(values, torch.min))
 
     def merge(self, other: "Min") -> "Min":
-        return Min(_both(self.values, other.values))
+        return _made(self, _at_most_one(_both(self.values, other.values), torch.min))
 
     def compute(self) -> Any:
         return self.values.item() if len(self.values) else math.inf
 
 
 def _column(rows: Any) -> Any:
-    if isinstance(rows, list | tuple):
+    if isinstance(rows, (list, tuple)):  # Older compilers cannot trace a union.
         return list(rows)
-    if isinstance(rows, Tensor | np.ndarray) and rows.ndim:
+    if isinstance(rows, (Tensor, np.ndarray)) and rows.ndim:
         return _as_tensor(rows).detach().clone()
     raise TypeError(
         f"Gather: each argument must hold rows (a tensor, array or list), got {rows!r}. "
@@ -252,9 +261,7 @@ class Gather(tree.Leaf):
             while chunks and len(chunks[-1][0]) <= 2 * len(chunk[0]):
                 chunk = _join(chunks.pop(), chunk)
             chunks.append(chunk)
-        merged: Any = object.__new__(Gather)
-        merged.__attrs_init__(tuple(chunks), other.then or self.then)
-        return merged
+        return _made(self, tuple(chunks), other.then or self.then)
 
     def compute(self) -> Any:
         joined = self.chunks[-1]

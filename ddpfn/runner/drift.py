@@ -22,7 +22,7 @@ def difference(value: Any, world: Group, path: str = "state") -> str | None:
     """Which leaf differs between ranks. A collective."""
     if world.size == 1:
         return None
-    sums = {at: tree.checksum(leaf) for at, leaf in state.replicated_leaves(value, path)}
+    sums = {at: tree.fingerprint(leaf) for at, leaf in state.replicated_leaves(value, path)}
     digest = hashlib.blake2b(repr(sorted(sums.items())).encode(), digest_size=8).digest()
     if len(set(world.exchange("comparing replicas", digest))) == 1:
         return None

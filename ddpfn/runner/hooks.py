@@ -66,6 +66,8 @@ class Hook:
     measures: bool = False
     #: It may hold on to the state, which the next update must then not overwrite.
     keeps_state: bool = True
+    #: The step that it evaluates, for `assert_equivalent` to check.
+    validates: Step | None = None
 
 
 def is_due(every: int | str | None, step: int, epoch_ended: bool) -> bool:

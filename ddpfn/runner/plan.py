@@ -43,7 +43,7 @@ def check_data(step: Step, where: str) -> None:
 def check_evaluation(step: Step, where: str) -> None:
     check_data(step, where)
     for name, setting in step.settings.items():
-        if name != "data" and (setting.for_run or name == "with_virtual_ranks"):
+        if name != "data" and setting.for_run:
             raise ValueError(
                 f"{where}: the step runs inside the training run, on its state, so it cannot have "
                 f"{setting.text}. Give it only its data, and how to compute."

@@ -107,6 +107,11 @@ class Reporter:
         now = time.monotonic()
         if self._first is None:
             self._first, self._began, self._printed = update, now, now
+            if update.step:
+                print(f"Resuming from the checkpoint of step {update.step}.", file=sys.stderr)
+            if update.step == update.total:
+                self._shown = False
+                return
             notebook = type(sys.stdout).__module__.startswith(("ipykernel", "google.colab"))
             if notebook or sys.stderr.isatty():
                 file = sys.stdout if notebook else sys.stderr

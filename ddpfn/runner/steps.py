@@ -71,7 +71,8 @@ def evaluate(outer: scope.Run, timed: bool, step: StepFn, state: Any) -> dict[st
     step = as_step(step, "evaluate")
     plan.check_evaluation(step, "evaluate")
     # The copy shares the working modules, and never updates a state in place.
-    run = attrs.evolve(outer, exclusive=False, replicated=step.get("data").replicate, used=set())
+    replicated = step.get("data").replicate
+    run = attrs.evolve(outer, exclusive=False, replicated=replicated, used=set(), hidden={})
     steps, held = Steps(step, run, timed, Record()), [disowned(state)]
     while not steps.finished:
         for new, ended in steps.epoch(held.pop):

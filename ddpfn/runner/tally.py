@@ -20,9 +20,7 @@ class Tally:
         self._most = 1
 
     def add(self, values: metrics.Metrics, call: scope.Call) -> None:
-        if call.global_keys and self._run.group.rank > 0:
-            values = {key: value for key, value in values.items() if key not in call.global_keys}
-        self._pending.append(values)
+        self._pending.append(metrics.own(values, call.merged, self._run.group.rank))
 
     @property
     def full(self) -> bool:

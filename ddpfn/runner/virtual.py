@@ -53,9 +53,8 @@ class Virtual:
             with scope.Scope(step.settings, run, call) as here:
                 new, values = enter(step, here, state, part)
                 check_used(here, step)
-            if run.group.rank:
-                values = {k: v for k, v in values.items() if k not in call.global_keys}
-            parts = run.group.share("merging the metrics", values)
+            mine = metrics.own(values, call.merged, run.group.rank)
+            parts = run.group.share("merging the metrics", mine)
             return new, metrics.merge_ranks(parts, replicated=False)
 
         devices = [p.device for one in states_in(state) for p in one.params.values()]

@@ -26,7 +26,7 @@ _RANDOM = (
 _MASK = (
     "a mean over an uncounted mask. A scalar loss is weighted by rows, but this one divides by "
     "something else, such as the tokens that are not padding. Return Mean.of(losses, mask) or "
-    "Mean(total, count)."
+    "Mean(total, count), with a total that is a sum and not a mean."
 )
 _SUMMED = "the loss is a sum over rows, but a scalar is taken as a mean. Return ddpfn.Sum(loss)."
 _ACROSS = (
@@ -34,7 +34,7 @@ _ACROSS = (
     "with ddpfn.all_gather first (without with_no_sync), or use with_virtual_ranks(n)."
 )
 _METRIC = (
-    "that metric is a scalar, so it is taken as a mean over rows. If it is a mean over a mask, "
+    "that metric is a scalar, so it is taken as a mean over rows. If it is masked or weighted, "
     "return Mean.of(values, mask); for a count, Sum; for an extreme, Max or Min; and for one that "
     "looks across rows, Gather(..., then=...)."
 )
@@ -92,8 +92,10 @@ def explain(
     if cause is None and (subject.get("wrap_with") or subject.get("with_mesh")):
         return _WRAPPER
     return cause or (
-        "shares are combined with the wrong weights, as in a mean of the ranks' means, or the "
-        "step depends on rank() or world_size(). Sum totals and counts with all_sum, then divide."
+        "none of the usual ones. Shares may be combined with the wrong weights, as in a mean of "
+        "the ranks' means: sum totals and counts with all_sum, then divide. Or the step depends "
+        "on rank(), or a rank's batch is not a slice of one process's: look for padding that is "
+        "not masked, and for a dataset or collate_fn with random numbers of its own."
     )
 
 

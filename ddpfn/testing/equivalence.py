@@ -18,9 +18,10 @@ from ddpfn.step import Step, StepFn, as_step
 from ddpfn.testing import causes
 from ddpfn.testing.simulation import simulate
 from ddpfn.testing.trace import Frame, Mismatch, Tolerance, traced
+from ddpfn.transforms.run import with_state
 
 _WHERE = "assert_equivalent"
-_KEPT_FOR_RUN = ("data", "with_state", "with_mesh")
+_KEPT_FOR_RUN = ("data", "with_state", "with_mesh", "with_virtual_ranks")
 
 
 def assert_equivalent(
@@ -34,8 +35,9 @@ def assert_equivalent(
     """Check that a composed step gives one process's gradients, states and metrics.
 
     The one process uses no micro-batches and no wrapper. Gradients are compared before the
-    optimizer sees them, so Adam cannot hide a wrong scale. Hooks, logs and checkpoints are off.
-    With `with_batches`, one process's batches are cut among the ranks.
+    optimizer sees them, so Adam cannot hide a wrong scale. Hooks, logs and checkpoints are off,
+    and each validation step is checked by itself. With `with_batches`, one process's batches are
+    cut among the ranks.
 
     Args:
         step: A step with its state and data.
@@ -79,6 +81,13 @@ def assert_equivalent(
                 f"World size {size} differs from one process at step {found.step}: {found.text}.\n"
                 f"Likely cause: {cause}"
             ) from None
+    for setting in () if virtual else whole.settings.values():
+        if (inner := getattr(setting.value, "validates", None)) is not None:
+            try:
+                validation = with_state(expected.state)(inner)
+                assert_equivalent(validation, sizes, steps=steps, rtol=rtol, processes=processes)
+            except AssertionError as error:
+                raise AssertionError(f"In {setting.text}:\n{error}") from None
 
 
 def _without(step: Step, *names: str) -> Step:

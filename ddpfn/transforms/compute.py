@@ -54,7 +54,8 @@ def with_allreduce_metrics() -> Transform:
             state, values = unpack(fn(state, batch))
             values = metrics.settle(values, lambda: here.count(batch), "step")
             if here.run.group.size > 1 and here.call is not None:
-                parts = here.run.group.share("with_allreduce_metrics", values, "metrics")
+                mine = metrics.own(values, here.call.merged, here.run.group.rank)
+                parts = here.run.group.share("with_allreduce_metrics", mine, "metrics")
                 values = metrics.merge_ranks(parts, here.run.replicated)
                 here.call.merged += values.items()
             return state, values

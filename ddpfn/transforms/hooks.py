@@ -62,13 +62,18 @@ def with_validation(step: StepFn, *, every: int | str = "epoch", prefix: str = "
     every = checks.period("with_validation", every)
     text, keeps = f"with_validation({inner!r}, prefix={prefix!r})", not inner.built_in
     key = f"with_validation {prefix}"
-    return _setter(Hook(validate, key, text, every, measures=True, keeps_state=keeps))
+    return _setter(
+        Hook(validate, key, text, every, measures=True, keeps_state=keeps, validates=inner)
+    )
 
 
-def _improves(where: str, metric: str, mode: str, least: float) -> Callable[[Moment], bool]:
+def _improves(where: str, metric: str, mode: str | None, least: float) -> Callable[[Moment], bool]:
     """A function that says whether the metric has a new best value, and remembers it."""
     if not isinstance(metric, str):
         raise TypeError(f'{where}: metric must be a name, such as "val_loss", got {metric!r}.')
+    if mode is None and "loss" not in metric.lower():
+        raise ValueError(f'{where}: say which way {metric!r} improves, with mode="min" or "max".')
+    mode = "min" if mode is None else mode
     checks.one_of(where, "mode", mode, "min", "max")
     sign = 1 if mode == "min" else -1
 
@@ -86,14 +91,14 @@ def _improves(where: str, metric: str, mode: str, least: float) -> Callable[[Mom
 
 
 def with_early_stopping(
-    metric: str = "val_loss", *, patience: int = 3, mode: str = "min", min_delta: float = 0.0
+    metric: str = "val_loss", *, patience: int = 3, mode: str | None = None, min_delta: float = 0.0
 ) -> Transform:
     """End the run, on all ranks, when a metric has stopped improving. NaN is no improvement.
 
     Args:
         metric: One from validation, or a training metric, which is read at each epoch's end.
         patience: End after this many values in a row that are no better than the best.
-        mode: `"min"` if lower is better, else `"max"`.
+        mode: `"min"` if lower is better, else `"max"`. It may be left out for a loss.
         min_delta: How much better than the best a value must be.
     """
     improves = _improves("with_early_stopping", metric, mode, min_delta)
@@ -108,12 +113,12 @@ def with_early_stopping(
     return _setter(Hook(watch, "with_early_stopping", text, on=metric, keeps_state=False))
 
 
-def with_best_state(metric: str = "val_loss", *, mode: str = "min") -> Transform:
+def with_best_state(metric: str = "val_loss", *, mode: str | None = None) -> Transform:
     """Keep the state at which a metric was best, as `Result.best_state` and in checkpoints.
 
     Args:
         metric: One from validation, or a training metric, which is read at each epoch's end.
-        mode: `"min"` if lower is better, else `"max"`.
+        mode: `"min"` if lower is better, else `"max"`. It may be left out for a loss.
     """
     improves = _improves("with_best_state", metric, mode, 0.0)
 

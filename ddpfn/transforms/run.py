@@ -58,7 +58,7 @@ def with_virtual_ranks(n: int, *, threads: int = 1) -> Transform:
     """
     n = checks.whole("with_virtual_ranks", "n", n)
     virtual = Virtual(n, checks.whole("with_virtual_ranks", "threads", threads))
-    return Setter(Setting("with_virtual_ranks", virtual, f"with_virtual_ranks({n})"))
+    return Setter(Setting("with_virtual_ranks", virtual, f"with_virtual_ranks({n})", for_run=True))
 
 
 def with_mesh(
@@ -91,7 +91,7 @@ def with_logging(*sinks: Callable[[dict[str, Any]], Any], every: int = 1) -> Tra
         *sinks: Functions of a dict, such as `print`, `wandb.log` and those in `ddpfn.logs`.
         every: Log every so many steps. Rows with validation or an epoch's end are always logged.
     """
-    if not sinks:
+    if not sinks or any(isinstance(sink, str | os.PathLike) for sink in sinks):
         raise TypeError('with_logging: give a sink, such as print or ddpfn.logs.CSV("log.csv").')
     for sink in sinks:
         checks.function("with_logging", "each sink", sink)
