@@ -79,14 +79,14 @@ class Step:
 
 def enter(step: Step, here: scope.Scope, state: Any, batch: Any) -> tuple[Any, metrics.Metrics]:
     """Run `step` as the outermost one, inside `here`. It leaves the random generators changed."""
+    assert here.call is not None
     if not step.built_in:
         states = states_in(state)
         clock = (states[0].seed, sum(s.step for s in states)) if states else (0, 0)
-        assert here.call is not None
         here.call.clock = clock[1]
         seeds.reseed("step", *clock, here.run.idle, here.run.group.rank)
     state, values = unpack(step.fn(state, batch))
-    return state, metrics.settle(values, lambda: here.count(batch), "step")
+    return state, metrics.settle(values, lambda: here.count(batch), "step", here.call.merged)
 
 
 def _twice(first: Setting, second: Setting) -> ValueError:

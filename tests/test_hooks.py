@@ -144,7 +144,10 @@ def test_a_hook_keeps_whole_states_and_can_pause_a_run(tmp_path):
 
 
 def test_a_metric_that_does_not_exist_is_an_error_at_the_first_validation():
-    watching = ddpfn.with_validation(EVALUATE, every=2), ddpfn.with_early_stopping("val_los")
+    watching = (
+        ddpfn.with_validation(EVALUATE, every=2),
+        ddpfn.with_early_stopping("val_los", mode="min"),
+    )
     with pytest.raises(ValueError, match=r"(?s)no metric 'val_los'.*'val_loss'.*in step 2"):
         simulate(training(mlp(), DATA, 4, *watching, epochs=9), 2)
     with pytest.raises(ValueError, match="has no data"):

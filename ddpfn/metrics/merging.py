@@ -11,15 +11,24 @@ from ddpfn.metrics.dormant import Dormant
 from ddpfn.metrics.foreign import TorchMetric
 from ddpfn.metrics.values import Max, Mean, Metrics, Min, Sum, wide
 
+#: The metrics that are global already, each with the key that it had.
+_Merged = Sequence[tuple[str, Any]]
 
-def settle(metrics: Any, rows: Callable[[], int], where: str) -> Metrics:
-    """What user code returned, as mergeable values that hold no autograd graph."""
+
+def settle(metrics: Any, rows: Callable[[], int], where: str, merged: _Merged = ()) -> Metrics:
+    """What user code returned, as mergeable values that hold no autograd graph.
+
+    Those in `merged` stay the objects that they are, since `own` knows them by that.
+    """
     if not isinstance(metrics, Mapping):
         raise TypeError(f"{where}: metrics must be a dict, got {type(metrics).__name__}.")
     settled: Metrics = {}
     taken: dict[int, TorchMetric] = {}
+    same = {id(value) for _, value in merged}
     for key, value in metrics.items():
-        if isinstance(value, Mean | Sum):
+        if id(value) in same:
+            settled[key] = value
+        elif isinstance(value, Mean | Sum):
             settled[key] = value._settled()
         elif hasattr(value, "merge") and hasattr(value, "compute"):
             settled[key] = value
@@ -61,7 +70,7 @@ class _Copy(NamedTuple):
     fingerprint: int | None
 
 
-def own(values: Metrics, merged: list[tuple[str, Any]], rank: int) -> Metrics:
+def own(values: Metrics, merged: _Merged, rank: int) -> Metrics:
     """What a rank adds to the global metrics, when those in `merged` are global already.
 
     A transform may have renamed one of those, or made a new value from it under the same key.

@@ -52,8 +52,9 @@ def with_allreduce_metrics() -> Transform:
         def step(state: Any, batch: Any) -> tuple[Any, metrics.Metrics]:
             here = scope.current()
             state, values = unpack(fn(state, batch))
-            values = metrics.settle(values, lambda: here.count(batch), "step")
-            if here.run.group.size > 1 and here.call is not None:
+            assert here.call is not None
+            values = metrics.settle(values, lambda: here.count(batch), "step", here.call.merged)
+            if here.run.group.size > 1:
                 mine = metrics.own(values, here.call.merged, here.run.group.rank)
                 parts = here.run.group.share("with_allreduce_metrics", mine, "metrics")
                 values = metrics.merge_ranks(parts, here.run.replicated)
