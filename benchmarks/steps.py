@@ -4,10 +4,12 @@ python benchmarks/steps.py [--rounds 5] [--workload NAME ...] [--contender NAME 
 """
 
 import argparse
+import collections
 import functools
 import os
 import socket
 import statistics
+import time
 
 import torch
 import torch.distributed as dist
@@ -67,6 +69,7 @@ def peer_rank(rank, prepare, name, port, results):
     if dist.is_initialized():
         dist.barrier()
         dist.destroy_process_group()
+        time.sleep(0.2)  # gloo aborts a process that exits while its threads still hold tensors.
 
 
 def peer(prepare, name):
@@ -81,9 +84,10 @@ def ours(transforms, name, backend=None):
     import ddpfn
 
     model, data, size = build(name)
-    clock, steps = Clock(), len(data) // size
+    clocks, steps = collections.defaultdict(Clock), len(data) // size
 
     def loss(model, batch):
+        clock = clocks[ddpfn.rank()]  # Virtual ranks share a process.
         value = clock(model, batch)
         if len(clock.times) < steps:
             return value

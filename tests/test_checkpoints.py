@@ -37,9 +37,7 @@ from support import (
     training,
     wait_until,
 )
-from test_wrappers import fairscale, per_block, tensor_parallel, two_by_two, zero
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 import ddpfn
@@ -113,38 +111,6 @@ def test_dropout_and_a_sampler_resume_bit_for_bit(tmp_path, stop):
     resumed, whole = run(step(with_checkpoints(tmp_path, every=99)), 2), run(step(), 2)
     assert_same_bits(resumed.state, whole.state)
     assert (resumed.history, resumed.epochs) == (whole.history, whole.epochs)
-
-
-WAYS = {
-    "bare": ([], 3),
-    "ddp": ([ddpfn.wrap_with(DDP)], 2),
-    "fsdp": ([ddpfn.wrap_with(per_block)], 2),
-    "zero": ([ddpfn.wrap_with(zero)], 3),
-    "fairscale": ([ddpfn.wrap_with(fairscale)], 2),
-    "mesh": ([ddpfn.with_mesh(two_by_two, "data", shard=tensor_parallel)], 4),
-}
-
-
-def test_each_wrapper_resumes_what_another_saved(tmp_path):
-    model, data = mlp(), rows(23)
-    for count, (transforms, world) in enumerate([*WAYS.values(), *reversed(WAYS.values())], 1):
-        saves = with_checkpoints(tmp_path, every=1)
-        result = run(
-            training(model, data, 5, saves, *transforms, steps=count, optimizer=adamw), world
-        )
-        expected = plain(model, batches_of(data, 5, 3)[:count], optimizer=adamw)
-        assert_matches(result.state, expected)
-        close(ddpfn.load_weights(tmp_path, mlp()).state_dict(), expected.state_dict())
-
-
-def test_each_rank_writes_only_a_part_of_a_sharded_state(tmp_path):
-    model = nn.Sequential(
-        nn.Linear(4, 64), *(nn.Linear(64, 64) for _ in range(6)), nn.Linear(64, 2)
-    )
-    wrap = ddpfn.wrap_with(per_block)
-    run(training(model.double(), rows(4), 4, with_checkpoints(tmp_path, every=1), wrap), 3)
-    sizes = [path.stat().st_size for path in tmp_path.glob("step-*/*.safetensors")]
-    assert len(sizes) == 3 and max(sizes) < 0.45 * sum(sizes)
 
 
 class Watched(TensorDataset):

@@ -27,6 +27,7 @@ def test_a_page_is_one_program(page, tmp_path, monkeypatch, capsys):
             assert capsys.readouterr().out == printed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [1, 2, 3], ids=["DDP", "Fabric", "Accelerate"])
 def test_the_peers_print_what_ddpfn_does(number, tmp_path):
     found = blocks(ROOT / "docs/migrating.md")

@@ -371,3 +371,35 @@ def test_one_that_sums_is_noticed_in_a_large_table():
     data = torch.utils.data.TensorDataset(torch.randint(20000, (7,)), rows(7).tensors[1])
     state = run(training(model, data, 4, ddpfn.wrap_with(Summing)), 2).state
     assert_matches(state, plain(model, batches_of(data, 4)))
+
+
+WAYS = {
+    "bare": ([], 3),
+    "ddp": ([ddpfn.wrap_with(DDP)], 2),
+    "fsdp": ([ddpfn.wrap_with(per_block)], 2),
+    "zero": ([ddpfn.wrap_with(zero)], 3),
+    "fairscale": ([ddpfn.wrap_with(fairscale)], 2),
+    "mesh": ([ddpfn.with_mesh(two_by_two, "data", shard=tensor_parallel)], 4),
+}
+
+
+def test_each_wrapper_resumes_what_another_saved(tmp_path):
+    model, data = mlp(), rows(23)
+    for count, (transforms, world) in enumerate([*WAYS.values(), *reversed(WAYS.values())], 1):
+        saves = ddpfn.with_checkpoints(tmp_path, every=1)
+        result = run(
+            training(model, data, 5, saves, *transforms, steps=count, optimizer=adamw), world
+        )
+        expected = plain(model, batches_of(data, 5, 3)[:count], optimizer=adamw)
+        assert_matches(result.state, expected)
+        close(ddpfn.load_weights(tmp_path, mlp()).state_dict(), expected.state_dict())
+
+
+def test_each_rank_writes_only_a_part_of_a_sharded_state(tmp_path):
+    model = nn.Sequential(
+        nn.Linear(4, 64), *(nn.Linear(64, 64) for _ in range(6)), nn.Linear(64, 2)
+    )
+    wrap = ddpfn.wrap_with(per_block)
+    run(training(model.double(), rows(4), 4, ddpfn.with_checkpoints(tmp_path, every=1), wrap), 3)
+    sizes = [path.stat().st_size for path in tmp_path.glob("step-*/*.safetensors")]
+    assert len(sizes) == 3 and max(sizes) < 0.45 * sum(sizes)
