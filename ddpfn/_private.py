@@ -47,6 +47,12 @@ def hook_first(tensor: Tensor, hook: Callable[[Tensor], Any]) -> Any:
     return handle
 
 
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    module = sys.modules["torch.optim.optimizer"]
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or module._global_optimizer_pre_hooks or module._global_optimizer_post_hooks)
+
+
 def mark_scheduled(optimizer: torch.optim.Optimizer) -> None:
     """Stop a copied scheduler from warning that its optimizer has not stepped yet."""
     step: Any = functools.partial(type(optimizer).step, optimizer)

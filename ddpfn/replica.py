@@ -18,7 +18,7 @@ from ddpfn.template import Template
 Tensors = Mapping[str, Tensor]
 #: A module, and the attribute under which it holds a tensor.
 Place = tuple[nn.Module, str]
-_LEAVE_GRADS_ALONE = (torch.optim.Adam, torch.optim.AdamW)
+_ADAMS = (torch.optim.Adam, torch.optim.AdamW)
 
 
 def _place(model: nn.Module, name: str) -> Place:
@@ -35,6 +35,8 @@ class Replica:
         self._eval_writes = False if plain else None
         self.places = {name: _place(self.model, name) for name, _ in self.model.named_parameters()}
         self._note_params()
+        groups = getattr(self.optimizer, "param_groups", ())
+        self._groups = [[self.names[id(p)] for p in group["params"]] for group in groups]
         #: Ranks compare it before they reduce, so that two models' gradients never mix.
         self.description = ""
         self.buffers = dict(self.model.named_buffers())
@@ -209,11 +211,19 @@ class Replica:
             saved = optim.copied(saved, params, None)
             if not self.pinned:
                 params = {n: t.clone() if n in self.trainable else t for n, t in params.items()}
+        schedule = schedule and self._scheduler is not None
         exclusive = scope.current().run.exclusive
+        adam = exclusive and not self.pinned and type(self.optimizer) in _ADAMS
+        adam = adam and not _private.has_step_hooks(self.optimizer)
+        if adam and optim.step_fused_adam(saved, self._groups, params, grads):
+            if schedule:
+                self._bind_optimizer(saved)
+                self._scheduler.step()
+            return params, self._read_optimizer() if schedule else saved
         self.bind_params(params, trusted=exclusive)
         self._bind_optimizer(saved)
         # Some optimizers use the gradient as scratch space.
-        safe = exclusive or type(self.optimizer) in _LEAVE_GRADS_ALONE
+        safe = exclusive or type(self.optimizer) in _ADAMS
         kept = [(param, param.grad) for param in self.trainable.values()]
         try:
             for name, param in self.trainable.items():
@@ -224,7 +234,7 @@ class Replica:
         finally:
             for param, grad in kept:
                 param.grad = grad
-        if schedule and self._scheduler is not None:
+        if schedule:
             self._scheduler.step()
         if self.pinned:
             new = {n: p.detach() for n, p in self.trainable.items()}

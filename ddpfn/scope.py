@@ -82,6 +82,8 @@ class Call:
     batch: Any = None
     #: How many rows the sampler loaded into `batch`.
     loaded: int | None = None
+    #: The rows that all ranks were given.
+    total: int | None = None
     #: Metrics that are global already, and must not be merged over ranks again.
     merged: list[tuple[str, Any]] = attrs.Factory(list)
     #: The updates that all the states in the step's argument have had.

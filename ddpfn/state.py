@@ -148,12 +148,16 @@ class TrainState(tree.Leaf):
         self._lease.spent = in_place
         schedule = not (self._template.needs_metric or here.get("with_schedule"))
         params, saved = replica.update(self._params, self._opt_state, grads, in_place, schedule)
-        return attrs.evolve(
-            self,
+        # Spelled out, since attrs.evolve is a measurable part of a small step.
+        return type(self)(
             params=params,
+            buffers=self._buffers,
             opt_state=saved,
             step=self.step + 1,
-            lease=_Lease(),
+            extras=self.extras,
+            seed=self.seed,
+            loss_scale=self.loss_scale,
+            template=self._template,
             owned=donating,
             partial=replica.partitions_slots,
         )

@@ -413,3 +413,12 @@ def test_assert_equivalent_checks_the_validation_too():
 def test_a_metric_that_is_no_loss_needs_its_direction():
     with pytest.raises(ValueError, match='mode="min" or "max"'):
         ddpfn.with_best_state("val_accuracy")
+
+
+@every_transport
+def test_a_collective_in_the_loss_of_only_one_rank(runner):
+    def loss(model, batch):
+        return mse(model, batch) * (ddpfn.all_sum(1) if ddpfn.rank() else 1)
+
+    with pytest.raises(RuntimeError, match=r"(?s)Ranks disagree.*rank 1: all_sum"):
+        runner(training(mlp(), rows(4), 4, loss=loss), 2)

@@ -22,6 +22,7 @@ from support import (
     training,
 )
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import ddpfn
 from ddpfn import _private
@@ -173,6 +174,10 @@ def test_the_private_api_that_we_use_is_still_there():
     _private.mark_scheduled(optimizer)
     with warnings.catch_warnings(action="error"):
         scheduler.step()
+    assert not _private.has_step_hooks(optimizer)
+    with register_optimizer_step_post_hook(print):
+        assert _private.has_step_hooks(optimizer)
+    assert not any(key.startswith("_") for key in ddpfn.optim._data(optimizer))
     _private.preload()
     with pytest.raises(ValueError, match="not been initialized"):
         _private.default_store()

@@ -416,3 +416,45 @@ def test_a_loss_that_writes_to_a_parameter_is_refused(how):
     else:
         with pytest.raises(RuntimeError, match="changed a parameter in place"):
             ddpfn.testing.simulate(step, 2)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+@pytest.mark.parametrize("hooked", [False, True])
+def test_fused_adam_gives_the_bits_of_its_own_step(kind, hooked):
+    def loss(model, batch):
+        return mse(model[:3], batch) + (model[3](batch[0]).mean() if len(batch[0]) < 4 else 0)
+
+    def halve(optimizer, *_):
+        optimizer.param_groups[1]["lr"] /= 2
+
+    model, data = mlp().append(nn.Linear(4, 1)).float(), rows(11, torch.float32)
+    first = {"params": model[0].parameters(), "amsgrad": True, "betas": (0.5, 0.9), "eps": 0.1}
+    second = {"params": model[2:].parameters(), "maximize": True}
+    optimizer = kind([first, second], lr=0.1, weight_decay=0.3, fused=True)
+    if hooked:
+        optimizer.register_step_post_hook(halve)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+    step = ddpfn.compose(
+        ddpfn.train_step(loss),
+        ddpfn.with_state(ddpfn.TrainState.create(model, optimizer, scheduler)),
+        ddpfn.with_sharded_sampler(data, 4, epochs=3),
+    )
+    state = ddpfn.testing.simulate(step, 1).state
+    for batch in batches_of(data, 4, 3):
+        optimizer.zero_grad()
+        loss(model, batch).backward()
+        optimizer.step()
+        scheduler.step()
+    assert_matches(state, model, 0)
+
+
+def test_a_step_that_drops_rows_on_one_rank_only():
+    def dropping(step):
+        def wrapped(state, batch):
+            return step(state, [part[1:] for part in batch] if ddpfn.rank() else batch)
+
+        return wrapped
+
+    model, data = mlp(), rows(6)
+    state = run(training(model, data, 6, dropping, epochs=3), 2).state
+    assert_matches(state, plain(model, [data[[0, 1, 2, 4, 5]]] * 3))

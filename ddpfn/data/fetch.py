@@ -53,7 +53,9 @@ class Fetch:
             inner = inner.dataset
         self._inner = inner
         #: The tensors behind the dataset, if batches can be taken straight from them.
-        self._tensors = inner if type(inner) in (Tensor, TensorDataset) and not collate_fn else None
+        self._tensors: Any = (
+            inner if type(inner) in (Tensor, TensorDataset) and not collate_fn else None
+        )
         self._subsets = [] if self._tensors is None else list(map(torch.as_tensor, subsets))
         #: Whether rows draw from NumPy or `random`, once that is known.
         self._uses_others: bool | None = None
@@ -65,12 +67,16 @@ class Fetch:
         if self._tensors is None:
             rows = self._rows(key)
             return collate(self._collate_fn, rows, self._seed, key.epoch, key.position)
-        span = type(indices) is range
-        index = torch.arange(indices[0], indices[-1] + 1) if span else torch.as_tensor(indices)
-        for subset in self._subsets:
-            index = subset[index]
-        batch = self._tensors[index]
-        return list(batch) if type(batch) is tuple else batch  # As default_collate would give.
+        bare = type(self._tensors) is Tensor
+        columns = [self._tensors] if bare else self._tensors.tensors
+        if type(indices) is range and not self._subsets:
+            batch = [column.narrow_copy(0, indices.start, len(indices)) for column in columns]
+        else:
+            index = torch.as_tensor(indices)
+            for subset in self._subsets:
+                index = subset[index]
+            batch = [column[index] for column in columns]
+        return batch[0] if bare else batch  # As default_collate would give.
 
     def _rows(self, key: Key) -> list[Any]:
         """Seeding NumPy and `random` costs more than a plain row, so it is done only if needed."""

@@ -163,7 +163,7 @@ def _prepare(state: Any, here: scope.Scope, where: str) -> tuple[TrainState, Rep
         if run.parallelize is not None:
             replica.detach_from_state()
             replica.rewire(functools.partial(run.parallelize, replica.model), "with_mesh")
-        engines.update(statistics=Statistics(replica), own=Engine(replica, run.group))
+        engines.update(statistics=Statistics(replica), own=Engine(replica, run))
     wrap = here.get("wrap_with") if run.active else None
     if where == "grad":
         if wrap is not None and "wrapped" not in engines:

@@ -8,7 +8,7 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from ddpfn.comm.group import Group
+from ddpfn import scope
 from ddpfn.gradients import graph
 from ddpfn.gradients.buckets import Buckets, settled
 from ddpfn.gradients.losses import Term
@@ -57,8 +57,8 @@ class Engine:
     #: Forwards communicate too, so ranks compare notes after each of them.
     sharded = False
 
-    def __init__(self, replica: Replica, group: Group) -> None:
-        self.group = group
+    def __init__(self, replica: Replica, run: scope.Run) -> None:
+        self.group, self._in_a_run = run.group, run.active
         self.params = replica.trainable
         self.bits = {id(param): 1 << i for i, param in enumerate(self.params.values())}
         self.everything = (1 << len(self.params)) - 1
@@ -105,8 +105,8 @@ class Engine:
         self._untouched = False
         values = [term.value] if term.value is not None and term.value.requires_grad else []
         adds = term.count and not stands_in
-        # A walk costs a microsecond a node, and shared memory has no use for it.
-        if adds and self._foreign is not None and self.group.size > 1 and not self.group.overlaps:
+        # A walk costs a microsecond a node, and after the first, only overlapping has a use for it.
+        if adds and self._foreign is not None and self._in_a_run and not self.group.overlaps:
             return Forward([term], [(value, term.weight) for value in values], None)
         found = graph.walk(values)
         if values:

@@ -37,8 +37,9 @@ def read(result: Any, rows: Callable[[], int], train: bool) -> Term:
     where = "loss_fn" if train else "eval_step"
     if not train and isinstance(result, Mapping):
         return Term(Kind.NONE, None, 0, 0, metrics.settle(result, rows, where))
-    loss, extra = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
-    values = metrics.settle(extra, rows, where)
+    paired = isinstance(result, tuple) and len(result) == 2
+    loss, extra = result if paired else (result, {})
+    values = metrics.settle(extra, rows, where) if paired else {}
     value = loss.total if isinstance(loss, Mean | Sum) else loss
     if isinstance(loss, Mean | Sum) and not isinstance(value, Tensor):
         value = torch.tensor(value, dtype=torch.float64)

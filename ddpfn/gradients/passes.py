@@ -48,6 +48,8 @@ class Pass:
             self._rows, self._unclear = 1, error  # It matters only if a scalar needs a weight.
         self._slices = here.rows.pieces(data, self._rows, self._micro, here.collated)
         self._spare = self._slices[0] if self._slices else None
+        call = here.call
+        self._global_rows = call.total if call and data is call.batch else None
         self._opened = False
         self._kind, self._certain = Kind.NONE, True
         self._seen, self._count, self._used = 0, 0.0, 0
@@ -212,6 +214,8 @@ class Pass:
             last = index == rounds - 1
             with engine.round(last), self._guarding_buffers(index):
                 forward = self._forward(index)
+                if last and (known := self._foreseen(estimate if index else None)):
+                    return self._meet_after_backward(forward, scale, known, first=not index)
                 if index == 0 or last or engine.sharded:
                     notes = self._meet(forward, buffers=last)
                     if any(note.asks for note in notes):  # Their loss has made a collective.
@@ -223,11 +227,35 @@ class Pass:
                     estimate = total.estimate()
                 if self._train:
                     # A collective in backward could fall between different buckets on two ranks.
-                    known = last and total.certain and not self._talks
-                    engine.backward(forward, scale / estimate, total.used if known else None)
+                    early = last and total.certain and not self._talks
+                    engine.backward(forward, scale / estimate, total.used if early else None)
                 del forward
         if self._train and not total.certain:
             self._used = engine.touched(self._used) if self._slices else 0
+            total = total._replace(used=Note.total(self._meet()).used)
+        return total, estimate
+
+    def _foreseen(self, estimate: float | None) -> float | None:
+        """The estimate, if this rank's last backward needs nothing else from the others."""
+        if not self._train or self._talks or self._engine.lockstep or self._group.overlaps:
+            return None
+        return estimate or (self._global_rows if self._kind == Kind.SCALAR else None)
+
+    def _meet_after_backward(
+        self, forward: Forward | None, scale: float, estimate: float, first: bool
+    ) -> tuple[Note, float]:
+        """Ranks then wait for each other once a step, and can say exactly what they used."""
+        self._engine.backward(forward, scale / estimate, None)
+        self._used, self._certain = self._engine.touched(self._used), True
+        total = Note.total(notes := self._meet(forward, buffers=True))
+        if total.asks:  # Their loss has made a collective and this one has not, which this reports.
+            self._open(notes)
+            self._meet()
+        if first and (agreed := total.estimate()) != estimate:  # A step changed its batch.
+            grads = [p.grad for p in self._engine.params.values() if p.grad is not None]
+            shards.scale_(grads, estimate / agreed)
+            estimate = agreed
+        if not total.certain:
             total = total._replace(used=Note.total(self._meet()).used)
         return total, estimate
 

@@ -31,7 +31,7 @@ class WrappedEngine(Engine):
     def __init__(self, replica: Replica, run: scope.Run, wrap: Wrap) -> None:
         self.wrap, self._run, self._replica = wrap, run, replica
         self._wrapper = Wrapper(replica, run, wrap)
-        super().__init__(replica, run.group)
+        super().__init__(replica, run)
         self.sharded = bool(self._wrapper.units)
         self._plain = {n: p for n, p in self.params.items() if not shards.is_sharded(p)}
         self._homes: Grads = {}

@@ -54,7 +54,8 @@ class Steps:
     def _take(self, state: Any, piece: Piece) -> Any:
         record, run = self.record, self.run
         batch = piece.batch if run.device.type == "cpu" else to_device(piece.batch, run.device)
-        call, before = scope.Call(batch, piece.loaded), _clock(state)
+        total = piece.total * (run.group.size if run.replicated else 1)
+        call, before = scope.Call(batch, piece.loaded, total), _clock(state)
         run.idle = record.idle
         with scope.Scope(self.step.settings, run, call) as here:
             state, values = enter(self.step, here, state, batch)
