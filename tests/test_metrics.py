@@ -170,3 +170,11 @@ def test_allreduce_metrics_costs_one_collective_however_many_keys():
 
     assert count(1) == count(200)
     assert count(1).count(("metrics", 2)) == 1
+
+
+def test_a_collection_of_torchmetrics_objects_is_refused_with_the_way_out():
+    import torchmetrics
+
+    collection = torchmetrics.MetricCollection([torchmetrics.SumMetric()])
+    with pytest.raises(TypeError, match="keys of their own"):
+        simulate(measuring(lambda batch: {"all": collection}, torch.ones(2), 2), 1)

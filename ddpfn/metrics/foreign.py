@@ -22,9 +22,8 @@ class TorchMetric(tree.Leaf):
 
     @classmethod
     def take(cls, metric: Any, key: str) -> "TorchMetric":
-        averaged = any(
-            getattr(f, "__name__", "") == "dim_zero_mean" for f in metric._reductions.values()
-        )
+        reductions = getattr(metric, "_reductions", {}).values()  # A collection has none.
+        averaged = any(getattr(f, "__name__", "") == "dim_zero_mean" for f in reductions)
         nested = any(hasattr(child, "metric_state") for child in list(metric.modules())[1:])
         if averaged or nested or not metric.metric_state:
             raise TypeError(
