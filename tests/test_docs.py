@@ -24,7 +24,8 @@ def test_a_page_is_one_program(page, tmp_path, monkeypatch, capsys):
     for title, code, printed in blocks(page):
         if not title:
             exec(compile(code, page.name, "exec"), vars(main))
-            assert capsys.readouterr().out == printed
+            # Some releases of gloo announce each group that the page's own code makes.
+            assert re.sub(r"(?s)\A\[Gloo\].*", "", capsys.readouterr().out) == printed
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 import warnings
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, NoReturn
 
@@ -130,7 +131,7 @@ def main(rank: int, setup: Setup, files: Files, channel: int) -> None:
         warnings.showwarning = line.show_warning  # type: ignore[assignment]
         logging.root.handlers[:] = [_Log(line)]
         watchdog.wait_for_all()
-        with polite_threads():
+        with polite_threads(), _silenced():
             dist.init_process_group(
                 setup.options.torch_backend, None, setup.options.limit, size, rank, store
             )
@@ -147,6 +148,18 @@ def main(rank: int, setup: Setup, files: Files, channel: int) -> None:
     except BaseException as error:
         error = watchdog.explain(error) if timed_out(error) else error
         _finish(line, "failed", failure.describe(error, rank, watchdog.silent))
+
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """Some releases of gloo print a line for each rank that connects."""
+    sys.stdout.flush()
+    with open(os.dup(1), "wb") as stdout, open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+        try:
+            yield
+        finally:
+            os.dup2(stdout.fileno(), 1)
 
 
 def _keep_freed_memory() -> None:
