@@ -68,10 +68,6 @@ def is_reentrant(node: Any) -> bool:
 def preload() -> None:
     """Import what every optimizer imports on first use, which takes as long as torch itself."""
     importlib.import_module("torch._dynamo")
-    # Older releases make a folder on import, which only an orderly exit would remove.
-    maker = sys.modules.get("torch.distributed.nn.jit.instantiator")
-    if folder := getattr(maker, "_TEMP_DIR", None):
-        folder.cleanup()
 
 
 def default_store() -> dist.Store:

@@ -253,7 +253,8 @@ def test_a_large_dataset_is_shared_between_ranks_not_copied():
     data = torch.ones(100, 1 << 19)  # 200 MB
 
     def private_megabytes():
-        assert data.sum() > 0
+        # A page counts as private until both ranks have read it.
+        assert ddpfn.all_sum(data.sum()) > 0
         return psutil.Process().memory_full_info().uss >> 20
 
     assert max(asking(private_megabytes)) < 100
