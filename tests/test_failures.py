@@ -98,6 +98,16 @@ def test_an_awkward_exception_still_gets_through(make, kind, text):
     assert str(caught.value).startswith(text) and "rank 1" in report(caught.value)
 
 
+def test_a_misuse_of_gloo_is_a_cause_and_waits_for_no_other(capsys):
+    def go_wrong():
+        print(time.time())
+        torch.distributed.broadcast(torch.ones(1), group_src=7)
+
+    with pytest.raises(RuntimeError, match="Gloo"):
+        run(on_rank_one(go_wrong), 2)
+    assert time.time() - float(capsys.readouterr().out) < 2
+
+
 def test_an_exception_in_a_loader_worker():
     class Broken(list):
         def __getitem__(self, index):
@@ -132,23 +142,50 @@ def hold_the_lock():
     ctypes.PyDLL(None).sleep(100)
 
 
+def freeze():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
 @both_backends
-@pytest.mark.parametrize("act", [dawdle, hold_the_lock])
-def test_a_stall_warns_and_then_names_the_late_rank_with_its_stack(backend, act):
+@pytest.mark.parametrize(
+    ("act", "text"),
+    [(dawdle, "in dawdle"), (hold_the_lock, "in hold_the_lock"), (freeze, "has been stopped")],
+    ids=["asleep", "holding the lock", "stopped"],
+)
+def test_a_stall_warns_and_then_names_the_late_rank_with_its_stack(backend, act, text):
     with (
         pytest.warns(RuntimeWarning, match="for rank 1, in grad") as warned,
         pytest.raises(TimeoutError, match="waiting for rank 1,") as caught,
     ):
         run(on_rank_one(act), 3, timeout=3, backend=backend)
-    assert f"in {act.__name__}" in str(caught.value) and len(warned) == 1
+    assert text in str(caught.value) and len(warned) == 1
 
 
-def test_a_stall_in_torchs_own_collective():
+@pytest.mark.parametrize(("name", "arguments"), [("barrier", ()), ("all_reduce", (torch.ones(1),))])
+def test_a_stall_in_torchs_own_collective(name, arguments):
     def step(state, batch):
-        dawdle() if ddpfn.rank() else torch.distributed.barrier()
+        time.sleep(0.5 * (ddpfn.rank() == 2))  # Its wait then ends by rank 0's timeout.
+        dawdle() if ddpfn.rank() == 1 else getattr(torch.distributed, name)(*arguments)
 
-    with pytest.raises(TimeoutError, match=r"(?s)waiting for rank 1,.*in dawdle"):
-        run(ddpfn.with_sharded_sampler(range(2), 2)(step), 2, timeout=3)
+    with (
+        pytest.warns(RuntimeWarning, match=f"for rank 1, in torch.distributed.{name} of step 1"),
+        pytest.raises(TimeoutError, match=r"(?s)waiting for rank 1,.*in dawdle"),
+    ):
+        run(ddpfn.with_sharded_sampler(range(3), 3)(step), 3, timeout=4)
+
+
+def test_a_stall_in_start_up_warns_and_ends_too():
+    def make():
+        ddpfn.runner.startup.WARN_AFTER, ddpfn.runner.startup.LIMIT = 1, 2
+        return dawdle() if ddpfn.rank() == 1 else torch.ones(1)
+
+    data = ddpfn.with_sharded_sampler(range(3), 3)
+    with (
+        pytest.warns(RuntimeWarning, match="waited 1 s for rank 1 to start") as warned,
+        pytest.raises(TimeoutError, match=r"(?s)2 s waiting for rank 1 to .*in dawdle") as late,
+    ):
+        run(ddpfn.compose(lambda s, b: (s, {}), ddpfn.with_state(make), data), 3, timeout=1)
+    assert len(warned) == 1 and str(late.value).count("The stack of") == 1
 
 
 def test_start_up_does_not_count_towards_the_timeout():

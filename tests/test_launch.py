@@ -184,6 +184,20 @@ def test_output_logs_and_warnings_reach_the_caller(capsys, caplog):
     assert sorted(caplog.messages) == [f"logged {rank}" for rank in range(3)]
 
 
+def test_loader_workers_warn_once_and_log_to_the_caller(capsys, caplog):
+    def collate(items):
+        warnings.warn("careful", FutureWarning, stacklevel=1)
+        logging.getLogger("mine").warning("%s", items if items[0] else "x" * 2_000_000)
+        return torch.tensor(items)
+
+    data = ddpfn.with_sharded_sampler(range(4), 2, num_workers=2, collate_fn=collate)
+    with pytest.warns(FutureWarning, match="careful") as caught:
+        run(data(lambda state, batch: (state, {})), 2)
+    assert [w.category for w in caught].count(FutureWarning) == 1
+    assert sorted(caplog.messages) == ["[1]", "[2]", "[3]"]
+    assert capsys.readouterr().err == "x" * 2_000_000 + "\n"
+
+
 def test_a_file_that_a_rank_leaves_open_is_flushed(tmp_path):
     def write():
         sys.kept = (tmp_path / "open").open("w")

@@ -16,9 +16,12 @@ PROGRAM = """
     from support import *
 
     mode, rank = sys.argv[1], int(os.environ["RANK"])
-    if mode == "existing":
+    if mode in ("existing", "absent"):
         store = f"file://{os.getcwd()}/store"
         torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
+    if mode == "absent":
+        ddpfn.runner.startup.WARN_AFTER, ddpfn.runner.startup.LIMIT = 1, 2
+        time.sleep(60 * (rank == 0))
 
     def loss(model, batch):
         with open(f"calls{rank}", "a") as file:
@@ -31,6 +34,9 @@ PROGRAM = """
             if mode == "stall":
                 pathlib.Path("stalled").touch()
                 time.sleep(60)
+        if mode == "barrier":
+            time.sleep([0, 60, 0.5][rank])
+            torch.distributed.barrier()
         return mse(model, batch)
 
     torch.manual_seed(rank)
@@ -38,7 +44,8 @@ PROGRAM = """
     logging = ddpfn.with_logging(ddpfn.logs.CSV("log.csv"))
     step = training(mlp(), rows(23), 5, *extra, logging, loss=loss)
     for _ in range(2 if mode in ("plain", "existing") else 1):
-        result = ddpfn.run_distributed(step, 2, timeout=float(os.environ.get("TIMEOUT", 60)))
+        size = int(os.environ.get("WORLD_SIZE", 2))
+        result = ddpfn.run_distributed(step, size, timeout=float(os.environ.get("TIMEOUT", 60)))
     torch.save((result.state.params, result.metrics), f"result{rank}")
     try:
         ddpfn.run_distributed(step, 3)
@@ -87,9 +94,10 @@ def two_nodes(mode, address="127.0.0.1"):
     return [torchrun(mode, *shared, f"--node-rank={node}") for node in range(2)]
 
 
-def bare_ranks(mode, **extra):
-    shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    return [[sys.executable, PROGRAM, mode]] * 2, [{"RANK": r, **shared, **extra} for r in "01"]
+def bare_ranks(mode, size=2, **extra):
+    shared = {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    envs = [{"RANK": str(rank), **shared, **extra} for rank in range(size)]
+    return [[sys.executable, PROGRAM, mode]] * size, envs
 
 
 def assert_finished(folder, processes):
@@ -137,6 +145,19 @@ def test_a_stall_names_the_late_rank_and_its_stack(tmp_path):
         out = ranks[0].communicate()[0]
     assert "has waited 1 s for rank 1" in out
     assert "waiting for rank 1" in out and "time.sleep(60)" in out
+
+
+def test_a_rank_that_waits_too_is_not_blamed_for_a_stall(tmp_path):
+    with started(tmp_path, *bare_ranks("barrier", 3, TIMEOUT="4")) as ranks:
+        for rank in ranks[::2]:
+            assert "waiting for rank 1, in" in rank.communicate()[0]
+
+
+def test_a_rank_that_never_calls_is_named(tmp_path):
+    with started(tmp_path, *bare_ranks("absent", TIMEOUT="1")) as ranks:
+        out = ranks[1].communicate()[0]
+    assert "has waited 1 s for rank 0 to call run_distributed" in out
+    assert "Timed out after 2 s waiting for rank 0 to call run_distributed" in out
 
 
 @pytest.fixture

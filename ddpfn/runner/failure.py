@@ -1,14 +1,37 @@
-"""Carry a rank's exception to the caller as its own type, or failing that as text."""
+"""Tell a cause from an echo, and carry it to the caller as its own type, or else as text."""
 
 import contextlib
+import os
 import pickle
+import re
 import signal
+import time
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch.distributed as dist
+
 from ddpfn import serial
-from ddpfn.runner.watchdog import lost_peer
+from ddpfn.comm.group import PeerLost, Stalled
+
+
+def _from_the_network(error: BaseException) -> bool:
+    """gloo has no exception types, but names its source file. Its other errors are misuse."""
+    if isinstance(error, dist.DistBackendError):
+        return "nccl" in _summary(error).lower()
+    return isinstance(error, RuntimeError) and bool(re.search("gloo.transport", _summary(error)))
+
+
+def timed_out(error: BaseException) -> bool:
+    late = re.search("timed out|timeout", _summary(error), re.I)
+    return isinstance(error, Stalled) or bool(late and _from_the_network(error))
+
+
+def lost_peer(error: BaseException) -> bool:
+    """Whether this may only be the echo of another rank's failure."""
+    return isinstance(error, PeerLost | dist.DistNetworkError) or _from_the_network(error)
 
 
 class Failure(NamedTuple):
@@ -82,3 +105,20 @@ def death(rank: int, code: int) -> RuntimeError:
     name = next((s.name for s in signal.Signals if s == -code), f"signal {-code}")
     hint = " The kernel sends that when memory runs out." * (code == -signal.SIGKILL)
     return RuntimeError(f"Rank {rank} died: it was killed by {name} (signal {-code}).{hint}")
+
+
+def whereabouts(rank: int, pid: int, stacks: int) -> str:
+    """Where a silent rank is. Its signal handler writes to `stacks` without Python's lock."""
+    start, text = os.fstat(stacks).st_size, ""
+    with contextlib.suppress(OSError):
+        if re.search(rb"^State:\s+[Tt]", Path(f"/proc/{pid}/status").read_bytes(), re.M):
+            return f"Rank {rank} has been stopped by a signal or a debugger."
+        os.kill(pid, signal.SIGUSR2)
+        for _ in range(20):
+            time.sleep(0.1)
+            before, text = text, os.pread(stacks, 1 << 16, start).decode(errors="replace")
+            if text and text == before:
+                break
+    ours = ("runner/rank.py", "runner/loop.py")
+    stack = "\n".join(part for part in text.split("\n\n") if any(name in part for name in ours))
+    return stack and f"The stack of rank {rank}, innermost first:\n{stack}"

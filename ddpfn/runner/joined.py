@@ -4,7 +4,7 @@ import atexit
 import contextlib
 import os
 import secrets
-import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,11 +12,12 @@ import torch.distributed as dist
 
 from ddpfn import _private, seeds
 from ddpfn.comm.distributed import polite_threads
-from ddpfn.runner import signals, world
+from ddpfn.runner import signals, startup, world
+from ddpfn.runner.failure import lost_peer, timed_out
 from ddpfn.runner.loop import Host, Preempted
 from ddpfn.runner.report import Reporter
 from ddpfn.runner.result import Result
-from ddpfn.runner.watchdog import Watchdog, lost_peer, timed_out
+from ddpfn.runner.watchdog import Watchdog
 from ddpfn.step import Step
 
 
@@ -29,27 +30,30 @@ def size() -> int | None:
     return None
 
 
-def _fresh(store: Any, rank: int, size: int) -> Any:
+def _fresh(store: Any, rank: int, options: world.Options) -> Any:
     """A part of the store that nothing has used. A store outlives runs, and torchrun's restarts.
 
     Each rank asks under a new name, and rank 0 answers every name that it sees, old ones too.
     """
-    name = secrets.token_hex(8)
+    name, waiting = secrets.token_hex(8), set(range(1, options.size))
+
+    def unanswered() -> Iterator[int]:
+        return iter([] if store.check([f"ddpfn/told/{name}"]) else [0])
+
+    def answer() -> Iterator[int]:
+        for peer in list(waiting):
+            if store.check([f"{name}/has/{peer}"]):
+                waiting.remove(peer)
+            elif store.check([key := f"ddpfn/asks/{peer}"]):
+                store.set(f"ddpfn/told/{store.get(key).decode()}", name)
+        return iter(sorted(waiting))
+
     if rank:
         store.set(f"ddpfn/asks/{rank}", name)
-        while not store.check([f"ddpfn/told/{name}"]):
-            time.sleep(0.01)
+    startup.wait(unanswered if rank else answer, "to call run_distributed", options.timeout)
+    if rank:
         name = store.get(f"ddpfn/told/{name}").decode()
         store.set(f"{name}/has/{rank}", "")
-    waiting = [] if rank else list(range(1, size))
-    deadline = time.monotonic() + store.timeout.total_seconds()
-    while waiting := [peer for peer in waiting if not store.check([f"{name}/has/{peer}"])]:
-        for peer in waiting:
-            if store.check([key := f"ddpfn/asks/{peer}"]):
-                store.set(f"ddpfn/told/{store.get(key).decode()}", name)
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"run_distributed: rank {waiting[0]} never called it.")
-        time.sleep(0.01)
     return dist.PrefixStore(name, store)
 
 
@@ -68,16 +72,17 @@ def join(step: Step, options: world.Options, reporter: Reporter) -> Result:
         terminated = stack.enter_context(signals.noting_sigterm(bool(step.get("with_checkpoints"))))
         if existing:
             rank = dist.get_rank()
-            store = _fresh(_private.default_store(), rank, options.size)
+            store = _fresh(_private.default_store(), rank, options)
         else:
             store, rank, _ = next(dist.rendezvous("env://"))
-            store = _fresh(store, rank, options.size)
+            store = _fresh(store, rank, options)
             with polite_threads():
                 dist.init_process_group(
                     options.torch_backend, None, options.limit, options.size, rank, store
                 )
             atexit.register(_leave)
         watchdog = Watchdog(store, rank, options.size, options.timeout)
+        stack.callback(watchdog.stop)
         messages = world.own_gloo([list(range(options.size))], options, stack)
         stack.enter_context(seeds.preserved())
         host = Host(reporter, seeds.save(), terminated, everywhere=True)
@@ -100,7 +105,7 @@ def _raise_from_first_cause(error: Exception, watchdog: Watchdog, rank: int) -> 
     if timed_out(error):
         better = watchdog.explain(error)
     elif lost_peer(error):
-        cause = watchdog.first_failure()
+        cause = watchdog.await_first_failure()
         raise ConnectionError(
             cause or f"Rank {rank} lost another rank, which was killed or cut off. See its log."
         ) from error

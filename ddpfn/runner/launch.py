@@ -17,7 +17,7 @@ from typing import IO, Any
 from ddpfn import seeds, serial
 from ddpfn.runner import client, cores, failure, signals
 from ddpfn.runner.carried import Globals
-from ddpfn.runner.rank import Files, Setup
+from ddpfn.runner.rank import Setup
 from ddpfn.runner.report import Reporter
 from ddpfn.runner.result import Result
 from ddpfn.runner.server import NOTICE
@@ -26,7 +26,7 @@ from ddpfn.runner.world import Options
 from ddpfn.step import Step
 
 # How long an error that may be an echo waits for its cause, and the caller for the clean-up.
-_GRACE, _CLEAN_UP = 4.0, 2.0
+_GRACE, _CLEAN_UP = 6.0, 2.0
 
 
 def launch(step: Step, options: Options, reporter: Reporter) -> Result:
@@ -62,7 +62,8 @@ class _Launch:
         self._outputs: dict[int, tuple[str, codecs.IncrementalDecoder]] = {}
         with contextlib.ExitStack() as theirs:
             fds = [file.fileno() for file in files]
-            fds += [self._output(name, theirs) for name in Files._fields[len(files) :]]
+            fds += [self._output(name, theirs) for name in ("stdout", "stderr")]
+            fds.append(self._open_asides(theirs))
             fds += [self._channel(rank, theirs) for rank in range(options.size)]
             self._control = stack.enter_context(client.connect())
             stack.callback(self._hang_up)
@@ -84,6 +85,12 @@ class _Launch:
         self._selector.register(read, selectors.EVENT_READ, self._relay_output)
         return write
 
+    def _open_asides(self, theirs: contextlib.ExitStack) -> int:
+        self._asides, other = socket.socketpair(type=socket.SOCK_DGRAM)
+        self._stack.enter_context(self._asides).setblocking(False)
+        self._selector.register(self._asides, selectors.EVENT_READ, self._relay_asides)
+        return theirs.enter_context(other).fileno()
+
     def _channel(self, rank: int, theirs: contextlib.ExitStack) -> int:
         ours, other = socket.socketpair()
         channel = self._stack.enter_context(Connection(ours.detach()))
@@ -102,6 +109,7 @@ class _Launch:
                 self._signalled.add(0)  # It tells the others.
                 os.kill(self._pids[0], signal.SIGTERM)
         self._hang_up()
+        self._relay_asides()
         if "preempted" in self._ended.values() or self._terminated():
             raise SystemExit(signals.EXIT_CODE)
         return serial.read(self._result.fileno(), mapped=False)
@@ -120,6 +128,18 @@ class _Launch:
             with contextlib.suppress(BlockingIOError):
                 if text := decoder.decode(os.read(fd, 1 << 20)):
                     self._reporter.write(getattr(sys, name), text)
+
+    def _relay_asides(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                self._relay_remark(*pickle.loads(self._asides.recv(1 << 20)))
+
+    def _relay_remark(self, kind: str, *body: Any) -> None:
+        if kind == "log":
+            logging.root.handle(logging.makeLogRecord(*body))
+        elif body not in self._warned:
+            self._warned.add(body)
+            warnings.warn_explicit(*body)
 
     def _on_notice(self) -> None:
         notice = b""
@@ -143,11 +163,8 @@ class _Launch:
         self._relay_output()
         if kind == "update":
             self._reporter(*body)
-        elif kind == "warning" and (key := tuple(body)) not in self._warned:
-            self._warned.add(key)
-            warnings.warn_explicit(*body)
-        elif kind == "log":
-            logging.root.handle(logging.makeLogRecord(*body))
+        elif kind in ("warning", "log"):
+            self._relay_remark(kind, *body)
         elif kind == "input":
             channel.send(_read_line())
         elif kind == "failed":
@@ -158,22 +175,11 @@ class _Launch:
     def _on_failure(self, failed: failure.Failure) -> None:
         error = failed.exception()
         for rank in failed.silent[:4]:
-            if stack := self._stack_of(rank):
-                error.args = (f"{error}\nThe stack of rank {rank}, innermost first:\n{stack}",)
+            found = failure.whereabouts(rank, self._pids[rank], self._stacks.fileno())
+            error.args = (f"{error}\n{found}".rstrip(),)
         if not failed.echo:
             raise error
         self._echo = self._echo or (time.monotonic() + _GRACE, error)
-
-    def _stack_of(self, rank: int) -> str:
-        """A signal handler can write a stack without Python's lock."""
-        fd = self._stacks.fileno()
-        start = os.fstat(fd).st_size
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(self._pids[rank], signal.SIGUSR2)
-            os.kill(self._pids[rank], signal.SIGCONT)
-        time.sleep(0.2)
-        threads = os.pread(fd, 1 << 16, start).decode(errors="replace").split("\n\n")
-        return "".join(thread for thread in threads if "runner/loop.py" in thread)
 
 
 def _read_line() -> str:

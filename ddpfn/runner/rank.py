@@ -26,7 +26,7 @@ from ddpfn.comm.distributed import polite_threads
 from ddpfn.runner import failure, world
 from ddpfn.runner.loop import Host, Preempted
 from ddpfn.runner.surroundings import Surroundings
-from ddpfn.runner.watchdog import Watchdog, timed_out
+from ddpfn.runner.watchdog import Watchdog
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 #: Whether this process is a launched rank.
@@ -43,6 +43,8 @@ class Files(NamedTuple):
     stacks: int
     stdout: int
     stderr: int
+    #: A datagram socket for loader workers, whose messages would tear a rank's own.
+    asides: int
 
 
 class Setup(NamedTuple):
@@ -55,21 +57,29 @@ class Setup(NamedTuple):
 class _Line:
     """The rank's end of its channel to the caller."""
 
-    def __init__(self, fd: int) -> None:
+    def __init__(self, fd: int, asides: int) -> None:
         self.channel, self._pid, self._lock = Connection(fd), os.getpid(), threading.RLock()
+        self._asides = asides
 
-    def send(self, *message: Any) -> bool:
-        """False in a loader worker, which must keep off the rank's channel."""
-        if os.getpid() == self._pid:
-            with self._lock:
-                self.channel.send_bytes(serial.dumps(message))
-        return os.getpid() == self._pid
+    def send(self, *message: Any) -> None:
+        if os.getpid() != self._pid:
+            os.write(self._asides, serial.dumps(message))
+            return
+        with self._lock:
+            self.channel.send_bytes(serial.dumps(message))
+
+    def pass_on(self, text: str, *message: Any) -> None:
+        """Send a warning or a log record, or print its `text` if no datagram can hold it."""
+        try:
+            self.send(*message)
+        except OSError:
+            sys.stderr.write(text)
 
     def show_warning(self, message: Any, category: Any, file: str, line: int, *_: Any) -> None:
         modules = sys.modules.copy().items()
         names = (n for n, m in modules if getattr(m, "__dict__", {}).get("__file__") == file)
-        if not self.send("warning", str(message), category, file, line, next(names, "__main__")):
-            sys.stderr.write(warnings.formatwarning(message, category, file, line))
+        text = warnings.formatwarning(message, category, file, line)
+        self.pass_on(text, "warning", str(message), category, file, line, next(names, "__main__"))
 
 
 class _Log(logging.Handler):
@@ -79,9 +89,11 @@ class _Log(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         text = self.format(record)
-        fields = {k: v for k, v in vars(record).items() if isinstance(v, str | int | float)}
-        if not self._line.send("log", fields | {"msg": text, "exc_text": None, "stack_info": None}):
-            print(text, file=sys.stderr)
+        fields: dict[str, Any] = {
+            k: v for k, v in vars(record).items() if isinstance(v, str | int | float)
+        }
+        fields |= {"msg": text, "exc_text": None, "stack_info": None}
+        self._line.pass_on(f"{text}\n", "log", fields)
 
 
 class _Input(io.TextIOBase):
@@ -103,7 +115,7 @@ class _Input(io.TextIOBase):
 
 def main(rank: int, setup: Setup, files: Files, channel: int) -> None:
     global inside
-    inside, line, size = True, _Line(channel), setup.options.size
+    inside, line, size = True, _Line(channel, files.asides), setup.options.size
     terminated = threading.Event()
     signal.signal(signal.SIGTERM, (lambda *_: terminated.set()) if setup.saves else signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
@@ -146,7 +158,9 @@ def main(rank: int, setup: Setup, files: Files, channel: int) -> None:
     except Preempted:
         _finish(line, "preempted")
     except BaseException as error:
-        error = watchdog.explain(error) if timed_out(error) else error
+        if failure.lost_peer(error):
+            watchdog.give_up()
+        error = watchdog.explain(error) if failure.timed_out(error) else error
         _finish(line, "failed", failure.describe(error, rank, watchdog.silent))
 
 

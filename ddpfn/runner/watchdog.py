@@ -1,68 +1,73 @@
 """Say which rank is late, and where it is. It talks through the store, which no stall blocks."""
 
 import contextlib
+import gc
 import json
 import sys
 import threading
 import time
 import traceback
 import warnings
+from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 import torch.distributed as dist
 
-from ddpfn.comm.group import Group, PeerLost, Stalled, name_ranks
-
-_START_UP = 1800.0
-
-
-def timed_out(error: BaseException) -> bool:
-    text = str(error).lower()
-    from_torch = isinstance(error, RuntimeError) and ("gloo" in text or "nccl" in text)
-    return isinstance(error, Stalled) or (from_torch and ("timed out" in text or "timeout" in text))
+from ddpfn.comm.group import Group, PeerLost, name_ranks
+from ddpfn.runner import startup
 
 
-def lost_peer(error: BaseException) -> bool:
-    """Whether this may only be the echo of another rank's failure."""
-    text = str(error).lower()
-    from_torch = isinstance(error, RuntimeError) and ("gloo" in text or "nccl" in text)
-    return isinstance(error, PeerLost | dist.DistNetworkError) or from_torch
+def _frames() -> dict[int, FrameType]:
+    """A collection inside this call can deadlock Python 3.11 (CPython issue 106883)."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if collecting:
+            gc.enable()
 
 
 class Watchdog:
     def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
         self._store, self._rank, self._size, self._timeout = store, rank, size, timeout
         self._tick = min(1.0, timeout / 20)
+        self._roll_seconds = 2 * self._tick + 1
         self._main = threading.current_thread()
         self._stop = threading.Event()
         self._barriers = self._answered = 0
-        self._gave_up = False
+        self._gave_up = self._starting = False
+        #: The call of torch.distributed that the main thread is in, and since when.
+        self._in_torch: tuple[FrameType, float] | None = None
         self.groups: list[Group] = []
         #: The ranks that did not answer the last roll call.
         self.silent: list[int] = []
-        self._thread = threading.Thread(target=self._watch, name="ddpfn watchdog", daemon=True)
-
-    def start(self) -> None:
-        if self._size > 1:
-            self._thread.start()
+        if size > 1:
+            threading.Thread(target=self._watch, name="ddpfn watchdog", daemon=True).start()
 
     def stop(self) -> None:
         self._stop.set()
 
     def wait_for_all(self) -> None:
-        """A barrier for start-up, which may take far longer than `timeout`."""
+        """A barrier for start-up."""
         self._barriers += 1
         keys = [f"start/{self._barriers}/{rank}" for rank in range(self._size)]
         self._store.set(keys[self._rank], "")
-        began = time.monotonic()
-        while not self._store.check(keys):
-            waited = time.monotonic() - began
-            if waited > 1 and (cause := self.first_failure()):
-                raise PeerLost(cause)
-            if waited > max(_START_UP, self._timeout):
-                late = (rank for rank, key in enumerate(keys) if not self._store.check([key]))
-                raise TimeoutError(f"Waited {waited:.0f} s for {name_ranks(late)} to start.")
-            time.sleep(min(0.1, 0.0002 + waited / 20))
+        began, missing = time.monotonic(), dict(enumerate(keys))
+
+        def late() -> Iterator[int]:
+            for rank, key in list(missing.items()):
+                if self._store.check([key]):
+                    del missing[rank]
+                elif time.monotonic() - began > 1 and (cause := self.first_failure()):
+                    raise PeerLost(cause)
+                else:
+                    yield rank
+
+        self._starting = True
+        startup.wait(late, "to start", self._timeout)
+        self._starting = False
 
     def post_failure(self, text: str) -> None:
         with contextlib.suppress(RuntimeError):
@@ -78,12 +83,25 @@ class Watchdog:
         for group in self.groups:
             if (since := group.since) is not None:
                 return since, f"{group.call} of step {group.step}"
+        if self.groups and (call := self._in_torch):
+            name = f"torch.distributed.{call[0].f_code.co_name}"
+            return call[1], f"{name} of step {self.groups[0].step}"
         return None
+
+    def _look_for_torch(self) -> None:
+        """torch does not say when it waits, but its frame then stays on top of the stack."""
+        frame = _frames().get(self._main.ident or 0)
+        if frame is None or frame.f_globals.get("__name__") != dist.barrier.__module__:
+            self._in_torch = None
+        elif self._in_torch is None or self._in_torch[0] is not frame:
+            self._in_torch = frame, time.monotonic()
 
     def _watch(self) -> None:
         warned = None
         with contextlib.suppress(RuntimeError):
             while not self._stop.wait(self._tick):
+                if not self._gave_up:
+                    self._look_for_torch()
                 self._answer()
                 waiting = self._waiting()
                 overdue = waiting and time.monotonic() - waiting[0] > self._timeout / 3
@@ -106,13 +124,13 @@ class Watchdog:
     def _answer(self) -> None:
         if (number := self._store.add("roll call", 0)) > self._answered:
             waiting = self._waiting()
-            waits = waiting[1] if waiting else "a collective" * self._gave_up
+            waits = waiting[1] if waiting else "a collective" * (self._gave_up or self._starting)
             answer = {"number": number, "waits": waits, "stack": self._stack()}
             self._store.set(f"answer/{self._rank}", json.dumps(answer))
             self._answered = number
 
     def _stack(self) -> str:
-        frames = sys._current_frames()
+        frames = _frames()
         virtual = [t for t in threading.enumerate() if t.name.startswith("ddpfn rank")]
         stacks = [
             traceback.extract_stack(frames.get(t.ident or 0)) for t in virtual or [self._main]
@@ -123,7 +141,7 @@ class Watchdog:
 
     def _roll_call(self) -> dict[int, dict[str, Any]]:
         number = self._store.add("roll call", 1)
-        deadline = time.monotonic() + 2 * self._tick + 0.5
+        deadline = time.monotonic() + self._roll_seconds
         answers: dict[int, dict[str, Any]] = {}
         while len(answers) < self._size and time.monotonic() < deadline:
             self._answer()
@@ -134,9 +152,21 @@ class Watchdog:
             time.sleep(0.02)
         return dict(sorted(answers.items()))
 
+    def give_up(self) -> None:
+        """A rank whose wait has failed is not late. gloo fails all waits when one times out."""
+        self._gave_up = True
+
+    def await_first_failure(self) -> str | None:
+        """A rank that has timed out calls the roll before it posts its failure."""
+        self.give_up()
+        deadline = time.monotonic() + self._roll_seconds + 1
+        while not (cause := self.first_failure()) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return cause
+
     def explain(self, error: BaseException) -> TimeoutError:
         """The error to raise in place of a collective's timeout."""
-        self._gave_up = True
+        self.give_up()
         answers = {}
         with contextlib.suppress(RuntimeError):
             answers = self._roll_call()
@@ -144,11 +174,12 @@ class Watchdog:
         late = [rank for rank, answer in answers.items() if not answer["waits"]]
         shown = late or ([] if self.silent else [rank for rank in answers if rank != self._rank])
         waits = answers.get(self._rank, {}).get("waits", "a collective")
-        lines = [
+        headline = (
             f"Timed out after {self._timeout:g} s waiting for "
-            f"{name_ranks(sorted(shown + self.silent))}, in {waits}. Raise timeout= if the "
-            "work is only slow."
-        ]
+            f"{name_ranks(sorted(shown + self.silent))}, in {waits}."
+        )
+        headline = str(error) if self._starting else headline
+        lines = [f"{headline} Raise timeout= if the work is only slow."]
         lines += [f"The stack of rank {rank}:\n{answers[rank]['stack']}" for rank in shown[:4]]
         if self.silent:
             lines.append(

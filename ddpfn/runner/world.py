@@ -133,8 +133,6 @@ def run_rank(
     if mesh := step.get("with_mesh"):
         _on_mesh(mesh, run, options, stack)
     watchdog.groups = [run.group, run.world]
-    watchdog.start()
-    stack.callback(watchdog.stop)
     if virtual := step.get("with_virtual_ranks"):
         return virtual.spread(run, lambda one: Loop(step, one, host).run())
     return Loop(step, run, host).run()
