@@ -1,9 +1,11 @@
 """Every use of torch's private API, so that a new torch release has one file to break."""
 
+import contextlib
+import datetime
 import functools
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -72,6 +74,27 @@ def preload() -> None:
 
 def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
+
+
+@contextlib.contextmanager
+def gloo_timeouts(limit: datetime.timedelta) -> Iterator[None]:
+    """Put `limit` in place of torch's default, in the gloo groups that exist and in new ones."""
+    c10d, cpu = dist.distributed_c10d, torch.device("cpu")
+    default = c10d.default_pg_timeout
+    found = (group._get_backend(cpu) for group in c10d._world.pg_map if cpu in group._device_types)
+    gloo = (backend for backend in found if isinstance(backend, dist.ProcessGroupGloo))
+    changed = [backend for backend in gloo if backend.options._timeout == default]
+
+    def use(timeout: datetime.timedelta) -> None:
+        c10d.default_pg_timeout = timeout
+        for backend in changed:
+            backend._set_default_timeout(timeout)
+
+    use(limit)
+    try:
+        yield
+    finally:
+        use(default)
 
 
 def flatten(tensors: list[Any]) -> Tensor:

@@ -47,6 +47,8 @@ class Run:
     device: torch.device = _CPU
     #: Every rank sees the whole batch.
     replicated: bool = False
+    #: Each rank ran the user's script for itself, as under torchrun, so their steps may differ.
+    separate: bool = False
     #: No user code can hold on to a state or its gradients.
     exclusive: bool = False
     #: Steps since the state's own count last moved; it keeps evaluation batches' noise apart.

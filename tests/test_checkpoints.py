@@ -366,8 +366,7 @@ def test_killed_at_thirty_random_moments(tmp_path):
 
 
 @pytest.mark.parametrize("everyone", [False, True], ids=["to the caller", "to every process"])
-def test_sigterm_saves_and_exits(tmp_path, everyone):
-
+def test_sigterm_saves_and_exits(tmp_path, everyone, capfd):
     program = """
         import pathlib, time
         from support import *
@@ -389,6 +388,7 @@ def test_sigterm_saves_and_exits(tmp_path, everyone):
             assert caller.wait(20) == 143
         finally:
             caller.kill()
+    assert "will save and exit" in capfd.readouterr().err
     [count] = saved(tmp_path / "run")
     torch.manual_seed(0)
     expected = plain(mlp(), batches_of(rows(999), 2)[:count])

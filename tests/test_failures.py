@@ -11,6 +11,7 @@ import time
 import psutil
 import pytest
 import torch
+import torch.distributed as dist
 from support import (
     alive,
     assert_no_process_left,
@@ -87,6 +88,7 @@ class Decorates(Exception):
         (lambda: ValueError("held", threading.Lock()), ValueError, "('held', <unlocked"),
         (lambda: type("Odd", (Exception,), {"l": threading.Lock()})("hi"), RuntimeError, "Odd: hi"),
         (lambda: SystemExit(3), RuntimeError, "Rank 1 called sys.exit(3)"),
+        (lambda: RuntimeError("timed out on igloo/nccl.jpg"), RuntimeError, "timed out on igloo"),
     ],
 )
 def test_an_awkward_exception_still_gets_through(make, kind, text):
@@ -95,17 +97,40 @@ def test_an_awkward_exception_still_gets_through(make, kind, text):
 
     with pytest.raises(kind) as caught:
         run(on_rank_one(go_wrong), 2)
-    assert str(caught.value).startswith(text) and "rank 1" in report(caught.value)
+    assert str(caught.value).startswith(text) and "rank 1, in step 2" in report(caught.value)
 
 
 def test_a_misuse_of_gloo_is_a_cause_and_waits_for_no_other(capsys):
     def go_wrong():
         print(time.time())
-        torch.distributed.broadcast(torch.ones(1), group_src=7)
+        dist.broadcast(torch.ones(1), group_src=7)
 
     with pytest.raises(RuntimeError, match="Gloo"):
         run(on_rank_one(go_wrong), 2)
     assert time.time() - float(capsys.readouterr().out) < 2
+
+
+def test_a_virtual_rank_is_named_as_one():
+    def step(state, batch):
+        return state, {"x": 1 / (ddpfn.rank() - 1)}
+
+    data = ddpfn.with_sharded_sampler(range(4), 4)
+    with pytest.raises(ZeroDivisionError) as caught:
+        run(ddpfn.compose(step, data, ddpfn.with_virtual_ranks(4)), 2)
+    assert "Raised on virtual rank 1, in step 1." in report(caught.value)
+    assert "On rank 0:" in report(caught.value)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stop_iteration_in_a_dataset_shows_its_line(workers):
+    class Dry(list):
+        def __getitem__(self, index):
+            return next(iter(range(3 - index)))
+
+    data = ddpfn.with_sharded_sampler(Dry(range(4)), 2, num_workers=workers)
+    with pytest.raises(RuntimeError, match="raised StopIteration") as caught:
+        run(data(lambda s, b: (s, {})), 2)
+    assert "next(iter(range" in report(caught.value) and "the next batch" in report(caught.value)
 
 
 def test_an_exception_in_a_loader_worker():
@@ -161,11 +186,12 @@ def test_a_stall_warns_and_then_names_the_late_rank_with_its_stack(backend, act,
     assert text in str(caught.value) and len(warned) == 1
 
 
-@pytest.mark.parametrize(("name", "arguments"), [("barrier", ()), ("all_reduce", (torch.ones(1),))])
-def test_a_stall_in_torchs_own_collective(name, arguments):
+@pytest.mark.parametrize("name", ["barrier", "all_reduce"])
+def test_a_stall_in_torchs_own_collective(name):
     def step(state, batch):
+        arguments = {} if name == "barrier" else {"tensor": batch, "group": dist.new_group()}
         time.sleep(0.5 * (ddpfn.rank() == 2))  # Its wait then ends by rank 0's timeout.
-        dawdle() if ddpfn.rank() == 1 else getattr(torch.distributed, name)(*arguments)
+        dawdle() if ddpfn.rank() == 1 else getattr(dist, name)(**arguments)
 
     with (
         pytest.warns(RuntimeWarning, match=f"for rank 1, in torch.distributed.{name} of step 1"),

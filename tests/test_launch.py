@@ -1,6 +1,7 @@
 """A launch needs no set-up, gets fresh ranks, and leaves nothing."""
 
 import concurrent.futures
+import ctypes
 import gc
 import importlib
 import logging
@@ -182,6 +183,51 @@ def test_output_logs_and_warnings_reach_the_caller(capsys, caplog):
     assert sorted(out.splitlines()) == [f"out {rank} é" for rank in range(3)]
     assert err == "raw\n" * 3 and len(caught) == 1
     assert sorted(caplog.messages) == [f"logged {rank}" for rank in range(3)]
+
+
+def test_a_warning_with_its_own_arguments_arrives_whole():
+    class Odd(UserWarning):
+        def __init__(self, what, how):
+            super().__init__(f"{what} is {how}")
+            self.what = what
+
+    with pytest.warns(Odd, match="^soup is cold$") as caught:
+        asking(lambda: warnings.warn(Odd("soup", "cold"), stacklevel=1))
+    assert [warning.message.what for warning in caught] == ["soup"]
+
+
+def test_the_callers_loggers_treat_records_as_in_one_process(capsys, monkeypatch, tmp_path):
+    (tmp_path / "chatty.py").write_text(
+        "import logging\nlog = logging.getLogger('chatty')\nlog.addHandler(logging.StreamHandler())"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    importlib.import_module("chatty")
+    app, quiet = logging.getLogger("app"), logging.getLogger("quiet")
+    monkeypatch.setattr(app, "handlers", [logging.StreamHandler()])
+    monkeypatch.setattr(quiet, "handlers", [logging.StreamHandler()])
+    app.setLevel(logging.INFO)
+    quiet.setLevel(logging.ERROR)
+
+    def speak():
+        logging.getLogger("app.part").info("shown")
+        logging.getLogger("app.part").debug("too low")
+        logging.getLogger("quiet").warning("silenced")
+        importlib.import_module("chatty").log.warning("once")
+
+    speak()
+    assert sorted(capsys.readouterr().err.split()) == ["once", "shown"]
+    asking(speak, 1)
+    assert sorted(capsys.readouterr().err.split()) == ["once", "shown"]
+
+
+def test_what_c_code_prints_is_flushed(capsys):
+    def speak():
+        libc = ctypes.CDLL(None)
+        libc.fdopen.restype = ctypes.c_void_p  # A stream that PYTHONUNBUFFERED does not affect.
+        libc.fputs(b"from C", ctypes.c_void_p(libc.fdopen(1, b"w")))
+
+    asking(speak, 1)
+    assert capsys.readouterr().out == "from C"
 
 
 def test_loader_workers_warn_once_and_log_to_the_caller(capsys, caplog):

@@ -160,6 +160,15 @@ def test_a_rank_that_never_calls_is_named(tmp_path):
     assert "Timed out after 2 s waiting for rank 0 to call run_distributed" in out
 
 
+def test_other_data_a_caught_failure_and_a_stall_in_the_scripts_own_group(tmp_path):
+    commands = [[sys.executable, "-m", "joined_ranks"]] * 2
+    with started(tmp_path, commands, bare_ranks("")[1]) as (zero, one):
+        wait_until(lambda: zero.poll() is not None or one.poll() is not None, 150)
+        one.kill()  # It has stalled on purpose.
+        out = zero.communicate()[0]
+        assert "all held" in out, out + one.communicate()[0]
+
+
 @pytest.fixture
 def namespaces():
     """Two hosts joined by a cable, which share nothing else of the network."""

@@ -38,6 +38,16 @@ def polite_threads() -> Iterator[None]:
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
+def hang_up(group: Any) -> None:
+    """Make other ranks' waits on a gloo group fail. gloo closes its sockets when a wait times out.
+
+    A quarter of a second lets them finish a collective that this rank has already left.
+    """
+    for peer in set(range(group.size())) - {group.rank()}:
+        with contextlib.suppress(RuntimeError):
+            group.recv([torch.empty(1)], peer, _TAG + 1).wait(datetime.timedelta(seconds=0.25))
+
+
 class DistributedGroup(Group):
     overlaps = True
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import Subset, TensorDataset, default_collate
 
 from ddpfn import seeds
+from ddpfn.data.agreement import Sample
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
@@ -60,13 +61,18 @@ class Fetch:
         #: Whether rows draw from NumPy or `random`, once that is known.
         self._uses_others: bool | None = None
 
-    def __getitem__(self, key: Key) -> Any:
+    def __getitem__(self, key: Key | Sample) -> Any:
+        if isinstance(key, Sample):
+            return key.marks(lambda indices: self._load(Key(0, 0, indices), seeds.reseed))
         indices = key.indices
         if not len(indices):
             return None
         if self._tensors is None:
-            rows = self._rows(key)
-            return collate(self._collate_fn, rows, self._seed, key.epoch, key.position)
+            try:
+                rows = self._rows(key)
+                return collate(self._collate_fn, rows, self._seed, key.epoch, key.position)
+            except StopIteration as error:  # A loader would take it for the end of the data.
+                raise RuntimeError("The dataset or collate_fn raised StopIteration.") from error
         bare = type(self._tensors) is Tensor
         columns = [self._tensors] if bare else self._tensors.tensors
         if type(indices) is range and not self._subsets:

@@ -14,6 +14,7 @@ from torch.utils.data import IterableDataset
 from ddpfn import scope, seeds, tree
 from ddpfn.batch import shares
 from ddpfn.comm.group import Group, name_ranks
+from ddpfn.data import agreement
 from ddpfn.data.fetch import Fetch, Key, collate
 from ddpfn.data.loading import loader
 from ddpfn.data.source import Piece, Reader, borrow_empty
@@ -87,7 +88,7 @@ class _Keys:
     def __init__(self) -> None:
         self.make: Any = None
 
-    def __iter__(self) -> Iterator[Key]:
+    def __iter__(self) -> Iterator[Any]:
         return self.make()
 
 
@@ -102,6 +103,11 @@ class _Indexed:
             self._loader = loader(self._fetch, source.dataset, options, here)
         self._sampler: Any = None
         self._drawn = 0
+        self._unchecked = here.run.separate and here.run.world.size > 1
+        if self._unchecked:
+            # Only rank 0's sampler is used, and without shuffling the seed chooses no rows.
+            unused = {"sampler size": None, "data seed": source.seed * source.shuffle}
+            agreement.check_settings(here.run.world, source.identity(1) | unused)
 
     def __call__(self, epoch: int, skip: int, most: int | None) -> Iterator[Piece]:
         source, size = self._source, self._source.batch_size
@@ -110,13 +116,21 @@ class _Indexed:
         firsts = range(skip * size, source.batches_in(len(order)) * size, size)
         used = firsts[:most]
 
-        def keys() -> Iterator[Key]:
+        sample = [agreement.Sample.of(order)] if self._unchecked else []
+        self._unchecked = False
+
+        def keys() -> Iterator[Key | agreement.Sample]:
+            yield from sample  # A dataset may count on being read only in the loader's workers.
             for first in used:
                 start, stop = source.bounds(min(size, len(order) - first), self._here.run.group)
                 yield Key(epoch, first + start, order[first + start : first + stop])
 
         self._keys.make = keys
-        batches = map(self._fetch.__getitem__, keys()) if self._loader is None else self._loader
+        batches = (
+            map(self._fetch.__getitem__, keys()) if self._loader is None else iter(self._loader)
+        )
+        if sample:
+            agreement.check_rows(self._here.run, next(batches))
         for first, batch in zip(used, batches, strict=True):
             yield source.piece(self._here, batch, min(size, len(order) - first))
         if len(used) < len(firsts):

@@ -1,7 +1,6 @@
 """`run_distributed`."""
 
 import math
-import os
 import sys
 
 import torch
@@ -35,7 +34,7 @@ def run_distributed(
         world_size: The number of ranks.
         device: `"cpu"`, `"cuda"` for a GPU each, or `"cuda:0"` to share one. By default the GPUs
             if there are any; too few of them is an error.
-        timeout: The seconds that a rank waits for the others. Start-up does not count.
+        timeout: The seconds that a rank waits for the others. Start-up has at least 30 minutes.
         progress: Whether to show progress. By default it is shown, except under pytest.
         backend: `"shm"` (shared memory where possible, else gloo), `"gloo"` or `"nccl"`. By
             default the quickest for the device.
@@ -61,7 +60,6 @@ def run_distributed(
         raise NotImplementedError(
             f"{_WHERE} starts processes only on Linux. Use torchrun, or ddpfn.testing.simulate."
         )
-    here = size if existing is None else int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    options = world.choose(size, here, device, backend, timeout)
+    options = world.choose(size, existing is not None, device, backend, timeout)
     with Reporter(composed, progress) as reporter:
-        return (launch if existing is None else joined.join)(composed, options, reporter)
+        return (joined.join if options.joined else launch)(composed, options, reporter)

@@ -20,12 +20,13 @@ from ddpfn.comm.group import PeerLost, Stalled
 def _from_the_network(error: BaseException) -> bool:
     """gloo has no exception types, but names its source file. Its other errors are misuse."""
     if isinstance(error, dist.DistBackendError):
-        return "nccl" in _summary(error).lower()
-    return isinstance(error, RuntimeError) and bool(re.search("gloo.transport", _summary(error)))
+        return "nccl" in summary(error).lower()
+    gloo = isinstance(error, RuntimeError) and re.search(r"gloo.transport.+:\d+\]", summary(error))
+    return bool(gloo) or isinstance(error, dist.DistStoreError)
 
 
 def timed_out(error: BaseException) -> bool:
-    late = re.search("timed out|timeout", _summary(error), re.I)
+    late = re.search("timed out|timeout", summary(error), re.I)
     return isinstance(error, Stalled) or bool(late and _from_the_network(error))
 
 
@@ -34,10 +35,36 @@ def lost_peer(error: BaseException) -> bool:
     return isinstance(error, PeerLost | dist.DistNetworkError) or _from_the_network(error)
 
 
-class Failure(NamedTuple):
-    #: Pickles of the exception, the most faithful first.
+class Packed(NamedTuple):
+    """An exception or a warning, on its way to the caller."""
+
+    #: Its pickles, the most faithful first.
     forms: list[bytes]
     summary: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Packed":
+        forms = []
+        makers: list[Callable[[], Any]] = [
+            lambda: error,
+            lambda: _Bare(error, error.args),
+            lambda: _Bare(error, (str(error),)),
+        ]
+        for make in makers:
+            with contextlib.suppress(Exception):
+                forms.append(serial.dumps(make()))
+        return cls(forms, summary(error))
+
+    def unpacked(self, otherwise: type[Exception]) -> Any:
+        for form in self.forms:
+            with contextlib.suppress(Exception):
+                if summary(found := pickle.loads(form)) == self.summary or form is self.forms[-1]:
+                    return found
+        return otherwise(self.summary)
+
+
+class Failure(NamedTuple):
+    error: Packed
     notes: list[str]
     #: It may be only the result of another rank's failure.
     echo: bool
@@ -45,17 +72,12 @@ class Failure(NamedTuple):
     silent: list[int]
 
     def exception(self) -> BaseException:
-        error: BaseException = RuntimeError(self.summary)
-        for form in self.forms:
-            with contextlib.suppress(Exception):
-                if _summary(found := pickle.loads(form)) == self.summary or form is self.forms[-1]:
-                    error = found
-                    break
+        error = self.error.unpacked(RuntimeError)
         error.__notes__ = self.notes
         return error
 
 
-def _summary(error: BaseException) -> str:
+def summary(error: BaseException) -> str:
     try:
         return f"{type(error).__name__}: {error}"
     except Exception:
@@ -81,22 +103,12 @@ class _Bare:
 
 
 def describe(error: BaseException, rank: int, silent: list[int]) -> Failure:
+    notes = list(vars(error).pop("__notes__", [f"Raised on rank {rank}, outside its steps."]))
     if isinstance(error, SystemExit):
         error, cause = RuntimeError(f"Rank {rank} called sys.exit({error.code!r})."), error
         error.__cause__ = cause
-    notes = list(vars(error).pop("__notes__", [f"Raised on rank {rank}, before its first step."]))
-    text = "".join(traceback.format_exception(error)).rstrip()
-    forms = []
-    makers: list[Callable[[], Any]] = [
-        lambda: error,
-        lambda: _Bare(error, error.args),
-        lambda: _Bare(error, (str(error),)),
-    ]
-    for make in makers:
-        with contextlib.suppress(Exception):
-            forms.append(serial.dumps(make()))
-    notes.append(f"On rank {rank}:\n{text}")
-    return Failure(forms, _summary(error), notes, lost_peer(error), silent)
+    notes.append(f"On rank {rank}:\n{''.join(traceback.format_exception(error)).rstrip()}")
+    return Failure(Packed.of(error), notes, lost_peer(error), silent)
 
 
 def death(rank: int, code: int) -> RuntimeError:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from ddpfn import _private, seeds
 from ddpfn.comm.distributed import polite_threads
 from ddpfn.runner import signals, startup, world
-from ddpfn.runner.failure import lost_peer, timed_out
+from ddpfn.runner.failure import lost_peer, summary, timed_out
 from ddpfn.runner.loop import Host, Preempted
 from ddpfn.runner.report import Reporter
 from ddpfn.runner.result import Result
@@ -76,21 +76,23 @@ def join(step: Step, options: world.Options, reporter: Reporter) -> Result:
         else:
             store, rank, _ = next(dist.rendezvous("env://"))
             store = _fresh(store, rank, options)
+            # The group outlives this run, and each run gives a gloo group its own timeout.
+            limit = options.limit if options.backend == "nccl" else None
             with polite_threads():
                 dist.init_process_group(
-                    options.torch_backend, None, options.limit, options.size, rank, store
+                    options.torch_backend, None, limit, options.size, rank, store
                 )
             atexit.register(_leave)
         watchdog = Watchdog(store, rank, options.size, options.timeout)
         stack.callback(watchdog.stop)
         messages = world.own_gloo([list(range(options.size))], options, stack)
         stack.enter_context(seeds.preserved())
-        host = Host(reporter, seeds.save(), terminated, everywhere=True)
+        host = Host(reporter, seeds.save(), terminated)
         try:
             result = world.run_rank(step, options, device, messages, watchdog, host, stack)
         except Preempted:
             raise SystemExit(signals.EXIT_CODE) from None
-        except Exception as error:
+        except BaseException as error:
             _raise_from_first_cause(error, watchdog, rank)
             raise
     if terminated():
@@ -99,17 +101,16 @@ def join(step: Step, options: world.Options, reporter: Reporter) -> Result:
     return result
 
 
-def _raise_from_first_cause(error: Exception, watchdog: Watchdog, rank: int) -> None:
+def _raise_from_first_cause(error: BaseException, watchdog: Watchdog, rank: int) -> None:
     """Tell the other ranks of this failure, or raise a better error if it is not the first."""
-    better: Exception | None = None
-    if timed_out(error):
+    better = None
+    if timed_out(error) and not watchdog.first_failure():
         better = watchdog.explain(error)
-    elif lost_peer(error):
-        cause = watchdog.await_first_failure()
+    elif timed_out(error) or lost_peer(error):
         raise ConnectionError(
-            cause or f"Rank {rank} lost another rank, which was killed or cut off. See its log."
+            watchdog.await_first_failure()
+            or f"Rank {rank} lost another rank, which was killed or cut off. See its log."
         ) from error
-    shown = better or error
-    watchdog.post_failure(f"Rank {rank} failed first, with {type(shown).__name__}: {shown}")
+    watchdog.post_failure(f"Rank {rank} failed first, with {summary(better or error)}")
     if better is not None:
         raise better from error

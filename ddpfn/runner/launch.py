@@ -2,7 +2,6 @@
 
 import codecs
 import contextlib
-import logging
 import os
 import pickle
 import selectors
@@ -10,12 +9,11 @@ import signal
 import socket
 import sys
 import time
-import warnings
 from multiprocessing.connection import Connection
-from typing import IO, Any
+from typing import IO
 
 from ddpfn import seeds, serial
-from ddpfn.runner import client, cores, failure, signals
+from ddpfn.runner import client, cores, failure, remarks, signals
 from ddpfn.runner.carried import Globals
 from ddpfn.runner.rank import Setup
 from ddpfn.runner.report import Reporter
@@ -41,7 +39,7 @@ class _Launch:
         self._size, self._reporter, self._stack = options.size, reporter, stack
         self._pids: dict[int, int] = {}
         self._ended: dict[int, str] = {}
-        self._warned: set[Any] = set()
+        self._remarks = remarks.Receiver()
         self._echo: tuple[float, BaseException] | None = None
         self._signalled: set[int] = set()
         saves = bool(step.get("with_checkpoints"))
@@ -132,14 +130,7 @@ class _Launch:
     def _relay_asides(self) -> None:
         with contextlib.suppress(BlockingIOError):
             while True:
-                self._relay_remark(*pickle.loads(self._asides.recv(1 << 20)))
-
-    def _relay_remark(self, kind: str, *body: Any) -> None:
-        if kind == "log":
-            logging.root.handle(logging.makeLogRecord(*body))
-        elif body not in self._warned:
-            self._warned.add(body)
-            warnings.warn_explicit(*body)
+                self._remarks(pickle.loads(self._asides.recv(1 << 20))[1])
 
     def _on_notice(self) -> None:
         notice = b""
@@ -163,8 +154,8 @@ class _Launch:
         self._relay_output()
         if kind == "update":
             self._reporter(*body)
-        elif kind in ("warning", "log"):
-            self._relay_remark(kind, *body)
+        elif kind == "remark":
+            self._remarks(*body)
         elif kind == "input":
             channel.send(_read_line())
         elif kind == "failed":

@@ -38,8 +38,6 @@ class Host:
     terminated: Callable[[], bool] = lambda: False
     #: Whether the clock may decide how often metrics are merged.
     timed: bool = True
-    #: Whether every rank needs the result.
-    everywhere: bool = False
 
 
 class Loop:
@@ -60,11 +58,12 @@ class Loop:
                 self._start(stack)
                 self._train()
                 return self._result()
-        except Exception as error:
+        except BaseException as error:
             if not hasattr(error, "ddpfn_rank"):
                 vars(error)["ddpfn_rank"] = run.world.rank
                 when = f"in step {run.world.step}" if run.world.step else "before its first step"
-                error.add_note(f"Raised on rank {run.world.rank}, {when}.")
+                kind = "virtual rank" if self._step.get("with_virtual_ranks") else "rank"
+                error.add_note(f"Raised on {kind} {run.world.rank}, {when}.")
             raise
 
     def _start(self, stack: contextlib.ExitStack) -> None:
@@ -90,7 +89,7 @@ class Loop:
             start = states.private_copy(start, run.device)
         states.map_tensors(serial.let_go, given)
         run.wait_for_all()
-        if resumed is None and (callable(given) or self._host.everywhere):
+        if resumed is None and (callable(given) or run.separate):
             start = drift.equalised(
                 states.private_copy(start) if callable(given) else start, run.world
             )
@@ -216,7 +215,7 @@ class Loop:
 
     def _result(self) -> Result | None:
         run, record = self._run, self._record
-        wanted = run.world.rank == 0 or self._host.everywhere
+        wanted = run.world.rank == 0 or run.separate
         best = record.memory.get("with_best_state", {}).get("state")
 
         def whole(tensor: torch.Tensor) -> Any:
@@ -226,7 +225,7 @@ class Loop:
         both = states.with_all_slots((self._state, best), run, lambda tensor: tensor)
         state, best = states.map_tensors(whole, both)
         kept = (record.epochs, record.history)
-        if self._host.everywhere:
+        if run.separate:
             kept = run.world.share("sharing the result", kept if run.world.rank == 0 else None)[0]
         run.world.exchange("the end of the run")
         return Result(state, dict(kept[0][-1]), *kept, best) if wanted else None

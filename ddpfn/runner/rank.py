@@ -7,7 +7,6 @@ import faulthandler
 import functools
 import gc
 import io
-import logging
 import os
 import signal
 import sys
@@ -23,7 +22,7 @@ import torch.distributed as dist
 
 from ddpfn import serial
 from ddpfn.comm.distributed import polite_threads
-from ddpfn.runner import failure, world
+from ddpfn.runner import failure, remarks, world
 from ddpfn.runner.loop import Host, Preempted
 from ddpfn.runner.surroundings import Surroundings
 from ddpfn.runner.watchdog import Watchdog
@@ -67,33 +66,6 @@ class _Line:
             return
         with self._lock:
             self.channel.send_bytes(serial.dumps(message))
-
-    def pass_on(self, text: str, *message: Any) -> None:
-        """Send a warning or a log record, or print its `text` if no datagram can hold it."""
-        try:
-            self.send(*message)
-        except OSError:
-            sys.stderr.write(text)
-
-    def show_warning(self, message: Any, category: Any, file: str, line: int, *_: Any) -> None:
-        modules = sys.modules.copy().items()
-        names = (n for n, m in modules if getattr(m, "__dict__", {}).get("__file__") == file)
-        text = warnings.formatwarning(message, category, file, line)
-        self.pass_on(text, "warning", str(message), category, file, line, next(names, "__main__"))
-
-
-class _Log(logging.Handler):
-    def __init__(self, line: _Line) -> None:
-        super().__init__()
-        self._line = line
-
-    def emit(self, record: logging.LogRecord) -> None:
-        text = self.format(record)
-        fields: dict[str, Any] = {
-            k: v for k, v in vars(record).items() if isinstance(v, str | int | float)
-        }
-        fields |= {"msg": text, "exc_text": None, "stack_info": None}
-        self._line.pass_on(f"{text}\n", "log", fields)
 
 
 class _Input(io.TextIOBase):
@@ -139,9 +111,8 @@ def main(rank: int, setup: Setup, files: Files, channel: int) -> None:
         _keep_freed_memory()
         with warnings.catch_warnings(action="ignore"):  # The caller has had those of imports.
             step, random, _ = serial.read(files.job, mapped=True)
-        warnings.filterwarnings("default", category=DeprecationWarning)
-        warnings.showwarning = line.show_warning  # type: ignore[assignment]
-        logging.root.handlers[:] = [_Log(line)]
+        sender = remarks.Sender(functools.partial(line.send, "remark"))
+        sender.install(setup.surroundings.log_levels)
         watchdog.wait_for_all()
         with polite_threads(), _silenced():
             dist.init_process_group(
@@ -192,6 +163,7 @@ def _finish(line: _Line, *message: Any) -> NoReturn:
         if type(file) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
             with contextlib.suppress(OSError, ValueError, RuntimeError):
                 file.flush()
+    ctypes.CDLL(None).fflush(None)
     line.send(*message)
     while True:
         time.sleep(3600)

@@ -1,6 +1,7 @@
 """SIGTERM as a request to save and leave."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -16,7 +17,14 @@ def noting_sigterm(wanted: bool) -> Iterator[Callable[[], bool]]:
     if not wanted or threading.current_thread() is not threading.main_thread():
         yield lambda: False
         return
-    before = signal.signal(signal.SIGTERM, lambda *_: came.append(True))
+
+    def note(*_: object) -> None:
+        came.append(True)
+        # Not print, which may be what the signal has interrupted.
+        with contextlib.suppress(OSError):
+            os.write(2, b"SIGTERM: the run will save and exit when this step ends.\n")
+
+    before = signal.signal(signal.SIGTERM, note)
     try:
         yield lambda: bool(came)
     finally:

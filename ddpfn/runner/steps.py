@@ -48,7 +48,11 @@ class Steps:
             while piece is not None and not self.finished:
                 new = self._take(state(), piece)
                 del piece
-                piece = next(pieces, None)
+                try:
+                    piece = next(pieces, None)
+                except Exception as error:
+                    error.add_note("It came from reading the next batch, ahead of its step.")
+                    raise
                 yield new, piece is None
 
     def _take(self, state: Any, piece: Piece) -> Any:

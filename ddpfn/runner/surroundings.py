@@ -4,7 +4,6 @@ import contextlib
 import importlib
 import importlib.util
 import linecache
-import logging
 import os
 import sys
 import tempfile
@@ -12,6 +11,8 @@ from typing import Any, Self
 
 import attrs
 import torch
+
+from ddpfn.runner import remarks
 
 #: Switches that change results, as an owner and its attributes.
 _SWITCHES = (
@@ -34,7 +35,7 @@ class Surroundings:
     modules: dict[str, tuple[str | None, list[str] | None]]
     #: The source of notebook cells, for tracebacks and the debugger.
     cells: dict[str, Any]
-    log_level: int
+    log_levels: dict[str, int]
     torch_settings: dict[Any, Any]
 
     @classmethod
@@ -60,7 +61,7 @@ class Surroundings:
             cores=os.sched_getaffinity(0),
             modules=modules,
             cells=cells,
-            log_level=logging.root.level,
+            log_levels=remarks.log_levels(),
             torch_settings=_torch_settings(),
         )
 
@@ -74,7 +75,6 @@ class Surroundings:
         importlib.invalidate_caches()
         sys.meta_path.append(self)
         linecache.cache.update(self.cells)
-        logging.root.setLevel(self.log_level)
         ours = _torch_settings()
         for key, value in self.torch_settings.items():
             if value == ours.get(key):

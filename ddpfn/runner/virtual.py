@@ -35,7 +35,9 @@ class Virtual:
                     real.wait_for_all()
                 group.exchange("start-up")
 
-            return main(scope.Run(True, group, device=real.device, wait_for_all=wait_for_all))
+            run = scope.Run(True, group, device=real.device, separate=real.separate)
+            run.wait_for_all = wait_for_all
+            return main(run)
 
         hub = Hub(self.n, real.group, log)
         with cores.using(self.threads):

@@ -2,15 +2,16 @@
 
 import contextlib
 import datetime
+import os
 from typing import Any
 
 import attrs
 import torch
 import torch.distributed as dist
 
-from ddpfn import scope
+from ddpfn import _private, scope
 from ddpfn.comm import shared
-from ddpfn.comm.distributed import DistributedGroup, polite_threads
+from ddpfn.comm.distributed import DistributedGroup, hang_up, polite_threads
 from ddpfn.comm.group import Group
 from ddpfn.runner import cores
 from ddpfn.runner.loop import Host, Loop
@@ -27,6 +28,8 @@ class Options:
     device: torch.device
     backend: str
     timeout: float
+    #: Whether a launcher has started the ranks.
+    joined: bool
 
     @property
     def limit(self) -> datetime.timedelta:
@@ -47,8 +50,8 @@ class Options:
         return device
 
 
-def choose(size: int, here: int, device: Any, backend: str | None, timeout: float) -> Options:
-    """`here` is how many of the ranks are on this machine."""
+def choose(size: int, joined: bool, device: Any, backend: str | None, timeout: float) -> Options:
+    here = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if joined else size
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
         if device == "cpu" and torch.accelerator.is_available():
@@ -70,7 +73,7 @@ def choose(size: int, here: int, device: Any, backend: str | None, timeout: floa
             f"run_distributed: backend must be {' or '.join(map(repr, allowed))} on {device}, "
             f"got {backend!r}."
         )
-    return Options(size, device, backend or allowed[0], timeout)
+    return Options(size, device, backend or allowed[0], timeout, joined)
 
 
 def _group(host: Any, device: Any, options: Options, stack: contextlib.ExitStack) -> Group:
@@ -89,6 +92,8 @@ def own_gloo(ranks: list[list[int]], options: Options, stack: contextlib.ExitSta
     with polite_threads():
         mine, _ = dist.new_subgroups_by_enumeration(ranks, options.limit, "gloo")
     stack.callback(dist.destroy_process_group, mine)
+    # A script may catch the error and live on, while the others wait for this rank.
+    stack.push(lambda failed, *_: hang_up(mine) if failed else None)
     return mine
 
 
@@ -129,7 +134,9 @@ def run_rank(
 ) -> Result | None:
     """`messages` is a gloo group of all ranks. `stack` closes what is opened here."""
     world = _group(messages, dist.group.WORLD, options, stack)
-    run = scope.Run(True, world, device=device, wait_for_all=watchdog.wait_for_all)
+    run = scope.Run(True, world, device=device, separate=options.joined)
+    run.wait_for_all = watchdog.wait_for_all
+    stack.enter_context(_private.gloo_timeouts(options.limit))
     if mesh := step.get("with_mesh"):
         _on_mesh(mesh, run, options, stack)
     watchdog.groups = [run.group, run.world]
