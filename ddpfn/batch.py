@@ -61,24 +61,19 @@ class Rows:
                 return size
         return _count(batch, loaded)
 
-    def cut(self, batch: Any, rows: int, start: int, stop: int) -> Any:
+    def cut(self, batch: Any, rows: int, start: int, stop: int, collated: bool = False) -> Any:
+        """A batch that the user's own function has `collated` may be a list of rows."""
         if self.cutter is not None:
             return self.cutter(batch, start, stop)
-        return _cut(batch, rows, slice(start, stop), "batch")
+        return _cut(batch, rows, slice(start, stop), "batch", collated)
 
     def pieces(self, batch: Any, rows: int, parts: int, collated: bool) -> list[tuple[Any, int]]:
-        """Up to `parts` slices with their sizes, none of them empty.
-
-        A batch that the user's own function has `collated` may be a list of rows.
-        """
+        """Up to `parts` slices with their sizes, none of them empty."""
         parts = min(parts, rows)
         if parts <= 1:
             return [(batch, rows)] * parts
-        alike = collated and self.cutter is None and _are_alike(batch)
-        if alike and {len(batch), *map(len, batch)} == {rows}:
-            return [(batch, rows)]  # It reads both ways, and left whole it gives the same answer.
         try:
-            return [(self.cut(batch, rows, a, b), b - a) for a, b in shares(rows, parts)]
+            return [(self.cut(batch, rows, a, b, collated), b - a) for a, b in shares(rows, parts)]
         except _TwoReadings:
             return [(batch, rows)]  # It is a small batch, and left whole it gives the same answer.
 
@@ -189,7 +184,7 @@ def _sizes(batch: Any) -> str:
     return ", ".join(f"{path} has {size}" for size, path in itertools.islice(found.items(), 6))
 
 
-def _cut(node: Any, rows: int, part: slice, path: str) -> Any:
+def _cut(node: Any, rows: int, part: slice, path: str, collated: bool = False) -> Any:
     if isinstance(node, _SHARED) or (_is_array(node) and not node.ndim):
         return node
     if _is_array(node):
@@ -206,12 +201,13 @@ def _cut(node: Any, rows: int, part: slice, path: str) -> Any:
         as_fields = rows in (_agree(list(node)) or ())
         if not top and all(isinstance(item, Mapping) for item in node):
             as_fields = False
+        may_be_rows = not top or _like_samples(node) or (collated and _are_alike(node))
         if not as_fields:
             if len(node) == rows:
                 return node[part]
             if _agree(list(node)) is None:
                 raise UnclearRows(f"Cannot cut {rows} rows: {path} has {len(node)}. {_HOOK}")
-        elif len(node) == rows and part.stop > part.start and (not top or _like_samples(node)):
+        elif len(node) == rows and part.stop > part.start and may_be_rows:
             raise _TwoReadings(f"{path} could hold {rows} rows or {rows} fields. {_HOOK}")
     cut = [(key, _cut(child, rows, part, tree.extend(path, key))) for key, child in pairs]
     return tree.rebuild(node, cut)

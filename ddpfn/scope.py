@@ -132,7 +132,8 @@ class Scope:
     @property
     def collated(self) -> bool:
         """Whether the user's own function makes the batches, which may then be lists of rows."""
-        return getattr(self.get("data"), "options", {}).get("collate_fn") is not None
+        source = self.get("data")
+        return source is not None and source.collated
 
     def count(self, batch: Any) -> int:
         if (call := self.call) is None:

@@ -103,13 +103,16 @@ def fingerprint(leaf: Any, depth: int = 6) -> int | None:
         return known
     if isinstance(leaf, set | frozenset | collections.deque | np.ndarray):
         parts = np.ravel(leaf).tolist() if isinstance(leaf, np.ndarray) else list(leaf)
-    elif isinstance(leaf, types.ModuleType) or not (parts := _attributes(leaf)):
+    elif not isinstance(leaf, types.ModuleType) and (held := attributes(leaf)):
+        parts = [held[name] for name in sorted(held)]
+    else:
         return None
     marks = [repr(fingerprint(part, depth - 1)) for _, part in leaves(parts)]
     return checksum(repr(sorted(marks) if isinstance(leaf, set | frozenset) else marks))
 
 
-def _attributes(value: Any) -> list[Any]:
-    slots = (name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ()))
-    names = {*slots, *getattr(value, "__dict__", ())} - {"__dict__", "__weakref__"}
-    return [getattr(value, name, None) for name in sorted(names)]
+def attributes(value: Any) -> dict[str, Any]:
+    """What an object holds in its `__dict__` and its `__slots__`."""
+    held: Any = object.__getstate__(value)
+    parts = held if isinstance(held, tuple) else (held,)
+    return {name: item for part in parts if part for name, item in part.items()}

@@ -54,6 +54,7 @@ class Batches:
     steps: int | None
     seed: int
     replicate: bool = False
+    collated: bool = False
 
     def per_epoch(self) -> None:
         return None

@@ -44,6 +44,10 @@ class Sharded:
     replicate: bool
     options: Mapping[str, Any]
 
+    @property
+    def collated(self) -> bool:
+        return self.options.get("collate_fn") is not None
+
     def rows(self) -> int | None:
         order = self.dataset if self.sampler is None else self.sampler
         return len(order) if isinstance(order, Sized) and not is_stream(self.dataset) else None
@@ -106,7 +110,7 @@ class _Indexed:
         self._unchecked = here.run.separate and here.run.world.size > 1
         if self._unchecked:
             # Only rank 0's sampler is used, and without shuffling the seed chooses no rows.
-            unused = {"sampler size": None, "data seed": source.seed * source.shuffle}
+            unused = {"sampler size": None, "data seed": source.shuffle and source.seed}
             agreement.check_settings(here.run.world, source.identity(1) | unused)
 
     def __call__(self, epoch: int, skip: int, most: int | None) -> Iterator[Piece]:

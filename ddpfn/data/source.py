@@ -37,6 +37,10 @@ class Source(Protocol):
     @property
     def replicate(self) -> bool: ...
 
+    @property
+    def collated(self) -> bool:
+        """Whether the user's own `collate_fn` makes the batches."""
+
     def per_epoch(self) -> int | None:
         """The batches in an epoch, where that is known in advance."""
 

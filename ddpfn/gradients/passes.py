@@ -119,13 +119,8 @@ class Pass:
                 with _autocast(here, state):
                     result = self._fn(self._replica.model, batch.own_dicts(given))
             except Exception as error:
-                if len(self._slices) > 1:
-                    error.add_note(
-                        f"loss_fn had {size} of this rank's {self._rows} rows. with_no_sync cuts "
-                        "them after collate_fn, so they keep the padding of the whole share."
-                    )
-                elif self._group.size > 1 and size == 1 and not self._unclear:
-                    error.add_note("loss_fn had one row, which was this rank's share of the batch.")
+                if not self._unclear:
+                    slips.note_rows(error, size, self._rows, len(self._slices), self._group.size)
                 raise
             self._seen += 0 if stands_in else size
             term = losses.read(result, weight, self._train)
@@ -232,8 +227,12 @@ class Pass:
                 del forward
         if self._train and not total.certain:
             self._used = engine.touched(self._used) if self._slices else 0
-            total = total._replace(used=Note.total(self._meet()).used)
+            total = self._with_all_used(total)
         return total, estimate
+
+    def _with_all_used(self, total: Note) -> Note:
+        """Meet again, since some rank could not see before its backward what it would use."""
+        return total._replace(used=Note.total(self._meet()).used)
 
     def _foreseen(self, estimate: float | None) -> float | None:
         """The estimate, if this rank's last backward needs nothing else from the others."""
@@ -255,9 +254,7 @@ class Pass:
             grads = [p.grad for p in self._engine.params.values() if p.grad is not None]
             shards.scale_(grads, estimate / agreed)
             estimate = agreed
-        if not total.certain:
-            total = total._replace(used=Note.total(self._meet()).used)
-        return total, estimate
+        return total if total.certain else self._with_all_used(total), estimate
 
     def _guarding_buffers(self, index: int) -> contextlib.AbstractContextManager[Any]:
         """A stand-in must leave no trace in the buffers."""

@@ -17,6 +17,17 @@ NOT_THE_ARGUMENT = (
 )
 
 
+def note_rows(error: Exception, size: int, rows: int, slices: int, ranks: int) -> None:
+    """A loss that worked on a whole batch may fail on `size` rows of it."""
+    if slices > 1:
+        error.add_note(
+            f"loss_fn had {size} of this rank's {rows} rows. with_no_sync cuts them after "
+            "collate_fn, so they keep the padding of the whole share."
+        )
+    elif ranks > 1 and size == 1:
+        error.add_note("loss_fn had one row, which was this rank's share of the batch.")
+
+
 def check_evaluation(fn: Any, template: Template) -> None:
     """Without gradients there is no graph to look at, so this looks at the function's code."""
     if not isinstance(fn, types.FunctionType) or not (code := fn.__code__).co_argcount:

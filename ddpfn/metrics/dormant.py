@@ -5,7 +5,7 @@ from typing import Any
 import attrs
 
 from ddpfn import tree
-from ddpfn.metrics.values import Gather, Max, Mean, Min, Sum
+from ddpfn.metrics.values import Gather, Max, Mean, Min, Sum, is_mergeable
 
 
 @attrs.frozen
@@ -21,9 +21,7 @@ class Dormant(tree.Leaf):
             return metric
         # Functions and modules are code. Gather keeps `then` here only when it has none.
         data = {k: v for k, v in _fields(metric) if not callable(v)}
-        inner = {
-            k: cls.of(v) for k, v in data.items() if hasattr(v, "merge") and hasattr(v, "compute")
-        }
+        inner = {k: cls.of(v) for k, v in data.items() if is_mergeable(v)}
         return cls(type(metric).__name__, data | inner)
 
     def woken(self, live: Any) -> Any:
@@ -40,6 +38,4 @@ class Dormant(tree.Leaf):
 def _fields(metric: Any) -> list[tuple[str, Any]]:
     if isinstance(metric, tuple):
         return tree.children(metric) or []
-    held: Any = object.__getstate__(metric)
-    parts = held if isinstance(held, tuple) else (held,)  # Its __dict__, and its __slots__.
-    return [pair for part in parts if part for pair in part.items()]
+    return list(tree.attributes(metric).items())

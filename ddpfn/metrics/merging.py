@@ -9,7 +9,7 @@ from torch import Tensor
 from ddpfn import tree
 from ddpfn.metrics.dormant import Dormant
 from ddpfn.metrics.foreign import TorchMetric
-from ddpfn.metrics.values import Max, Mean, Metrics, Min, Sum, wide
+from ddpfn.metrics.values import Max, Mean, Metrics, Min, Sum, is_mergeable, wide
 
 #: The metrics that are global already, each with the key that it had.
 _Merged = Sequence[tuple[str, Any]]
@@ -30,7 +30,7 @@ def settle(metrics: Any, rows: Callable[[], int], where: str, merged: _Merged = 
             settled[key] = value
         elif isinstance(value, Mean | Sum):
             settled[key] = value._settled()
-        elif hasattr(value, "merge") and hasattr(value, "compute"):
+        elif is_mergeable(value):
             settled[key] = value
         elif hasattr(value, "metric_state") and hasattr(value, "reset"):
             if id(value) not in taken:

@@ -15,6 +15,10 @@ Metrics = dict[str, Any]
 _NUMERIC = (Tensor, int, float, np.ndarray, np.generic)
 
 
+def is_mergeable(value: Any) -> bool:
+    return hasattr(value, "merge") and hasattr(value, "compute")
+
+
 def wide(value: Any) -> Any:
     """`value` out of its graph and in 64 bits. It stays on a GPU, where reading would wait."""
     if isinstance(value, np.ndarray | np.generic):
