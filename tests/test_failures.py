@@ -110,17 +110,6 @@ def test_a_misuse_of_gloo_is_a_cause_and_waits_for_no_other(capsys):
     assert time.time() - float(capsys.readouterr().out) < 2
 
 
-def test_a_virtual_rank_is_named_as_one():
-    def step(state, batch):
-        return state, {"x": 1 / (ddpfn.rank() - 1)}
-
-    data = ddpfn.with_sharded_sampler(range(4), 4)
-    with pytest.raises(ZeroDivisionError) as caught:
-        run(ddpfn.compose(step, data, ddpfn.with_virtual_ranks(4)), 2)
-    assert "Raised on virtual rank 1, in step 1." in report(caught.value)
-    assert "On rank 0:" in report(caught.value)
-
-
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_stop_iteration_in_a_dataset_shows_its_line(workers):
     class Dry(list):

@@ -72,7 +72,7 @@ def test_an_exception_names_the_virtual_rank():
         SIX,
         ddpfn.with_sharded_sampler(range(6), 6),
     )
-    with pytest.raises(ZeroDivisionError, match="Raised on rank 4"):
+    with pytest.raises(ZeroDivisionError, match=r"virtual rank 4, in step 1\.\nOn rank 1:"):
         run(step, 2)
 
 
