@@ -5,8 +5,10 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -122,15 +124,74 @@ def test_a_stop_iteration_in_a_dataset_shows_its_line(workers):
     assert "next(iter(range" in report(caught.value) and "the next batch" in report(caught.value)
 
 
+def idle(data, **options):
+    return ddpfn.with_sharded_sampler(data, 2, num_workers=1, **options)(lambda s, b: (s, {}))
+
+
 def test_an_exception_in_a_loader_worker():
     class Broken(list):
         def __getitem__(self, index):
             return 1 / (index - 3)
 
-    step = ddpfn.with_sharded_sampler(Broken(range(4)), 4, num_workers=1)(lambda s, b: (s, {}))
     with pytest.raises(ZeroDivisionError) as caught:
-        run(step, 2)
-    assert "rank 1" in report(caught.value)
+        run(idle(Broken(range(4))), 2)
+    assert "rank 1" in report(caught.value) and "1 / (index - 3)" in report(caught.value)
+
+
+both_datasets = pytest.mark.parametrize("data", [range(4), {0, 1, 2, 3}], ids=["indexed", "stream"])
+
+
+@both_datasets
+@pytest.mark.parametrize("runner", [run, ddpfn.testing.simulate], ids=["launched", "simulated"])
+@pytest.mark.parametrize("option", ["collate_fn", "worker_init_fn"])
+def test_a_loader_workers_awkward_exception_arrives_as_itself(data, runner, option):
+    def needs_two(_):
+        raise NeedsTwo("salt", "pepper")
+
+    def unimportable(_):
+        raise type("Local", (LookupError,), {})("here")
+
+    with pytest.raises(NeedsTwo) as caught:
+        runner(idle(data, **{option: needs_two}), 2)
+    assert caught.value.a == "salt" and "in needs_two" in report(caught.value)
+    with pytest.raises(LookupError, match="here") as caught:
+        runner(idle(data, **{option: unimportable}), 2)
+    assert caught.typename == "Local"
+
+
+@both_datasets
+@pytest.mark.parametrize(
+    ("collate", "kind", "text"),
+    [
+        (lambda rows: [torch.tensor(rows), {}.keys()], TypeError, "dict_keys"),
+        (lambda rows: torch.ones(1, requires_grad=True) * 2, RuntimeError, "requires_grad"),
+    ],
+    ids=["no pickle", "a graph"],
+)
+def test_a_batch_that_a_worker_cannot_send_is_an_error(data, collate, kind, text):
+    with pytest.raises(kind, match=text) as caught:
+        run(idle(data, collate_fn=collate), 2)
+    assert "could not send its batch" in report(caught.value)
+
+
+@pytest.fixture
+def short_folder():
+    """Loader workers' sockets need a shorter path than `tmp_path` may have."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        yield Path(folder)
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="Python may then pick a shorter folder")
+def test_a_tmpdir_too_long_for_a_workers_socket_is_an_error(short_folder, monkeypatch):
+    def under(length):
+        (folder := Path(f"{short_folder}/".ljust(length, "x"))).mkdir()
+        monkeypatch.setenv("TMPDIR", str(folder))
+        return run(idle(range(4)), 2)
+
+    assert len(under(75).history) == 2
+    with pytest.raises(OSError, match="path too long") as caught:
+        under(76)
+    assert "TMPDIR of at most 75 bytes" in report(caught.value)
 
 
 @both_backends
@@ -203,6 +264,22 @@ def test_a_stall_in_start_up_warns_and_ends_too():
     assert len(warned) == 1 and str(late.value).count("The stack of") == 1
 
 
+@pytest.mark.parametrize(("world", "virtual"), [(1, None), (2, None), (1, 1), (2, 4)])
+def test_a_stall_of_every_rank_warns_once_with_a_stack(world, virtual):
+    def step(state, batch):
+        ddpfn.runner.startup.WARN_AFTER = 0
+        time.sleep(0.1)  # Together these steps outlast the timeout, and each is well within it.
+        if batch[0] // 4 == 11 and ddpfn.rank() % (2 if virtual else 1) == 0:
+            time.sleep(2.5)
+        return state, {}
+
+    spread = [ddpfn.with_virtual_ranks(virtual)] if virtual else []
+    step = ddpfn.compose(step, ddpfn.with_sharded_sampler(range(48), 4), *spread)
+    with pytest.warns(RuntimeWarning, match=r"(?s)No step has begun for 1 s.*sleep\(2.5") as warned:
+        assert len(run(step, world, timeout=1).history) == 12
+    assert len(warned) == 1
+
+
 def test_start_up_does_not_count_towards_the_timeout():
     start = ddpfn.with_state(lambda: time.sleep(2 * ddpfn.rank()) or torch.ones(1))
     step = ddpfn.compose(lambda s, b: (s, {}), start, ddpfn.with_sharded_sampler(range(2), 2))
@@ -240,8 +317,8 @@ def test_a_stop_on_one_rank_stops_all(runner):
 
 
 STUCK = """
-    import os, pathlib, signal, tempfile, time, torch._dynamo, ddpfn
-    os.environ["TMPDIR"] = tempfile.tempdir = os.path.abspath("tmp")  # After torch's own imports.
+    import os, pathlib, signal, sys, tempfile, time, torch._dynamo, ddpfn
+    os.environ["TMPDIR"] = tempfile.tempdir = sys.argv[1]  # After torch's own imports.
     def step(state, batch):
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, signal.SIG_IGN)
@@ -253,10 +330,11 @@ STUCK = """
 
 
 @pytest.mark.parametrize(("number", "seconds"), [(signal.SIGINT, 3), (signal.SIGKILL, 5)])
-def test_ending_the_caller_ends_everything_and_leaves_no_files(tmp_path, number, seconds):
-    (temporary := tmp_path / "tmp").mkdir()
+def test_ending_the_caller_ends_everything_and_leaves_no_files(
+    tmp_path, short_folder, number, seconds
+):
     env = environment(TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache"))
-    command = [sys.executable, script(tmp_path, STUCK)]
+    command = [sys.executable, script(tmp_path, STUCK), short_folder]
     with subprocess.Popen(command, cwd=tmp_path, env=env, stderr=subprocess.PIPE) as caller:
         try:
             wait_until(lambda: len(list(tmp_path.glob("ready*"))) == 2)
@@ -268,7 +346,7 @@ def test_ending_the_caller_ends_everything_and_leaves_no_files(tmp_path, number,
         finally:
             caller.kill()
         assert (b"KeyboardInterrupt" in caller.stderr.read()) == (number == signal.SIGINT)
-    assert not list(temporary.iterdir()) and not any(map(os.path.exists, shared))
+    assert not list(short_folder.iterdir()) and not any(map(os.path.exists, shared))
 
 
 def test_the_launch_server_is_replaced_if_it_dies():

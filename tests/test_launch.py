@@ -201,6 +201,8 @@ def test_the_callers_loggers_treat_records_as_in_one_process(capsys, monkeypatch
         "import logging\nlog = logging.getLogger('chatty')\nlog.addHandler(logging.StreamHandler())"
     )
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(logging.getLogger("chatty"), "handlers", [])
+    monkeypatch.delitem(sys.modules, "chatty", raising=False)
     importlib.import_module("chatty")
     app, quiet = logging.getLogger("app"), logging.getLogger("quiet")
     monkeypatch.setattr(app, "handlers", [logging.StreamHandler()])

@@ -1,13 +1,82 @@
-"""The parts of a `DataLoader` that both kinds of dataset share."""
+"""A `DataLoader` over finished batches, whose workers' failures reach the rank.
+
+A worker pickles what it sends on a thread whose errors reach no one, and the loader then waits for
+ever. So batches and exceptions are pickled here first, where a failure can be sent in their place.
+"""
 
 import functools
+import pickle
 import signal
-from collections.abc import Mapping
-from typing import Any
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, Self
 
-from torch.utils.data import DataLoader, get_worker_info
+import attrs
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from ddpfn import scope
+from ddpfn.packed import Packed
+
+
+class _Pickled:
+    """Arrives as the batch itself."""
+
+    def __init__(self, batch: Any) -> None:
+        try:
+            self._data = bytes(ForkingPickler.dumps(batch))
+        except Exception as error:
+            error.add_note(
+                "A loader worker could not send its batch. It needs values that pickle, room in "
+                "/dev/shm, and a TMPDIR of at most 75 bytes. Or set num_workers=0."
+            )
+            raise
+
+    def __reduce__(self) -> Any:
+        return pickle.loads, (self._data,)
+
+
+@attrs.frozen
+class _Raised:
+    """torch's own wrapper keeps an exception's type only if it can be made from one string."""
+
+    error: Packed
+    notes: list[str]
+
+    @classmethod
+    def of(cls, error: Exception) -> Self:
+        notes = vars(error).pop("__notes__", [])
+        trace = "".join(traceback.format_exception(error)).rstrip()
+        return cls(Packed.of(error, by_name=True), [*notes, f"In a loader worker:\n{trace}"])
+
+
+def _opened(sent: Any) -> Any:
+    if isinstance(sent, _Raised):
+        error = sent.error.unpacked(RuntimeError)
+        vars(error)["__notes__"] = sent.notes
+        raise error
+    return sent
+
+
+class _InWorker:
+    def __init__(self, view: Any) -> None:
+        self.view = view
+        #: What `worker_init_fn` raised.
+        self.failed: _Raised | None = None
+
+    def __getitem__(self, key: Any) -> _Pickled | _Raised:
+        try:
+            return self.failed or _Pickled(self.view[key])
+        except Exception as error:
+            return _Raised.of(error)
+
+
+class _StreamInWorker(_InWorker, IterableDataset[Any]):
+    def __iter__(self) -> Iterator[_Pickled | _Raised]:
+        try:
+            yield from [self.failed] if self.failed else map(_Pickled, self.view)
+        except Exception as error:
+            yield _Raised.of(error)
 
 
 def _as_is(batch: Any) -> Any:
@@ -17,19 +86,27 @@ def _as_is(batch: Any) -> Any:
 def _start_worker(dataset: Any, users: Any, outlive_sigterm: bool, worker: int) -> None:
     if outlive_sigterm:  # A scheduler signals every process, and the rank has yet to save.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    # The user's code expects its own dataset there, not our view of it.
-    object.__setattr__(get_worker_info(), "dataset", dataset)
-    if users is not None:
-        users(worker)
+    info: Any = get_worker_info()
+    ours = info.dataset
+    object.__setattr__(info, "dataset", dataset)  # The user's code expects its own dataset there.
+    try:
+        if users is not None:
+            users(worker)
+    except Exception as error:
+        ours.failed = _Raised.of(error)
 
 
-def loader(view: Any, dataset: Any, options: Mapping[str, Any], here: scope.Scope) -> Any:
-    """A loader over `view`, each item of which is a finished batch from `dataset`."""
+def loader(
+    view: Any, dataset: Any, options: Mapping[str, Any], here: scope.Scope
+) -> Callable[[], Iterator[Any]]:
+    """A function that starts a pass over `view`, whose items are batches from `dataset`."""
     options = {name: value for name, value in options.items() if name != "collate_fn"}
     if options.get("num_workers"):
+        view = (_StreamInWorker if isinstance(view, IterableDataset) else _InWorker)(view)
         saves = bool(here.get("with_checkpoints"))
         users = options.get("worker_init_fn")
         options["worker_init_fn"] = functools.partial(_start_worker, dataset, users, saves)
         # Other start methods cannot pickle a dataset that came from a script or a notebook.
         options.setdefault("multiprocessing_context", "fork")
-    return DataLoader(view, batch_size=None, collate_fn=_as_is, **options)
+    batches = DataLoader(view, batch_size=None, collate_fn=_as_is, **options)
+    return lambda: map(_opened, batches)

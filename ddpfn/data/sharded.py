@@ -130,9 +130,7 @@ class _Indexed:
                 yield Key(epoch, first + start, order[first + start : first + stop])
 
         self._keys.make = keys
-        batches = (
-            map(self._fetch.__getitem__, keys()) if self._loader is None else iter(self._loader)
-        )
+        batches = map(self._fetch.__getitem__, keys()) if self._loader is None else self._loader()
         if sample:
             agreement.check_rows(self._here.run, next(batches))
         for first, batch in zip(used, batches, strict=True):
@@ -209,7 +207,7 @@ class _Stream:
         # Several workers would repeat a stream or reorder it, depending on how it is written.
         options = {**source.options, "num_workers": min(1, source.options.get("num_workers", 0))}
         chunks = loader(_Chunks(source, group, epoch, skip), source.dataset, options, self._here)
-        for batch, rows, checksum in itertools.chain(chunks, [(None, 0, 0)]):
+        for batch, rows, checksum in itertools.chain(chunks(), [(None, 0, 0)]):
             seen = group.exchange("reading the stream", b"%d %d" % (rows, checksum))
             if odd := [rank for rank, mark in enumerate(seen) if mark != seen[0]]:
                 raise RuntimeError(

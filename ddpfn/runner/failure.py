@@ -1,20 +1,18 @@
-"""Tell a cause from an echo, and carry it to the caller as its own type, or else as text."""
+"""Tell a cause from an echo, and describe it for the caller."""
 
 import contextlib
 import os
-import pickle
 import re
 import signal
 import time
 import traceback
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch.distributed as dist
 
-from ddpfn import serial
 from ddpfn.comm.group import PeerLost, Stalled
+from ddpfn.packed import Packed, summary
 
 
 def _from_the_network(error: BaseException) -> bool:
@@ -35,34 +33,6 @@ def lost_peer(error: BaseException) -> bool:
     return isinstance(error, PeerLost | dist.DistNetworkError) or _from_the_network(error)
 
 
-class Packed(NamedTuple):
-    """An exception or a warning, on its way to the caller."""
-
-    #: Its pickles, the most faithful first.
-    forms: list[bytes]
-    summary: str
-
-    @classmethod
-    def of(cls, error: BaseException) -> "Packed":
-        forms = []
-        makers: list[Callable[[], Any]] = [
-            lambda: error,
-            lambda: _Bare(error, error.args),
-            lambda: _Bare(error, (str(error),)),
-        ]
-        for make in makers:
-            with contextlib.suppress(Exception):
-                forms.append(serial.dumps(make()))
-        return cls(forms, summary(error))
-
-    def unpacked(self, otherwise: type[Exception]) -> Any:
-        for form in self.forms:
-            with contextlib.suppress(Exception):
-                if summary(found := pickle.loads(form)) == self.summary or form is self.forms[-1]:
-                    return found
-        return otherwise(self.summary)
-
-
 class Failure(NamedTuple):
     error: Packed
     notes: list[str]
@@ -75,31 +45,6 @@ class Failure(NamedTuple):
         error = self.error.unpacked(RuntimeError)
         error.__notes__ = self.notes
         return error
-
-
-def summary(error: BaseException) -> str:
-    try:
-        return f"{type(error).__name__}: {error}"
-    except Exception:
-        return type(error).__name__
-
-
-def _rebuild(kind: type[BaseException], args: tuple[Any, ...], held: dict[str, Any]) -> Any:
-    error = kind.__new__(kind)
-    error.args = args
-    vars(error).update(held)
-    return error
-
-
-class _Bare:
-    """Pickles as an exception whose `__init__` is not called, since it may want other arguments."""
-
-    def __init__(self, error: BaseException, args: tuple[Any, ...]) -> None:
-        held = {key: value for key, value in vars(error).items() if serial.pickles(value)}
-        self._parts = (type(error), args, held)
-
-    def __reduce__(self) -> Any:
-        return _rebuild, self._parts
 
 
 def describe(error: BaseException, rank: int, silent: list[int]) -> Failure:

@@ -12,8 +12,9 @@ import torch.distributed as dist
 
 from ddpfn import _private, seeds
 from ddpfn.comm.distributed import polite_threads
+from ddpfn.packed import summary
 from ddpfn.runner import signals, startup, world
-from ddpfn.runner.failure import lost_peer, summary, timed_out
+from ddpfn.runner.failure import lost_peer, timed_out
 from ddpfn.runner.loop import Host, Preempted
 from ddpfn.runner.report import Reporter
 from ddpfn.runner.result import Result

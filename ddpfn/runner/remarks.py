@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ddpfn.runner.failure import Packed
+from ddpfn.packed import Packed
 
 
 class _Warning(NamedTuple):

@@ -38,13 +38,16 @@ class Watchdog:
         self._stop = threading.Event()
         self._barriers = self._answered = 0
         self._gave_up = self._starting = False
+        #: The step that this rank is in, and since when. None once there is nothing more to say.
+        self._step: tuple[int, float] | None = (0, time.monotonic()) if rank == 0 else None
         #: The call of torch.distributed that the main thread is in, and since when.
         self._in_torch: tuple[FrameType, float] | None = None
         self.groups: list[Group] = []
+        #: A group whose step the loop keeps current. With virtual ranks, `groups` lag behind.
+        self.stepping: Group | None = None
         #: The ranks that did not answer the last roll call.
         self.silent: list[int] = []
-        if size > 1:
-            threading.Thread(target=self._watch, name="ddpfn watchdog", daemon=True).start()
+        threading.Thread(target=self._watch, name="ddpfn watchdog", daemon=True).start()
 
     def stop(self) -> None:
         self._stop.set()
@@ -108,6 +111,23 @@ class Watchdog:
                 if overdue and waiting != warned and not self._gave_up:
                     warned = waiting
                     self._warn()
+                self._mind_the_step(busy=not (waiting or self._gave_up or self._starting))
+
+    def _mind_the_step(self, busy: bool) -> None:
+        """When all ranks are stuck none waits. They may only be slow, so it is no error."""
+        if self._step is None or self.stepping is None:
+            return
+        step, limit = self.stepping.step, max(self._timeout, startup.WARN_AFTER)
+        if step != self._step[0]:
+            self._step = step, time.monotonic()
+        elif busy and time.monotonic() - self._step[1] > limit:
+            self._step = None
+            warnings.warn(
+                f"No step has begun for {limit:g} s. If every rank is stuck, no timeout will end "
+                f"the run. The stack of rank 0:\n{self._stack()}",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
     def _warn(self) -> None:
         answers = self._roll_call()

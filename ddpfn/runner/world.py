@@ -140,6 +140,10 @@ def run_rank(
     if mesh := step.get("with_mesh"):
         _on_mesh(mesh, run, options, stack)
     watchdog.groups = [run.group, run.world]
-    if virtual := step.get("with_virtual_ranks"):
-        return virtual.spread(run, lambda one: Loop(step, one, host).run())
-    return Loop(step, run, host).run()
+
+    def loop(one: scope.Run) -> Result | None:
+        watchdog.stepping = one.world
+        return Loop(step, one, host).run()
+
+    virtual = step.get("with_virtual_ranks")
+    return virtual.spread(run, loop) if virtual else loop(run)
