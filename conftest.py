@@ -1,4 +1,6 @@
 import math
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -26,3 +28,10 @@ def _doctest_names(doctest_namespace):
 
 def loss_fn(model, batch):
     return torch.nn.functional.mse_loss(model(batch[0]), batch[1])
+
+
+@pytest.fixture
+def short_folder():
+    """Loader workers' sockets need a shorter path than `tmp_path` may have."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        yield Path(folder)

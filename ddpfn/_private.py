@@ -55,6 +55,18 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(own or module._global_optimizer_pre_hooks or module._global_optimizer_post_hooks)
 
 
+def global_hook_places() -> list[tuple[str, str]]:
+    """Where torch keeps the hooks that apply to every module, and to every optimizer."""
+    modules = ("torch.nn.modules.module", "torch.optim.optimizer")
+    return [(m, name) for m in modules for name in vars(sys.modules[m]) if name[:8] == "_global_"]
+
+
+def loader_workers(batches: Any) -> list[Any]:
+    """The processes behind a DataLoader's iterator. Any other iterator has none."""
+    of_loader = isinstance(batches, torch.utils.data.dataloader._MultiProcessingDataLoaderIter)
+    return list(batches._workers) if of_loader else []
+
+
 def mark_scheduled(optimizer: torch.optim.Optimizer) -> None:
     """Stop a copied scheduler from warning that its optimizer has not stepped yet."""
     step: Any = functools.partial(type(optimizer).step, optimizer)

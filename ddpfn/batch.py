@@ -59,7 +59,8 @@ class Rows:
                 )
             if len(sizes) == 1 and (size := sizes.pop()) >= 0 and loaded in (None, size):
                 return size
-        return _count(batch, loaded)
+        with tree.explaining_loops(batch, "batch"):
+            return _count(batch, loaded)
 
     def cut(self, batch: Any, rows: int, start: int, stop: int, collated: bool = False) -> Any:
         """A batch that the user's own function has `collated` may be a list of rows."""
@@ -98,7 +99,8 @@ def to_device(batch: Any, device: torch.device) -> Any:
             return leaf.to(device, non_blocking=True)
         return leaf.to(device) if hasattr(leaf, "to") else leaf
 
-    return tree.map_leaves(move, batch)
+    with tree.explaining_loops(batch, "batch"):
+        return tree.map_leaves(move, batch)
 
 
 def own_dicts(batch: Any) -> Any:

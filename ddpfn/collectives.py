@@ -147,7 +147,7 @@ class _Sum(torch.autograd.Function):
         for indices in kinds.values():
             flat = torch.cat([tensors[i].reshape(-1) for i in indices])
             if len(flat):
-                group.start_sum(flat.zero_() if muted else flat)()
+                group.start_wide_sum(flat.zero_() if muted else flat)()
             parts = flat.split([tensors[i].numel() for i in indices])
             for index, part in zip(indices, parts, strict=True):
                 totals[index] = part.view(tensors[index].shape).clone()

@@ -2,6 +2,7 @@
 
 import csv
 import functools
+import io
 import json
 import math
 import os
@@ -11,21 +12,28 @@ from typing import Any
 
 import attrs
 
+from ddpfn import checks, metrics
+
 __all__ = ["CSV", "JSONLines", "TensorBoard"]
 
 
 def _path(path: str | os.PathLike[str]) -> Path:
-    return Path(path).expanduser().absolute()
+    return checks.path("ddpfn.logs", path)
 
 
-def _append(path: Path) -> Any:
-    """Open a file at the start of a new line, which an editor or a crash may have left it off."""
+def _append(path: Path, line: str) -> None:
+    """Add a whole line or, on a full disk, none of it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a+b") as file:
-        file.seek(max(0, file.tell() - 1))
-        if file.read(1) not in (b"", b"\n"):
-            file.write(b"\n")
-    return path.open("a", encoding="utf-8", newline="")
+    with path.open("a+b", buffering=0) as file:
+        file.seek(max(0, (size := file.tell()) - 1))
+        # An editor may have left the last line open.
+        data = b"\n" * (file.read(1) not in (b"", b"\n")) + line.encode()
+        try:
+            while data:
+                data = data[file.write(data) :]
+        except OSError:
+            file.truncate(size)
+            raise
 
 
 def _as_text(name: Any) -> str:
@@ -44,7 +52,7 @@ class CSV:
     path: Path = attrs.field(converter=_path)
 
     def __call__(self, row: Mapping[str, Any]) -> None:
-        cells = {_as_text(name): value for name, value in row.items()}
+        cells = {_as_text(name): value for name, value in metrics.by_text(row, "CSV").items()}
         header = self._read(1)[0] if self.path.exists() and self.path.stat().st_size else []
         if header and "step" not in header:
             raise ValueError(
@@ -53,8 +61,12 @@ class CSV:
             )
         if new := [name for name in cells if name not in header]:
             self._widen(header, new)
-        with _append(self.path) as file:
-            csv.writer(file).writerow(cells.get(name, "") for name in header + new)
+        csv.writer(line := io.StringIO()).writerow(cells.get(name, "") for name in header + new)
+        _append(self.path, line.getvalue())
+
+    def _last_step(self) -> int:
+        header, *_, last = self._read(None)
+        return int(last[header.index("step")])
 
     def _read(self, most: int | None) -> list[list[str]]:
         with self.path.open(encoding="utf-8-sig", newline="") as file:
@@ -78,9 +90,12 @@ class JSONLines:
     path: Path = attrs.field(converter=_path)
 
     def __call__(self, row: Mapping[str, Any]) -> None:
-        values = {str(k): v if math.isfinite(v) else str(v) for k, v in row.items()}
-        with _append(self.path) as file:
-            file.write(json.dumps(values, ensure_ascii=False) + "\n")
+        named = metrics.by_text(row, "JSONLines")
+        values = {name: v if math.isfinite(v) else str(v) for name, v in named.items()}
+        _append(self.path, json.dumps(values, ensure_ascii=False) + "\n")
+
+    def _last_step(self) -> int:
+        return int(json.loads(self.path.read_bytes().splitlines()[-1])["step"])
 
 
 class TensorBoard:
@@ -95,7 +110,7 @@ class TensorBoard:
     def __call__(self, row: Mapping[str, Any]) -> None:
         # Not before now: under torchrun every rank builds a sink, and only one writes.
         self._writer = self._writer or self._open()
-        for name, value in row.items():
+        for name, value in metrics.by_text(row, "TensorBoard").items():
             if name != "step":
-                self._writer.add_scalar(str(name), value, row["step"])
+                self._writer.add_scalar(name, value, row["step"])
         self._writer.flush()

@@ -28,6 +28,7 @@ def _place(model: nn.Module, name: str) -> Place:
 
 class Replica:
     def __init__(self, template: Template) -> None:
+        self.template = template
         self.model, self.optimizer, self._scheduler = template.build()
         self._chain = optim.schedulers(self._scheduler)
         self._modes = [(module, module.training) for module in self.model.modules()]
@@ -40,10 +41,17 @@ class Replica:
         #: Ranks compare it before they reduce, so that two models' gradients never mix.
         self.description = ""
         self.buffers = dict(self.model.named_buffers())
+        #: Under all their names, where a tensor is tied.
+        self.all_places = [
+            _place(self.model, name)
+            for name, _ in self.model.named_parameters(remove_duplicate=False)
+        ]
+        self.all_buffer_places = [
+            _place(self.model, name) for name, _ in self.model.named_buffers(remove_duplicate=False)
+        ]
         self._buffer_places = [
-            (_private.buffer_table(owner), key, buffer)
-            for name, buffer in self.model.named_buffers(remove_duplicate=False)
-            for owner, key in [_place(self.model, name)]
+            (table := _private.buffer_table(owner), key, table[key])
+            for owner, key in self.all_buffer_places
         ]
         self.buffer_owners = {name: _place(self.model, name) for name in self.buffers}
         #: The optimizer that a wrapper supplied, and what to call in place of its `step`.
@@ -60,6 +68,12 @@ class Replica:
     def _note_params(self) -> None:
         self.params: dict[str, nn.Parameter] = self.live_params()
         self.names = {id(param): name for name, param in self.params.items()}
+        # FSDP swaps sharded parameters for whole ones during a pass.
+        self._held = [
+            (name, _private.parameter_table(owner), key, self.params[name])
+            for name, (owner, key) in self.places.items()
+            if not shards.is_sharded(self.params[name])
+        ]
         self.trainable = {name: p for name, p in self.params.items() if p.requires_grad}
 
     def live_params(self) -> dict[str, Any]:
@@ -99,6 +113,10 @@ class Replica:
                 param.data = param.detach().clone()
         self._params_from = None
 
+    def forget(self) -> None:
+        """Bind the next state in full, since user code may have edited it in place."""
+        self._params_from, self._buffers_from, self._opt_from = None, {}, None
+
     def bind_params(self, params: Tensors, trusted: bool = False) -> None:
         """`trusted`: no user code can have changed the dict since it was last bound."""
         if (self.pinned or trusted) and params is self._params_from:
@@ -116,6 +134,7 @@ class Replica:
         """Refuse a loss function that changes a parameter. A move, as by cuDNN, is no change."""
         before = self._marks()
         yield
+        self._check_still_held()
         if (after := self._marks()) == before:
             return
         self._params_from = None
@@ -133,6 +152,17 @@ class Replica:
                     "it was given. Make that change in the step, with state.replace(params=...)."
                 )
 
+    def _check_still_held(self) -> None:
+        for name, table, key, param in self._held:
+            if table.get(key) is not param:
+                for _, table, key, param in self._held:
+                    table[key] = param
+                raise RuntimeError(
+                    f"The forward replaced the parameter {name!r}, which a state cannot follow. If "
+                    "it is not trained, make it a buffer. Otherwise change it in the step, with "
+                    "state.replace(params=...)."
+                )
+
     def _marks(self) -> list[tuple[bool, int, int]]:
         return [
             (p.requires_grad, 0 if self.pinned else p.data_ptr(), _private.version(p))
@@ -148,9 +178,14 @@ class Replica:
             table[key] = home
         self._buffers_from = {}
 
-    def live_buffers(self) -> dict[str, Tensor]:
-        tables = self.buffer_owners.items()
-        return {name: _private.buffer_table(m)[key].detach() for name, (m, key) in tables}
+    def live_buffers(self, detached: bool = True) -> dict[str, Tensor]:
+        found = {n: _private.buffer_table(m).get(key) for n, (m, key) in self.buffer_owners.items()}
+        if gone := [name for name, buffer in found.items() if buffer is None]:
+            raise RuntimeError(
+                f"The forward removed the buffer {gone[0]!r}, which a state cannot follow. Keep a "
+                "tensor in it."
+            )
+        return {n: b.detach() if detached else b for n, b in found.items() if b is not None}
 
     def keep_buffers(self, unchanged: Tensors) -> None:
         self._buffers_from = dict(unchanged)

@@ -11,7 +11,7 @@ import struct
 import sys
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 import cloudpickle
@@ -36,6 +36,10 @@ def sent_as(param: Tensor) -> int | None:
     return _sent_as.get(param)
 
 
+def all_sent() -> Iterable[int]:
+    return _sent_as.values()
+
+
 def _parameter(identity: int, rebuild: Any, args: tuple[Any, ...]) -> Tensor:
     _sent_as[param := rebuild(*args)] = identity
     return param
@@ -47,12 +51,13 @@ def _tensor(data: Any, dtype: torch.dtype, view: tuple[Any, ...], device: str, g
     return tensor.to(device).requires_grad_(grad)
 
 
-def _fill_class(kind: type, state: tuple[Any, Any]) -> None:
+def _fill_class(kind: type, state: tuple[Any, Any, str]) -> None:
     """When a class comes back, cloudpickle would replace its methods with copies of them."""
     if kind not in _complete:
         state[0](kind, state[1])
+        kind.__qualname__ = state[2]  # cloudpickle loses it, and registries use it as a key.
         _complete.add(kind)
-        if kind.__module__ == "__main__" and kind.__qualname__.isidentifier():
+        if kind.__module__ == "__main__" and kind.__name__.isidentifier():
             # Loader workers send batches by plain pickle, which looks classes up by name.
             vars(sys.modules["__main__"]).setdefault(kind.__qualname__, kind)
 
@@ -77,9 +82,10 @@ class _Pickler(cloudpickle.Pickler):
         elif isinstance(obj, types.CodeType):
             # cloudpickle drops the file's name, which tracebacks and debuggers need.
             return marshal.loads, (marshal.dumps(obj),)
-        elif isinstance(obj, types.ModuleType) and type(obj) is not types.ModuleType:
+        elif isinstance(obj, types.ModuleType):
+            self.met.append(obj)
             # torch.backends.cudnn and its like are module subclasses, which cloudpickle rejects.
-            if sys.modules.get(obj.__name__) is obj:
+            if type(obj) is not types.ModuleType and sys.modules.get(obj.__name__) is obj:
                 return importlib.import_module, (obj.__name__,)
         elif type(obj) is np.memmap and isinstance(obj.base, mmap.mmap) and obj.mode == "r":
             order = "C" if obj.flags.c_contiguous else "F"
@@ -90,7 +96,7 @@ class _Pickler(cloudpickle.Pickler):
         reduced = super().reducer_override(obj)
         if isinstance(obj, type) and isinstance(reduced, tuple) and len(reduced) == 6:
             _complete.add(obj)
-            return *reduced[:2], (reduced[5], reduced[2]), None, None, _fill_class
+            return *reduced[:2], (reduced[5], reduced[2], obj.__qualname__), None, None, _fill_class
         return reduced
 
     def _reduce_tensor(self, obj: Tensor) -> Any:
@@ -117,7 +123,7 @@ def dumps(obj: Any) -> bytes:
 def write(obj: Any, file: IO[bytes], met: list[Any] | None = None) -> None:
     """Write `obj` so that `read` can use its large buffers where they lie.
 
-    Its functions and classes are added to `met` as they are written.
+    Its functions, classes and modules are added to `met` as they are written.
     """
     spans: list[tuple[int, int]] = []
 

@@ -60,4 +60,9 @@ def scale_(grads: Iterable[Any], factor: float | Tensor) -> None:
 
 
 def all_finite(grads: Iterable[Any]) -> bool:
-    return bool(total_norm(grads).isfinite())
+    """The norm is the quick test, but that of large, finite values can overflow."""
+    grads = list(grads)
+    if total_norm(grads).isfinite():
+        return True
+    values = (grad.coalesce().values() if grad.is_sparse else grad for grad in grads)
+    return all(whole((part * 0).sum()) == 0 for part in values)

@@ -1,5 +1,6 @@
 """`TrainState`: a frozen snapshot of a model, its optimizer and its scheduler."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
@@ -260,7 +261,7 @@ def opened(value: Any) -> Any:
 
 
 def map_tensors(fn: Callable[[Tensor], Any], value: Any) -> Any:
-    """Map every tensor, those inside states too."""
+    """Map every tensor, those inside states too. `fn` may be a collective."""
 
     def visit(leaf: Any) -> Any:
         if isinstance(leaf, TrainState):
@@ -268,7 +269,7 @@ def map_tensors(fn: Callable[[Tensor], Any], value: Any) -> Any:
             return attrs.evolve(leaf, **fields, lease=_Lease(), owned=False)
         return fn(leaf) if isinstance(leaf, Tensor) else leaf
 
-    return tree.map_leaves(visit, value)
+    return in_one_order(visit, value)
 
 
 def private_copy(value: Any, device: torch.device | None = None) -> Any:
@@ -292,6 +293,11 @@ def disowned(value: Any) -> Any:
     return map_states(lambda state: attrs.evolve(state, owned=False), value)
 
 
+def snapshot(value: Any) -> Any:
+    """A copy that later changes to `value` do not reach. States are frozen, and so are shared."""
+    return tree.map_leaves(lambda v: v if isinstance(v, TrainState) else copy.deepcopy(v), value)
+
+
 def replicated_leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     """The leaves that every rank should hold alike, with paths such as `state.params['bias']`."""
     for at, leaf in tree.leaves(value, path):
@@ -304,11 +310,23 @@ def replicated_leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
             yield at, leaf
 
 
+def in_one_order(fn: Callable[[Any], Any], value: Any) -> Any:
+    """Map the leaves in the order of their paths, which is the same on every rank.
+
+    Ranks may have built their dicts in different orders, so a collective needs this one.
+    """
+    leaves = list(tree.leaves(value))
+    order = sorted(range(len(leaves)), key=lambda index: leaves[index][0])
+    mapped = {index: fn(leaves[index][1]) for index in order}
+    results = (mapped[index] for index in range(len(leaves)))
+    return tree.map_leaves(lambda _: next(results), value)
+
+
 def with_all_slots(value: Any, run: scope.Run, lend: Callable[[Tensor], Any]) -> Any:
     """Fill in the optimizer slots that other ranks hold, as `lend` passes them. A collective."""
 
-    def visit(state: TrainState) -> TrainState:
-        if not state._partial or state.opt_state is None:
+    def visit(state: Any) -> Any:
+        if not isinstance(state, TrainState) or not state._partial or state.opt_state is None:
             return state
         own = tree.map_tensors(lend, state.opt_state["slots"])
         parts = run.group.share("the optimizer's partitions", own)
@@ -316,7 +334,7 @@ def with_all_slots(value: Any, run: scope.Run, lend: Callable[[Tensor], Any]) ->
         slots = {name: found[name] for name in state.params if name in found}
         return attrs.evolve(state, opt_state={**state.opt_state, "slots": slots}, partial=False)
 
-    return map_states(visit, value)
+    return in_one_order(visit, value)
 
 
 def adopted(state: TrainState, replica: Replica) -> TrainState:

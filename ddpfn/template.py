@@ -28,10 +28,6 @@ class Template:
         #: In a rank, the ids that the originals had in the caller.
         self._sent: set[int] = set()
         memo: dict[int, Any] = {id(t): _hollow(t) for t in (*model.parameters(), *model.buffers())}
-        for module in model.modules():
-            for value in vars(module).values():
-                if isinstance(value, Tensor) and not value.is_leaf:  # As weight_norm leaves.
-                    memo[id(value)] = value.detach().clone()
         try:
             self._parts = _copy(model, optimizer, scheduler, types.SimpleNamespace(), memo)
         except (TypeError, RuntimeError) as error:
@@ -49,6 +45,18 @@ class Template:
             Optimizer.__setstate__(optimizer, {})
             _private.mark_scheduled(optimizer)
         return model, optimizer, scheduler
+
+    def groups(self) -> list[list[str]]:
+        """The names of the parameters in each of the optimizer's groups."""
+        model, optimizer, _ = self._parts
+        names = {id(param): name for name, param in model.named_parameters()}
+        groups = getattr(optimizer, "param_groups", ())
+        return [[names[id(param)] for param in group["params"]] for group in groups]
+
+    @property
+    def has_originals(self) -> bool:
+        """Whether the model that the user passed in is in this process, where a loss can use it."""
+        return bool(self._originals) or not self._sent.isdisjoint(serial.all_sent())
 
     def is_original(self, tensor: Tensor) -> bool:
         """Whether this is a parameter of the very model that the user passed in."""
@@ -86,17 +94,27 @@ def _copy(
     An optimizer's own way of being copied keeps only its groups and state, and so loses hooks
     and the attributes of a subclass.
     """
-    copied = copy.deepcopy(model, memo)
-    for table in map(vars, copied.modules()):
-        for key, value in table.items():
-            if any(_is_closure(leaf) for _, leaf in tree.leaves(value)):
-                table[key] = tree.map_leaves(lambda leaf: _recapture(leaf, memo), value)
+    copied = copy_model(model, memo)
     if optimizer is None:
         return copied, None, None
     memo[id(optimizer)] = blank
     attributes = {k: v for k, v in vars(optimizer).items() if k not in ("step", "state")}
     vars(blank).update(copy.deepcopy(attributes, memo), state=type(optimizer.state)(dict))
     return copied, blank, copy.deepcopy(scheduler, memo)
+
+
+def copy_model(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    """A deep copy in which `memo` gives the stand-ins for objects, by their ids."""
+    for module in model.modules():
+        for _, value in tree.leaves(vars(module)):
+            if isinstance(value, Tensor) and not value.is_leaf:  # As weight_norm leaves.
+                memo.setdefault(id(value), value.detach().clone())
+    copied = copy.deepcopy(model, memo)
+    for table in map(vars, copied.modules()):
+        for key, value in table.items():
+            if any(_is_closure(leaf) for _, leaf in tree.leaves(value)):
+                table[key] = tree.map_leaves(lambda leaf: _recapture(leaf, memo), value)
+    return copied
 
 
 def _is_closure(value: Any) -> bool:

@@ -1,6 +1,7 @@
 """Walk and rebuild nested containers: mappings, lists, tuples, dataclasses and attrs classes."""
 
 import collections
+import contextlib
 import copy
 import dataclasses
 import types
@@ -66,6 +67,28 @@ def leaves(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     else:
         for key, child in pairs:
             yield from leaves(child, extend(path, key))
+
+
+def loop_in(node: Any, path: str, outer: tuple[int, ...] = ()) -> str | None:
+    """The path at which a container holds itself, so that a walk over it would never end."""
+    if id(node) in outer:
+        return path
+    pairs = children(node) or ()
+    found = (loop_in(child, extend(path, key), (*outer, id(node))) for key, child in pairs)
+    return next(filter(None, found), None)
+
+
+@contextlib.contextmanager
+def explaining_loops(node: Any, path: str) -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        if (found := loop_in(node, path)) is None:
+            raise
+        raise ValueError(
+            f"{found} refers back to a container that holds it, so it has no end. Remove that "
+            "reference."
+        ) from None
 
 
 def map_leaves(fn: Callable[[Any], Any], node: Any) -> Any:

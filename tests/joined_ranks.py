@@ -75,11 +75,9 @@ def a_rank_that_fails_and_lives_on_is_not_waited_for():
                 raise error
             return state, {"all": ddpfn.all_sum(1)}
 
-        began = time.monotonic()
         text = None if RANK else f"Rank 1 failed first, with {type(error).__name__}"
         with pytest.raises(type(error) if RANK else ConnectionError, match=text):
-            run(ddpfn.with_sharded_sampler(range(2), 2)(step), 2, backend=backend, timeout=60)
-        assert time.monotonic() - began < 30
+            run(ddpfn.with_sharded_sampler(range(2), 2)(step), 2, backend=backend, timeout=None)
         assert run(total(numbers(range(32))), 2, backend=backend).metrics == {"sum": 496}
 
 

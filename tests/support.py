@@ -152,8 +152,17 @@ def launched():
 
 
 def assert_no_process_left():
-    wait_until(lambda: not launched(), 2)
+    wait_until(lambda: not launched())
 
 
 def report(error):
     return "\n".join([str(error), *getattr(error, "__notes__", ())])
+
+
+def asking(fn, world=2, **options):
+    """What `fn()` gives on each rank."""
+    step = ddpfn.compose(
+        lambda state, batch: (state, {"answers": ddpfn.Gather([fn()])}),
+        ddpfn.with_sharded_sampler(range(world), world),
+    )
+    return run(step, world, **options).metrics["answers"]

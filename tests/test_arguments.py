@@ -1,15 +1,17 @@
 """Bad input gets an error that names the cause and the way out."""
 
+from pathlib import Path
+
 import pytest
 import torch
-from support import mlp, mse, rows, run, sgd, state_of, training
+from support import ROOT, mlp, mse, rows, run, sgd, state_of, training
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler
 
 import ddpfn
 from ddpfn import compose, train_step, with_sharded_sampler
-from ddpfn.testing import simulate
+from ddpfn.testing import assert_equivalent, simulate
 
 DATA = rows(5)
 
@@ -35,6 +37,12 @@ def plateau():
 def outside_model():
     model = mlp()
     return train_step(lambda _, batch: mse(model, batch))(state_of(model), DATA[:])
+
+
+def endless():
+    held = {"x": torch.ones(3, 4)}
+    held["again"] = held
+    return held
 
 
 FEED = with_sharded_sampler(DATA, 2)
@@ -81,6 +89,25 @@ BEFORE_LAUNCH = {
     "needs a metric": lambda: run(compose(train_step(mse), plateau(), FEED), 1),
     "no scheduler": lambda: run(training(mlp(), DATA, 2, ddpfn.with_schedule()), 1),
     "unknown, frozen": lambda: state_of(mlp()).apply_gradients({"typo": torch.ones(1)}),
+    "above 0, or None, got nan": lambda: run(training(mlp(), DATA, 2), 2, timeout=float("nan")),
+    "min_delta must be a finite": lambda: ddpfn.with_early_stopping(min_delta=float("nan")),
+    "rtol must be a finite": lambda: assert_equivalent(training(mlp(), DATA, 2), rtol=float("nan")),
+    "drop_last must be True or": lambda: with_sharded_sampler(DATA, 2, drop_last="false"),
+    "shuffle must be True or": lambda: with_sharded_sampler(DATA, 2, shuffle="False"),
+    "replicate must be True or": lambda: with_sharded_sampler(DATA, 2, replicate="0"),
+    "pin_memory must be True or": lambda: with_sharded_sampler(DATA, 2, pin_memory="no"),
+    "best must be True or": lambda: ddpfn.load_weights(
+        ROOT / "tests/fixtures/version-1", mlp(), best="no"
+    ),
+    "with_checkpoints: .* is a URL": lambda: ddpfn.with_checkpoints("s3://bucket/run", every=1),
+    "'gs:/bucket' is a URL": lambda: ddpfn.logs.TensorBoard(Path("gs://bucket")),
+    "logs: .* is a URL": lambda: ddpfn.logs.CSV("hdfs://host/log.csv"),
+    "load_weights: .* is a URL": lambda: ddpfn.load_weights("s3://bucket/run", mlp()),
+    "world_size must be at most 4096": lambda: simulate(training(mlp(), DATA, 2), 10**6),
+    "n must be at most 4096": lambda: ddpfn.with_virtual_ranks(10**6),
+    r"batch\['again'\] refers back": lambda: train_step(mse)(state_of(mlp()), endless()),
+    r"state\['again'\] refers back": lambda: ddpfn.with_state(endless()),
+    r"rows\[0\]\['again'\] refers": lambda: simulate(with_sharded_sampler([endless()], 1)(idle), 1),
     "no field 'ema'": lambda: state_of(mlp()).replace(ema=1),
 }
 

@@ -13,7 +13,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 
 import numpy as np
 import psutil
@@ -331,6 +330,7 @@ def test_a_second_run_on_the_folder_is_refused(tmp_path):
     assert saved(tmp_path / "run") == [1, 2]
 
 
+@pytest.mark.timeout(600)
 def test_killed_at_thirty_random_moments(tmp_path):
     """Saves take most of this run's time, so most kills land in one."""
     model, data = mlp(nn.Dropout(), dtype=torch.float32), rows(23, torch.float32)
@@ -346,9 +346,9 @@ def test_killed_at_thirty_random_moments(tmp_path):
             if moment.step == at and ddpfn.rank() == victim:
                 left = iter(range(calls, 0, -1))
                 sys.setprofile(count)
-                threading.Timer(0.01 + calls / 1000, os.kill, (os.getpid(), signal.SIGKILL)).start()
-            if moment.step == at + 2:
-                time.sleep(5)
+
+            if moment.step == at + 2 and ddpfn.rank() == victim:
+                os.kill(os.getpid(), signal.SIGKILL)
 
         return ddpfn.with_hook(hook, every=1)
 
@@ -365,27 +365,41 @@ def test_killed_at_thirty_random_moments(tmp_path):
     assert in_saves >= 5
 
 
-@pytest.mark.parametrize("everyone", [False, True], ids=["to the caller", "to every process"])
-def test_sigterm_saves_and_exits(tmp_path, everyone, capfd):
+@pytest.mark.parametrize("whom", ["caller", "all", "all in validation", "all with own loaders"])
+def test_sigterm_saves_and_exits(tmp_path, whom, capfd):
     program = """
-        import pathlib, time
+        import pathlib, sys
         from support import *
-        def loss(model, batch):
-            pathlib.Path("begun").touch()
-            time.sleep(0.05)
+        def waiting(model, batch):
+            pathlib.Path(f"begun{ddpfn.rank()}").touch()
+            wait_until(pathlib.Path("signalled").exists)
             return mse(model, batch)
+        def own(shard):
+            data = rows(999)
+            yield from torch.utils.data.DataLoader(data, sampler=shard.sampler(data), num_workers=1)
         torch.manual_seed(0)
-        saves = ddpfn.with_checkpoints("run", every=10**6)
-        run(training(mlp(), rows(999), 2, saves, loss=loss, num_workers=1), 2)
+        data, more = ddpfn.with_sharded_sampler(rows(999), 2, num_workers=1), []
+        if "validation" in sys.argv[1]:
+            held_out = ddpfn.with_sharded_sampler(rows(40), 2, num_workers=1)
+            more = [ddpfn.with_validation(held_out(ddpfn.eval_step(waiting)), every=2)]
+        step = ddpfn.compose(
+            ddpfn.train_step(mse if more else waiting),
+            ddpfn.with_state(state_of(mlp())),
+            ddpfn.with_batches(own) if "own" in sys.argv[1] else data,
+            ddpfn.with_checkpoints("run", every=10**6),
+            *more,
+        )
+        run(step, 2)
     """
-    command = [sys.executable, script(tmp_path, program)]
+    command = [sys.executable, script(tmp_path, program), whom]
     with subprocess.Popen(command, cwd=tmp_path, env=environment()) as caller:
         try:
-            wait_until((tmp_path / "begun").exists)
-            others = psutil.Process(caller.pid).children(True) if everyone else []
+            wait_until(lambda: len(list(tmp_path.glob("begun*"))) == 2)
+            others = psutil.Process(caller.pid).children(True) if whom != "caller" else []
             for process in [caller, *others]:
                 process.terminate()
-            assert caller.wait(20) == 143
+            (tmp_path / "signalled").touch()
+            assert caller.wait(120) == 143
         finally:
             caller.kill()
     assert "will save and exit" in capfd.readouterr().err

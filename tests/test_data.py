@@ -261,3 +261,51 @@ def test_subsets_of_tensors_give_the_batches_of_a_dataloader(shuffle, workers):
     order = torch.utils.data.DistributedSampler(data, 1, 0, shuffle=shuffle)
     [expected] = torch.utils.data.DataLoader(data, 7, sampler=order)
     close(list(run(step, 2).metrics["rows"]), expected, 0)
+
+
+class Bulk:
+    def __init__(self, noisy=False):
+        self.noisy, self.reads = noisy, []
+
+    def __len__(self):
+        return 7
+
+    def __getitem__(self, index):
+        self.reads.append(index)
+        return self.row(index)
+
+    def __getitems__(self, indices):
+        self.reads.append(indices)
+        return list(map(self.row, indices))
+
+    def row(self, index):
+        return index + torch.rand(()) if self.noisy else index
+
+
+def gathered(data, world):
+    step = ddpfn.with_sharded_sampler(data, 4)(lambda s, b: (s, {"x": ddpfn.Gather(b)}))
+    return simulate(step, world).metrics["x"].tolist()
+
+
+def test_a_dataset_is_read_in_bulk_unless_it_draws_random_numbers():
+    class Doubled(Bulk):
+        def __getitem__(self, index):
+            return 2 * index
+
+    assert gathered(data := Bulk(), 2) == list(range(7))
+    assert data.reads == [[0, 1], [2, 3], [4, 5], [6]]
+    assert gathered(Bulk(noisy=True), 1) == gathered(Bulk(noisy=True), 3) != list(range(7))
+    assert gathered(Doubled(), 2) == list(range(0, 14, 2))
+
+
+def test_a_hugging_face_dataset_is_read_in_bulk():
+    import datasets
+
+    sizes = []
+    data = datasets.Dataset.from_dict({"n": list(range(7))})
+    data.set_transform(lambda columns: sizes.append(len(columns["n"])) or columns)
+    step = ddpfn.with_sharded_sampler(data, 4, shuffle=True)(
+        lambda state, batch: (state, {"n": ddpfn.Gather(batch["n"])})
+    )
+    order = torch.randperm(7, generator=torch.Generator().manual_seed(0))
+    assert simulate(step, 2).metrics["n"].tolist() == order.tolist() and sizes == [2, 2, 2, 1]

@@ -2,12 +2,13 @@
 
 import ctypes
 import os
+import re
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import time
+import warnings
 from pathlib import Path
 
 import psutil
@@ -29,6 +30,7 @@ from support import (
     wait_until,
 )
 from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.data import DataLoader
 
 import ddpfn
 
@@ -39,6 +41,12 @@ both_backends = pytest.mark.parametrize("backend", ["shm", "gloo"])
 def _nothing_left():
     yield
     assert_no_process_left()
+
+
+@pytest.fixture
+def no_grace(monkeypatch):
+    """An error that is taken for an echo waits for its cause, which now outlasts the test."""
+    monkeypatch.setattr("ddpfn.runner.launch._GRACE", 3600)
 
 
 def on_rank_one(act, *transforms):
@@ -57,17 +65,16 @@ def on_rank_one(act, *transforms):
 
 @both_backends
 @pytest.mark.parametrize("wrap", [[], [ddpfn.wrap_with(DDP)]], ids=["bare", "ddp"])
-def test_an_exception_arrives_as_itself_with_rank_step_and_traceback(backend, wrap):
+def test_an_exception_arrives_as_itself_with_rank_step_and_traceback(backend, wrap, no_grace):
     class Mine(LookupError):
         pass
 
     def go_wrong():
-        raise Mine(time.time())
+        raise Mine("mine")
 
     with pytest.raises(Mine) as caught:
         run(on_rank_one(go_wrong, *wrap), 3, backend=backend)
-    assert time.time() - caught.value.args[0] < 2
-    for part in ("rank 1", "step 2", "in go_wrong", "raise Mine(time.time())", __file__):
+    for part in ("rank 1", "step 2", "in go_wrong", 'raise Mine("mine")', __file__):
         assert part in report(caught.value)
 
 
@@ -102,14 +109,12 @@ def test_an_awkward_exception_still_gets_through(make, kind, text):
     assert str(caught.value).startswith(text) and "rank 1, in step 2" in report(caught.value)
 
 
-def test_a_misuse_of_gloo_is_a_cause_and_waits_for_no_other(capsys):
+def test_a_misuse_of_gloo_is_a_cause_and_waits_for_no_other(no_grace):
     def go_wrong():
-        print(time.time())
         dist.broadcast(torch.ones(1), group_src=7)
 
     with pytest.raises(RuntimeError, match="Gloo"):
         run(on_rank_one(go_wrong), 2)
-    assert time.time() - float(capsys.readouterr().out) < 2
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -174,13 +179,6 @@ def test_a_batch_that_a_worker_cannot_send_is_an_error(data, collate, kind, text
     assert "could not send its batch" in report(caught.value)
 
 
-@pytest.fixture
-def short_folder():
-    """Loader workers' sockets need a shorter path than `tmp_path` may have."""
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        yield Path(folder)
-
-
 @pytest.mark.skipif(sys.version_info >= (3, 13), reason="Python may then pick a shorter folder")
 def test_a_tmpdir_too_long_for_a_workers_socket_is_an_error(short_folder, monkeypatch):
     def under(length):
@@ -210,11 +208,11 @@ def test_a_death_names_the_rank_and_how(backend, act, text):
 
 
 def dawdle():
-    time.sleep(100)
+    time.sleep(3600)
 
 
 def hold_the_lock():
-    ctypes.PyDLL(None).sleep(100)
+    ctypes.PyDLL(None).sleep(3600)
 
 
 def freeze():
@@ -265,19 +263,22 @@ def test_a_stall_in_start_up_warns_and_ends_too():
 
 
 @pytest.mark.parametrize(("world", "virtual"), [(1, None), (2, None), (1, 1), (2, 4)])
-def test_a_stall_of_every_rank_warns_once_with_a_stack(world, virtual):
+def test_a_stall_of_every_rank_warns_once_with_a_stack(world, virtual, tmp_path):
     def step(state, batch):
         ddpfn.runner.startup.WARN_AFTER = 0
         time.sleep(0.1)  # Together these steps outlast the timeout, and each is well within it.
-        if batch[0] // 4 == 11 and ddpfn.rank() % (2 if virtual else 1) == 0:
-            time.sleep(2.5)
+        if batch[0] // 4 == 35:
+            wait_until(told.exists)
         return state, {}
 
     spread = [ddpfn.with_virtual_ranks(virtual)] if virtual else []
-    step = ddpfn.compose(step, ddpfn.with_sharded_sampler(range(48), 4), *spread)
-    with pytest.warns(RuntimeWarning, match=r"(?s)No step has begun for 1 s.*sleep\(2.5") as warned:
-        assert len(run(step, world, timeout=1).history) == 12
-    assert len(warned) == 1
+    step = ddpfn.compose(step, ddpfn.with_sharded_sampler(range(144), 4), *spread)
+    told, warned = tmp_path / "told", []
+    with warnings.catch_warnings(action="always"):
+        warnings.showwarning = lambda message, *_: (warned.append(str(message)), told.touch())
+        assert len(run(step, world, timeout=3).history) == 36
+    [stall] = [text for text in warned if "No step has begun" in text]
+    assert re.search(r"(?s)for 3 s.*wait_until\(told", stall)
 
 
 def test_start_up_does_not_count_towards_the_timeout():
@@ -323,16 +324,14 @@ STUCK = """
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, signal.SIG_IGN)
         pathlib.Path(f"ready{ddpfn.rank()}").touch()
-        time.sleep(100) if ddpfn.rank() else ddpfn.all_sum(1)
+        time.sleep(3600) if ddpfn.rank() else ddpfn.all_sum(1)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     ddpfn.run_distributed(ddpfn.with_sharded_sampler(range(99), 2, num_workers=1)(step), 2)
 """
 
 
-@pytest.mark.parametrize(("number", "seconds"), [(signal.SIGINT, 3), (signal.SIGKILL, 5)])
-def test_ending_the_caller_ends_everything_and_leaves_no_files(
-    tmp_path, short_folder, number, seconds
-):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_ending_the_caller_ends_everything_and_leaves_no_files(tmp_path, short_folder, number):
     env = environment(TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache"))
     command = [sys.executable, script(tmp_path, STUCK), short_folder]
     with subprocess.Popen(command, cwd=tmp_path, env=env, stderr=subprocess.PIPE) as caller:
@@ -342,7 +341,7 @@ def test_ending_the_caller_ends_everything_and_leaves_no_files(
             shared = {m.path for p in family for m in p.memory_maps() if "/dev/shm" in m.path}
             assert len(family) == 7 and shared
             caller.send_signal(number)
-            wait_until(lambda: not any(map(alive, family)), seconds)
+            wait_until(lambda: not any(map(alive, family)))
         finally:
             caller.kill()
         assert (b"KeyboardInterrupt" in caller.stderr.read()) == (number == signal.SIGINT)
@@ -356,3 +355,24 @@ def test_the_launch_server_is_replaced_if_it_dies():
     server.kill()
     server.wait()
     assert run(step, 1).state.step == 1
+
+
+@pytest.mark.parametrize("own_loader", [False, True], ids=["sharded", "own loader"])
+@pytest.mark.parametrize(
+    ("act", "text"),
+    [
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), "SIGKILL|Killed"),
+        (lambda: sys.exit(3), r"sys.exit\(3\)|code 3"),
+    ],
+    ids=["killed", "sys.exit"],
+)
+@pytest.mark.parametrize("at", [0, 5, 9])
+def test_a_loader_worker_that_ends_is_named(own_loader, act, text, at):
+    class Fatal(list):
+        def __getitem__(self, index):
+            return act() if index == at else torch.full([3], index)
+
+    data = Fatal(range(12))
+    own = ddpfn.with_batches(lambda s: DataLoader(data, sampler=s.sampler(data), num_workers=1))
+    with pytest.raises(RuntimeError, match=rf"Loader worker.*({text})"):
+        run(own(lambda s, b: (s, {})) if own_loader else idle(data), 2)

@@ -17,6 +17,7 @@ from support import (
     rows,
     run,
     sgd,
+    state_of,
     training,
 )
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -152,3 +153,114 @@ def test_a_metric_that_does_not_exist_is_an_error_at_the_first_validation():
         simulate(training(mlp(), DATA, 4, *watching, epochs=9), 2)
     with pytest.raises(ValueError, match="has no data"):
         ddpfn.with_validation(ddpfn.eval_step(mse))
+
+
+@pytest.mark.parametrize("stray", [5, "text", {"loss": 1.0}, torch.ones(1), [], True])
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_hooks_stray_value_is_an_error_before_any_save(tmp_path, stray, nested):
+    def note(state, moment):
+        return stray if moment.step == 2 else None
+
+    start = state_of(model := mlp())
+    step = ddpfn.compose(
+        lambda state, batch: (state, {}),
+        ddpfn.with_state({"model": start} if nested else start),
+        ddpfn.with_sharded_sampler(DATA, 4),
+        ddpfn.with_hook(note, every=1),
+        ddpfn.with_checkpoints(tmp_path, every=1, keep=1),
+    )
+    with pytest.raises(TypeError, match=r"with_hook\(note\) returned a"):
+        simulate(step, 2)
+    close(ddpfn.load_weights(tmp_path, mlp()).state_dict(), model.state_dict(), 0)
+
+
+def test_a_state_that_a_hook_makes_and_keeps_stays_readable():
+    def hook(state, moment):
+        grads = {name: torch.zeros_like(p) for name, p in state.params.items()}
+        first = state.apply_gradients(grads)
+        second = first.apply_gradients(grads)
+        kept.extend((one, copy.deepcopy(one.params)) for one in (first, second))
+        return second
+
+    kept = []
+    simulate(training(mlp(), DATA, 4, ddpfn.with_hook(hook, every=1)), 1)
+    assert len(kept) == 6
+    for state, params in kept:
+        close(state.params, params, 0)
+
+
+@pytest.mark.parametrize("runner", [run, simulate], ids=["launched", "simulated"])
+@pytest.mark.parametrize("what", ["state", "model", "dropout", "rate"])
+def test_a_hook_whose_change_cannot_reach_the_run_is_told(runner, what):
+    model = mlp(torch.nn.Dropout(0.0))
+    model[0].requires_grad_(False)
+    optimizer = sgd(model.parameters())
+
+    def hook(state, moment):
+        if what == "state":
+            state.params["0.weight"].requires_grad_(True)
+        elif what == "model":
+            model.requires_grad_(True)
+        elif what == "dropout":
+            model[1].p = 0.5
+        else:
+            optimizer.param_groups[0]["lr"] = 0.5
+
+    start = ddpfn.with_state(ddpfn.TrainState.create(model, optimizer))
+    parts = start, ddpfn.with_sharded_sampler(DATA, 4), ddpfn.with_hook(hook, every=1)
+    text = {"dropout": "1.p", "rate": "'lr'"}.get(what, "requires_grad.*'0.weight'")
+    with pytest.warns(UserWarning, match=f"A hook .*{text}.* no effect"):
+        runner(ddpfn.compose(ddpfn.train_step(mse), *parts), 2)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_hook_may_use_the_model_as_scratch_and_edit_the_states_dicts():
+    model = mlp()
+    expected = plain(model, batches_of(DATA, 4)[:1], optimizer=lambda p: torch.optim.SGD(p, 0.1))
+    expected[2].bias.data.zero_()
+    expected = plain(expected, batches_of(DATA, 4)[1:], optimizer=lambda p: torch.optim.SGD(p, 0.3))
+
+    def hook(state, moment):
+        model.eval().load_state_dict(state.params)
+        if moment.step == 1:
+            state.opt_state["groups"][0]["lr"] = 0.3
+            state.params["2.bias"] = torch.zeros(2, dtype=torch.float64)
+
+    more = ddpfn.with_hook(hook, every=1)
+    step = training(model, DATA, 4, more, optimizer=lambda p: torch.optim.SGD(p, 0.1))
+    assert_matches(run(step, 2).state, expected)
+
+
+def test_steps_is_only_a_cap_in_a_validation():
+    def counting(steps):
+        count = ddpfn.eval_step(lambda model, batch: {"rows": ddpfn.Sum(len(batch[0]))})
+        validation = ddpfn.with_sharded_sampler(HELD_OUT, 3, steps=steps)(count)
+        return simulate(training(mlp(), DATA, 4, ddpfn.with_validation(validation)), 2)
+
+    assert [counting(steps).metrics["val_rows"] for steps in (2, 50)] == [6, 7]
+
+
+@pytest.mark.parametrize("length", [{"steps": 7}, {"epochs": 2}], ids=["mid-epoch", "whole epochs"])
+@pytest.mark.parametrize("every", [5, "epoch"])
+def test_the_last_weights_are_validated_and_may_be_the_best(tmp_path, every, length):
+    model, logged = mlp(), []
+    last = plain(model, batches_of(DATA, 4, 3)[: length.get("steps", 6)])
+    size = ddpfn.eval_step(lambda model, batch: {"loss": mse(model, batch), "n": ddpfn.Sum(1)})
+
+    def newest_is_best(state, moment):
+        moment.log({"score": moment.step})
+
+    parts = [
+        ddpfn.with_validation(ddpfn.with_sharded_sampler(HELD_OUT, 5)(size), every=every),
+        ddpfn.with_hook(newest_is_best, on="val_loss"),
+        ddpfn.with_best_state("score", mode="max"),
+        ddpfn.with_checkpoints(tmp_path, every=2),
+        ddpfn.with_logging(logged.append),
+    ]
+    for world in (2, 3):  # The second finds the run finished.
+        result = simulate(training(model, DATA, 4, *parts, **length), world)
+        for row in (result.metrics, result.history[-1], logged[-1]):
+            close(row["val_loss"], mse(last, HELD_OUT[:]).item())
+        assert_matches(result.best_state, last)
+        assert_matches(result.best_state, ddpfn.load_weights(tmp_path, mlp(), best=True), 0)
+    assert not list(tmp_path.glob("set-aside*"))

@@ -8,12 +8,14 @@ import logging
 import os
 import sys
 import threading
+import time
 import warnings
 
 import psutil
 import pytest
 import torch
 from support import (
+    asking,
     assert_matches,
     assert_no_process_left,
     batches_of,
@@ -57,15 +59,6 @@ for _ in range(2):
     state = ddpfn.run_distributed(step, 2).state
     print(state.step, type(state.to_module()) is type(model))
 """
-
-
-def asking(fn, world=2, **options):
-    """What `fn()` gives on each rank."""
-    step = ddpfn.compose(
-        lambda state, batch: (state, {"answers": ddpfn.Gather([fn()])}),
-        ddpfn.with_sharded_sampler(range(world), world),
-    )
-    return run(step, world, **options).metrics["answers"]
 
 
 def test_from_stdin():
@@ -327,6 +320,7 @@ def test_a_launch_from_inside_a_rank_is_explained():
         asking(lambda: asking(int))
 
 
+@pytest.mark.timeout(600)
 def test_two_hundred_launches_leak_nothing():
     def usage():
         gc.collect()
@@ -341,3 +335,37 @@ def test_two_hundred_launches_leak_nothing():
         close(run(step, 2).state.params, expected, 0)
     assert_no_process_left()
     assert usage()[0] <= descriptors and usage()[1] < megabytes + 10 and not launched()
+
+
+def test_too_many_ranks_are_refused_before_any_starts(monkeypatch):
+    monkeypatch.delattr("ddpfn.runner.client.connect")
+    with pytest.raises(ValueError, match=r"world_size must be at most \d+ on one machine"):
+        run(training(mlp(), rows(2), 2), 10**6)
+
+
+@pytest.mark.parametrize("backend", ["shm", "gloo"])
+@pytest.mark.parametrize("timeout", [1e10, 8e9, sys.maxsize, float("inf"), None])
+def test_a_huge_timeout_waits_without_limit(timeout, backend):
+    def late():
+        time.sleep(0.2 * ddpfn.rank())
+        torch.distributed.barrier()
+        time.sleep(0.2 * ddpfn.rank())
+        return ddpfn.all_sum(torch.ones(())).item()
+
+    assert asking(late, timeout=timeout, backend=backend) == [2, 2]
+
+
+def test_a_python_without_memfd_create(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import os; vars(os).pop('memfd_create', None)")
+    assert python("-", stdin=PROGRAM, PYTHONPATH=str(tmp_path)) == "3 True\n" * 2
+
+
+def test_a_users_own_loader_has_workers_with_local_classes_and_no_warning(recwarn):
+    class Local(list):
+        pass
+
+    data = ddpfn.with_batches(
+        lambda shard: torch.utils.data.DataLoader(Local([shard.rank]), num_workers=1)
+    )
+    step = data(lambda state, batch: (state, {"ids": ddpfn.Gather(batch)}))
+    assert run(step, 2).metrics["ids"].tolist() == [0, 1] and not recwarn

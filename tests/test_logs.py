@@ -4,13 +4,14 @@ import csv
 import json
 import os
 import pty
+import resource
 import subprocess
 import sys
 import termios
 import threading
 
 import pytest
-from support import batches_of, environment, mlp, mse, plain, rows, run, script, training
+from support import batches_of, environment, mlp, mse, plain, rows, run, script, state_of, training
 from test_checkpoints import Crash, crash_after
 
 import ddpfn
@@ -104,3 +105,69 @@ def test_progress_is_one_bar_in_a_terminal(tmp_path):
     os.close(ours)
     os.close(theirs)
     assert shown.count("\n") == 1 and all(s in shown for s in ("100%", "3/3", "rows/s", "loss="))
+
+
+def logged_steps(path):
+    return [int(line.split(",")[0]) for line in path.read_text().splitlines()[1:]]
+
+
+def logging_run(folder, *more, sinks=(), every=2):
+    logging = ddpfn.with_logging(*sinks, logs.CSV(folder / "log.csv"))
+    saves = ddpfn.with_checkpoints(folder, every=every)
+    return ddpfn.testing.simulate(training(mlp(), rows(19), 4, logging, saves, *more), 2)
+
+
+@pytest.mark.parametrize("saved", [True, False])
+def test_a_fresh_run_in_an_emptied_folder_logs_again(tmp_path, saved):
+    with pytest.raises(Crash):
+        logging_run(tmp_path, crash_after(3), every=2 if saved else 99)
+    subprocess.run("rm -r ./*", shell=True, cwd=tmp_path, check=True)
+    logging_run(tmp_path)
+    assert logged_steps(tmp_path / "log.csv") == [1, 2, 3, 4, 5]
+
+
+def test_a_restart_from_before_the_first_save_repeats_no_row(tmp_path):
+    with pytest.raises(Crash):
+        logging_run(tmp_path, crash_after(3), every=99)
+    assert logged_steps(tmp_path / "log.csv")
+    logging_run(tmp_path)
+    assert logged_steps(tmp_path / "log.csv") == [1, 2, 3, 4, 5]
+
+
+def test_a_damaged_mark_is_told_and_no_row_is_lost_or_repeated(tmp_path):
+    with pytest.raises(Crash):
+        logging_run(tmp_path, crash_after(3), ddpfn.with_hook(lambda *_: None, every=1))
+    (tmp_path / ".ddpfn-logged").write_bytes(bytes(20))
+    with pytest.warns(UserWarning, match="of what was logged is damaged"):
+        logging_run(tmp_path)
+    assert logged_steps(tmp_path / "log.csv") == [1, 2, 3, 4, 5]
+
+
+def test_a_full_disk_tears_no_row_and_repeats_none_in_another_sink(tmp_path):
+    def fill(row):
+        seen.append(row["step"])
+        if row["step"] == 3:
+            room = (tmp_path / "log.csv").stat().st_size + 5
+            resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+
+    seen, limits = [], resource.getrlimit(resource.RLIMIT_FSIZE)
+    try:
+        with pytest.raises(OSError, match="too large"):
+            logging_run(tmp_path, sinks=[fill])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    logging_run(tmp_path, sinks=[fill])
+    assert logged_steps(tmp_path / "log.csv") == seen == [1, 2, 3, 4, 5]
+
+
+def test_two_keys_with_one_text_are_refused_where_they_would_merge(tmp_path):
+    both = ddpfn.eval_step(lambda model, batch: {1: 1.0, "1": 2.0})
+    evaluate = ddpfn.with_sharded_sampler(rows(3), 3)(both)
+    alone = ddpfn.with_state(state_of(mlp()))(evaluate)
+    assert ddpfn.testing.simulate(alone, 2).metrics == {1: 1.0, "1": 2.0}
+    for step in (
+        training(mlp(), rows(3), 3, ddpfn.with_validation(evaluate)),
+        ddpfn.with_logging(logs.CSV(tmp_path / "log.csv"))(alone),
+    ):
+        with pytest.raises(ValueError, match="1 and '1' would get one name"):
+            ddpfn.testing.simulate(step, 2)

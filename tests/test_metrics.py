@@ -178,3 +178,13 @@ def test_a_collection_of_torchmetrics_objects_is_refused_with_the_way_out():
     collection = torchmetrics.MetricCollection([torchmetrics.SumMetric()])
     with pytest.raises(TypeError, match="keys of their own"):
         simulate(measuring(lambda batch: {"all": collection}, torch.ones(2), 2), 1)
+
+
+def test_complex_values_keep_their_imaginary_part():
+    def step(state, batch):
+        return state, {"sum": Sum(batch.sum(0)), "mean": Mean.of(batch, batch.real[:, 0] > 0)}
+
+    data = torch.randn(7, 2, dtype=torch.complex128)
+    values = simulate(ddpfn.with_sharded_sampler(data, 4)(step), 3).metrics
+    torch.testing.assert_close(values["sum"], data.sum(0))
+    assert values["mean"] == pytest.approx(data[data.real[:, 0] > 0].mean().item())

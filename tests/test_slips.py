@@ -422,3 +422,13 @@ def test_a_collective_in_the_loss_of_only_one_rank(runner):
 
     with pytest.raises(RuntimeError, match=r"(?s)Ranks disagree.*rank 1: all_sum"):
         runner(training(mlp(), rows(4), 4, loss=loss), 2)
+
+
+def test_a_leaf_that_was_cut_by_chance_is_named():
+    def loss(model, batch):
+        return (model(batch["x"]) * batch["class weights"][None].expand(-1, 2)).view(-1, 4).mean()
+
+    batch = {"x": rows(2)[:][0], "class weights": torch.ones(2)}
+    with pytest.raises(RuntimeError) as caught:
+        ddpfn.with_no_sync(2)(ddpfn.train_step(loss))(state_of(mlp()), batch)
+    assert "batch['class weights']" in (note := caught.value.__notes__[0]) and "with_rows" in note

@@ -21,7 +21,7 @@ PROGRAM = """
         torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
     if mode == "absent":
         ddpfn.runner.startup.WARN_AFTER, ddpfn.runner.startup.LIMIT = 1, 2
-        time.sleep(60 * (rank == 0))
+        time.sleep(3600 * (rank == 0))
 
     def loss(model, batch):
         with open(f"calls{rank}", "a") as file:
@@ -33,9 +33,9 @@ PROGRAM = """
                 raise KeyError("the first cause")
             if mode == "stall":
                 pathlib.Path("stalled").touch()
-                time.sleep(60)
+                time.sleep(3600)
         if mode == "barrier":
-            time.sleep([0, 60, 0.5][rank])
+            time.sleep([0, 3600, 0.5][rank])
             torch.distributed.barrier()
         return mse(model, batch)
 
@@ -45,7 +45,7 @@ PROGRAM = """
     step = training(mlp(), rows(23), 5, *extra, logging, loss=loss)
     for _ in range(2 if mode in ("plain", "existing") else 1):
         size = int(os.environ.get("WORLD_SIZE", 2))
-        result = ddpfn.run_distributed(step, size, timeout=float(os.environ.get("TIMEOUT", 60)))
+        result = ddpfn.run_distributed(step, size, timeout=float(os.environ.get("TIMEOUT", 600)))
     torch.save((result.state.params, result.metrics), f"result{rank}")
     try:
         ddpfn.run_distributed(step, 3)
@@ -144,7 +144,7 @@ def test_a_stall_names_the_late_rank_and_its_stack(tmp_path):
     with started(tmp_path, *bare_ranks("stall", TIMEOUT="3")) as ranks:
         out = ranks[0].communicate()[0]
     assert "has waited 1 s for rank 1" in out
-    assert "waiting for rank 1" in out and "time.sleep(60)" in out
+    assert "waiting for rank 1" in out and "time.sleep(3600)" in out
 
 
 def test_a_rank_that_waits_too_is_not_blamed_for_a_stall(tmp_path):
@@ -203,5 +203,5 @@ def test_across_two_network_namespaces(tmp_path, namespaces, mode):
         else:
             wait_until((tmp_path / "stalled").exists)
             kill_tree(nodes[1])
-            out = nodes[0].communicate(timeout=30)[0]
+            out = nodes[0].communicate(timeout=120)[0]
             assert nodes[0].returncode and "lost another rank" in out

@@ -81,3 +81,13 @@ def test_what_cannot_keep_the_promise_is_refused():
         run(noisy(), 7)
     with pytest.raises(ValueError, match="cannot keep its promise"):
         run(noisy(ddpfn.wrap_with(DDP)), 2)
+
+
+def test_a_direct_call_never_spends_its_argument():
+    step = ddpfn.compose(ddpfn.train_step(mse), ddpfn.with_virtual_ranks(3), ddpfn.with_donation())
+    model, batch = mlp(), rows(7)[:]
+    states = [state_of(model)]
+    for _ in range(3):
+        states.append(step(states[-1], batch)[0])
+    for count, state in enumerate(states):
+        assert_matches(state, plain(model, [batch] * count))

@@ -3,6 +3,7 @@
 import base64
 import collections
 import copy
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -35,6 +36,8 @@ class Stored(tree.Leaf):
 
     file: str
     key: str
+    #: The file holds it as pairs of reals.
+    is_complex: bool = False
 
 
 class Codec:
@@ -45,6 +48,26 @@ class Codec:
         self._models = [state.evolved(s, **dict.fromkeys(state.FIELDS)) for s in self._models]
         self._shapes: dict[str, Any] = {}
         self._learn(state.opened(start))
+
+    @staticmethod
+    def order_of_models(data: Any) -> list[str]:
+        """The paths of the states in an encoded value, in the order of their models' numbers."""
+
+        def numbered(node: Any) -> Any:
+            if isinstance(node, list):
+                return list(map(numbered, node))
+            if not isinstance(node, dict):
+                return node
+            ((tag, body),) = node.items()
+            if tag == "TrainState":
+                return Stored("", f"{body[0]:08}")
+            if tag in (*_MAPPINGS, "object"):
+                pairs = body[1] if tag == "object" else body
+                return {k: numbered(child) for k, child in pairs if isinstance(k, str | int)}
+            return numbered(body) if tag == "tuple" else None
+
+        found = [pair for pair in tree.leaves(numbered(data), "state") if type(pair[1]) is Stored]
+        return [path for path, _ in sorted(found, key=lambda pair: pair[1].key)]
 
     def _learn(self, node: Any) -> None:
         if (pairs := tree.children(node)) is not None:
@@ -64,15 +87,16 @@ class Codec:
         if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
             return value
         if kind is list:
+            if _is_plain(value):
+                return value
             return [inner(child, index) for index, child in enumerate(value)]
         if kind is Stored:
-            return {"tensor": [value.file, value.key]}
+            stored = {"tensor": [value.file, value.key]}
+            return {"complex_tensor": stored} if value.is_complex else stored
         if isinstance(value, Tensor):
             if value.is_sparse:
                 sparse = value.coalesce()
                 return {"sparse": inner([sparse.indices(), sparse.values(), list(sparse.shape)])}
-            if value.is_complex():
-                return {"complex_tensor": inner(torch.view_as_real(value.resolve_conj()))}
             return inner(put(value))
         if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
             data = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
@@ -136,9 +160,17 @@ class Codec:
         return _SIMPLE[tag](body)
 
 
+def _is_plain(items: list[Any]) -> bool:
+    """Whether JSON takes this list as it is. A long one is too slow to visit item by item."""
+    kinds = set(map(type, items))
+    if kinds == {list}:
+        return _is_plain(list(itertools.chain.from_iterable(items)))
+    return kinds <= {bool, int, str} or (kinds == {float} and all(map(math.isfinite, items)))
+
+
 def _numpy(body: list[Any]) -> Any:
     dtype, shape, data = body
-    array = data.numpy().view(dtype)
+    array = data.numpy().copy().view(dtype)
     return array[0] if shape is None else array.reshape(shape)
 
 
@@ -152,7 +184,8 @@ _SIMPLE: dict[str, Callable[[Any], Any]] = {
     "deque": lambda body: collections.deque(*body),
     "defaultdict": lambda body: collections.defaultdict(_FACTORIES[body[0]], body[1]),
     "sparse": lambda body: torch.sparse_coo_tensor(*body, check_invariants=True),
-    "complex_tensor": torch.view_as_complex,
+    # A file aligns its tensors for their own dtype, and complex128 needs twice that of float64.
+    "complex_tensor": lambda pairs: torch.view_as_complex(pairs.clone()),
     "numpy": _numpy,
     "metric": lambda body: metrics.Dormant(*body),
 }

@@ -29,6 +29,62 @@ def models(start: Any) -> dict[str, Any]:
     }
 
 
+def _states_by_path(value: Any) -> dict[str, TrainState]:
+    return {at: one for at, one in tree.leaves(value, "state") if isinstance(one, TrainState)}
+
+
+def with_models_in(order: list[str], start: Any) -> Any:
+    """A stand-in for `start` whose states come in the `order` of their paths."""
+    found = _states_by_path(start)
+    if order == list(found) or set(order) != found.keys():
+        return start
+    others = state.map_states(lambda _: None, start)
+    return [*(found[path] for path in order), others]
+
+
+def groups(start: Any) -> dict[str, list[list[str]]]:
+    """For each state's path, the names of the parameters in each of its optimizer's groups."""
+    return {at: state.template_of(one).groups() for at, one in _states_by_path(start).items()}
+
+
+def same_groups(checkpoint: Path, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """A group's learning rate and the scheduler's numbers for it are saved by its position."""
+    for path, members in now.items():
+        before = {name: n for n, names in enumerate(saved.get(path, ())) for name in names}
+        for number, names in enumerate(members):
+            if moved := [name for name in names if before.get(name, number) != number]:
+                was = f"its optimizer has {moved[0]!r} in group {before[moved[0]]}"
+                raise _refuse(checkpoint, f"{was}, not in group {number}")
+
+
+def outline(value: Any) -> dict[str, Any]:
+    """By path, the dtype and shape of what a resume expects to find again."""
+    found: dict[str, Any] = {}
+    for path, leaf in tree.leaves(value, "state"):
+        if isinstance(leaf, TrainState):
+            found[path] = "a TrainState"
+            tensors = dict(tree.leaves(leaf.params | leaf.buffers, path))
+        else:
+            tensors = {path: leaf} if isinstance(leaf, Tensor) and leaf.numel() else {}
+        found |= {at: f"{t.dtype} of shape {tuple(t.shape)}" for at, t in tensors.items()}
+    return found
+
+
+def departure(start: Mapping[str, Any], value: Any) -> str | None:
+    """How `value` differs from the `outline` of the starting state. Losing a model is an error."""
+    now = outline(value)
+    for path, was in start.items():
+        if path not in now and (was == "a TrainState" or start.keys().isdisjoint(now)):
+            raise TypeError(
+                f"with_checkpoints: {path} was {was} and is now gone, so nothing was saved. A step "
+                "must return (state, metrics), with a state like the one that it was given."
+            )
+    for path, was in start.items():
+        if now.get(path) != was:
+            return f"{path} was {was} and is now {now.get(path, 'gone')}"
+    return None
+
+
 def identities(
     checkpoint: Path, saved: Mapping[str, Any], now: Mapping[str, Any], batch: int
 ) -> None:

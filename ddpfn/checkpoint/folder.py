@@ -3,13 +3,16 @@
 import contextlib
 import fcntl
 import hashlib
+import io
 import json
 import os
 import re
 import shutil
+import stat
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import IO
 
 FORMAT, VERSION = "ddpfn checkpoint", 1
 MANIFEST = "manifest.json"
@@ -17,7 +20,7 @@ _NAME = re.compile(r"step-(\d{8,})")
 _OWN_FILE = re.compile(r"manifest\.json|state\.json|history\.jsonl|tensors-\d+\.safetensors")
 _DRAFT = ".ddpfn-draft"
 _PATIENCE = 5  # Seconds that the ranks of a killed run may take to go.
-_held: set[Path] = set()
+_locks: set[IO[bytes]] = set()
 
 
 class Damaged(ValueError):
@@ -28,44 +31,47 @@ def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("step-"))
 
 
+def path_of(folder: Path, step: int) -> Path:
+    return folder / f"step-{step:08}"
+
+
 def listed(folder: Path) -> list[Path]:
-    """The checkpoints, newest first, whether sound or not."""
-    found = [
-        path
-        for path in folder.iterdir()
-        if _NAME.fullmatch(path.name)
-        and path.is_dir()
-        and any(_OWN_FILE.fullmatch(file.name) for file in path.iterdir())
-    ]
+    """The checkpoints, newest first, whether sound, damaged or emptied."""
+    found = [path for path in folder.iterdir() if _NAME.fullmatch(path.name) and not path.is_file()]
     return sorted(found, key=step_of, reverse=True)
 
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Keep other runs out. The kernel drops the lock however the process ends."""
-    folder.mkdir(parents=True, exist_ok=True)
-    key = folder.resolve()
-    busy = RuntimeError(
-        f"with_checkpoints: another run is using {folder}. Wait for it, or use another folder."
-    )
-    if key in _held:  # This kind of lock does not keep out the process that holds it.
-        raise busy
-    with (folder / ".ddpfn-lock").open("a") as file:
+    # Not lockf, whose lock ends when any code in the process closes the file, as a copy does.
+    with (folder / ".ddpfn-lock").open("ab") as file:
         deadline = time.monotonic() + _PATIENCE
         while True:
             try:
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 break
             except (BlockingIOError, PermissionError):
                 if time.monotonic() > deadline:
-                    raise busy from None
+                    raise RuntimeError(
+                        f"with_checkpoints: another run is using {folder}. Wait for it, or use "
+                        "another folder."
+                    ) from None
                 time.sleep(0.05)
-        _held.add(key)
+        _locks.add(file)
         try:
-            discard_draft(folder)
             yield
         finally:
-            _held.discard(key)
+            _locks.discard(file)
+
+
+def _close_locks() -> None:
+    """A forked child, such as a loader worker, would hold the lock for as long as it lived."""
+    while _locks:
+        _locks.pop().close()
+
+
+os.register_at_fork(after_in_child=_close_locks)
 
 
 def draft(folder: Path) -> Path:
@@ -74,11 +80,16 @@ def draft(folder: Path) -> Path:
 
 def discard_draft(folder: Path) -> None:
     shutil.rmtree(draft(folder), ignore_errors=True)
+    if draft(folder).exists():  # It cannot be deleted, and would block every save.
+        _set_aside(draft(folder))
 
 
-def digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _set_aside(path: Path) -> Path:
+    return path.rename(path.with_name(f"set-aside-{path.name}-{time.time_ns()}"))
+
+
+def digest(file: io.BufferedReader) -> str:
+    return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def sync(path: Path) -> None:
@@ -89,38 +100,61 @@ def sync(path: Path) -> None:
         os.close(fd)
 
 
-def publish(folder: Path, step: int, files: Mapping[str, str]) -> None:
-    """Turn the draft, whose `files` are on disk, into a checkpoint with one rename."""
-    source, target = draft(folder), folder / f"step-{step:08}"
-    if missing := [name for name in files if not (source / name).exists()]:
+def check_shared(folder: Path, names: list[str]) -> None:
+    if missing := [name for name in names if not (draft(folder) / name).exists()]:
         raise FileNotFoundError(
             f"rank 0 cannot see {missing[0]}. The folder must be on a file system that all "
             "machines share"
         )
+
+
+def publish(folder: Path, step: int, files: Mapping[str, str], replaces: bool) -> None:
+    """Turn the draft, whose `files` are on disk, into a checkpoint with one rename.
+
+    With `replaces`, a checkpoint of this step is the run's own, and need not be kept.
+    """
+    source, target = draft(folder), path_of(folder, step)
+    check_shared(folder, list(files))
     manifest = {"format": FORMAT, "version": VERSION, "files": dict(sorted(files.items()))}
     (source / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
     sync(source / MANIFEST)
     sync(source)
-    if target.exists():  # It was found damaged, or is not ours.
-        target.rename(folder / f"set-aside-{target.name}-{time.time_ns()}")
+    aside = _set_aside(target) if os.path.lexists(target) else None
     source.rename(target)
     sync(folder)
+    if aside is not None and replaces and _may_delete(aside):
+        _delete(aside)
 
 
 def prune(folder: Path, step: int, keep: int, spared: list[Path]) -> None:
     older = [path for path in listed(folder) if step_of(path) <= step and path not in spared]
-    for path in older[keep:]:
-        own = [file for file in path.iterdir() if _OWN_FILE.fullmatch(file.name)]
-        if len(own) == len(os.listdir(path)) and not path.is_symlink():
-            path.rename(draft(folder))  # So that a kill leaves no half of it among the others.
-            discard_draft(folder)
-        else:  # Someone keeps a file of their own in it.
-            for file in own:
-                file.unlink()
+    for path in list(filter(_may_delete, older))[keep:]:
+        _delete(path)
+
+
+def _own_files(checkpoint: Path) -> list[Path]:
+    return [file for file in checkpoint.iterdir() if _OWN_FILE.fullmatch(file.name)]
+
+
+def _may_delete(checkpoint: Path) -> bool:
+    """Write protection is how a user keeps a checkpoint, so it counts for root too."""
+    own = _own_files(checkpoint) if os.access(checkpoint, os.R_OK | os.W_OK | os.X_OK) else []
+    return bool(own) and all(path.stat().st_mode & stat.S_IWUSR for path in (checkpoint, *own))
+
+
+def _delete(checkpoint: Path) -> None:
+    own = _own_files(checkpoint)
+    if len(own) == len(os.listdir(checkpoint)) and not checkpoint.is_symlink():
+        # The rename comes first, so that a kill leaves no half of it among the others.
+        checkpoint.rename(draft(checkpoint.parent))
+        discard_draft(checkpoint.parent)
+    else:  # Someone keeps a file of their own in it.
+        for file in own:
+            file.unlink()
 
 
 def verify(checkpoint: Path, part: int = 0, parts: int = 1) -> None:
-    """Check one of `parts` shares of the files against the manifest."""
+    """Check every `parts`-th file against the manifest."""
     name = MANIFEST
     try:
         manifest = json.loads((checkpoint / name).read_bytes())
@@ -129,12 +163,17 @@ def verify(checkpoint: Path, part: int = 0, parts: int = 1) -> None:
                 f"{checkpoint} has format version {manifest['version']}, and this ddpfn reads up "
                 f"to {VERSION}. Upgrade ddpfn."
             )
-        files = sorted(manifest["files"].items())
         if not {"state.json", "history.jsonl"} <= manifest["files"].keys():
             raise ValueError("it does not list every file")
-        for name, expected in files[part::parts]:
-            if not _OWN_FILE.fullmatch(name) or digest(checkpoint / name) != expected:
-                raise ValueError("its checksum does not match the manifest")
+        with contextlib.ExitStack() as stack:
+            files = {}  # All are opened first, since a live run may prune them at any moment.
+            for name in sorted(manifest["files"])[part::parts]:
+                if not _OWN_FILE.fullmatch(name):
+                    raise ValueError("it is not a file of a checkpoint")
+                files[name] = stack.enter_context((checkpoint / name).open("rb"))
+            for name, file in files.items():
+                if digest(file) != manifest["files"][name]:
+                    raise ValueError("its checksum does not match the manifest")
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
         reason = "it is missing" if isinstance(error, FileNotFoundError) else error
         raise Damaged(f"{checkpoint / name} is damaged: {reason}") from error

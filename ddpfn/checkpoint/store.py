@@ -3,19 +3,22 @@
 import contextlib
 import functools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import attrs
-import safetensors
-import safetensors.torch
 from torch import Tensor
 
 from ddpfn import metrics, scope, shards, state
-from ddpfn.checkpoint import compare, folder
+from ddpfn.checkpoint import compare, folder, logged
 from ddpfn.checkpoint.codec import Codec, Stored, Unsavable
+from ddpfn.checkpoint.files import Files, reading
 from ddpfn.checkpoint.record import Record
+
+_POSITION = ("step", "epoch", "batch", "idle", "epoch_ends", "logged_at", "stopped_by")
+# It stands for the finished epochs in state.json, until their cached text takes its place.
+_EPOCHS = "\0finished epochs"
 
 
 @attrs.frozen
@@ -27,71 +30,38 @@ class Checkpoints:
     keep: int
 
 
-class _Files:
-    """Deals tensors out among the ranks, so that each holds and writes only its part."""
-
-    def __init__(self, rank: int, size: int) -> None:
-        self._rank, self._loads, self._count = rank, [0] * size, 0
-        self.name = f"tensors-{rank}.safetensors"
-        self.mine: dict[str, Tensor] = {}
-        self._memory: set[int] = set()
-
-    def spread(self, tensor: Tensor) -> Stored:
-        """Place a tensor that all ranks offer in the same order."""
-        owner = self._loads.index(min(self._loads))
-        self._loads[owner] += tensor.numel() * tensor.itemsize + 1
-        self._count += 1
-        whole = shards.whole(tensor)
-        if owner == self._rank:
-            self._keep(str(self._count), whole)
-        return Stored(f"tensors-{owner}.safetensors", str(self._count))
-
-    def own(self, tensor: Tensor) -> Stored:
-        """Place a tensor that only this rank has."""
-        self._keep(key := f"own-{len(self.mine)}", tensor)
-        return Stored(self.name, key)
-
-    def _keep(self, key: str, tensor: Tensor) -> None:
-        tensor = tensor.detach().resolve_neg().contiguous()
-        memory = tensor.untyped_storage()
-        if memory.data_ptr() in self._memory or memory.nbytes() != tensor.nbytes:
-            tensor = tensor.clone()  # safetensors refuses views.
-        self._memory.add(tensor.untyped_storage().data_ptr())
-        self.mine[key] = tensor
-
-
-@contextlib.contextmanager
-def reading(checkpoint: Path) -> Iterator[tuple[Any, Callable[[str, str], Tensor]]]:
-    with contextlib.ExitStack() as stack:
-
-        @functools.cache
-        def opened(file: str) -> Any:
-            return stack.enter_context(safetensors.safe_open(checkpoint / Path(file).name, "pt"))
-
-        data = json.loads((checkpoint / "state.json").read_bytes())
-        yield data, lambda file, key: opened(file).get_tensor(key)
-
-
 class Store:
     """One rank's hold on the folder, for one run."""
 
     def __init__(
         self, where: Checkpoints, run: scope.Run, start: Any, data: dict[str, Any]
     ) -> None:
-        self._where, self._run, self._world = where, run, run.world
-        self._codec = Codec(start)
-        self._identity = {**data, **compare.models(start)}
-        self._hyperparameters = compare.hyperparameters(start)
-        self._damaged: list[Path] = []
-        # Encoded once, or each save would take longer than the one before.
+        self._where, self._run, self._world, self._data = where, run, run.world, data
+        self._learn(start)
+        self._outline = compare.outline(start)
+        #: What pruning must leave: damaged checkpoints, and the last before the weights went bad.
+        self._spared: list[Path] = []
+        self._newest: Path | None = None
+        # The history and finished epochs are encoded once, or each save would take longer.
         self._history, self._encoded = bytearray(), 0
+        self._epochs: list[str] = []
+        self._epoch_tensors: dict[str, Tensor] = {}
+
+    def _learn(self, start: Any) -> None:
+        self._codec = Codec(start)
+        self._identity = {**self._data, **compare.models(start)}
+        self._hyperparameters = compare.hyperparameters(start)
+        self._groups = compare.groups(start)
 
     def resume(self, start: Any, stack: contextlib.ExitStack) -> tuple[Any, Record] | None:
         """Lock the folder until `stack` closes, and load the newest sound checkpoint."""
-        found = None
+        root, found = self._where.folder, None
         if self._world.rank == 0:
-            stack.enter_context(folder.locked(self._where.folder))
-            found = folder.listed(self._where.folder)
+            with self._explaining_the_folder():
+                root.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(folder.locked(root))
+                folder.discard_draft(root)
+            found = folder.listed(root)
         problems: list[str] = []
         for checkpoint in self._patiently("listing the checkpoints", found)[0]:
             problem = None
@@ -103,15 +73,40 @@ class Store:
             if problem is None:
                 for text in problems:
                     self._run.warn_once(f"with_checkpoints: {text}. Resuming from {checkpoint}.")
+                self._newest = checkpoint
                 return self._load(checkpoint, start)
             problems.append(problem)
-            self._damaged.append(checkpoint)
+            self._spared.append(checkpoint)
         if problems:
             raise ValueError(
-                f"with_checkpoints: no checkpoint is sound: {'; '.join(problems)}. Restore one, "
-                "or use another folder to start again."
+                f"with_checkpoints: no checkpoint is sound: {'; '.join(problems)}. Restore one. "
+                "To start again, delete them or use another folder."
             )
         return None
+
+    def prepare(self, logs: bool) -> None:
+        """Fail now, and not at the first save, if some rank cannot write to the folder."""
+        root, world = self._where.folder, self._world
+        with self._explaining_the_folder():
+            folder.draft(root).mkdir(parents=True, exist_ok=True)
+            (folder.draft(root) / f"rank-{world.rank}").write_bytes(b"\0")
+        self._patiently("trying the folder", None)
+        if world.rank == 0:
+            with self._explaining_the_folder():
+                folder.check_shared(root, [f"rank-{rank}" for rank in range(world.size)])
+                folder.discard_draft(root)
+                if logs and self._newest is None:
+                    logged.begin(root)
+
+    @contextlib.contextmanager
+    def _explaining_the_folder(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise type(error)(
+                f"with_checkpoints: cannot save in {self._where.folder}: {error}. Use a folder "
+                "that can be written to. ddpfn.load_weights reads one that cannot."
+            ) from error
 
     def _patiently(self, call: str, value: Any) -> list[Any]:
         self._run.wait_for_all()
@@ -119,12 +114,16 @@ class Store:
 
     def _load(self, checkpoint: Path, start: Any) -> tuple[Any, Record]:
         with reading(checkpoint) as (data, get):
+            # Models are saved by number, and this run may list the same ones in another order.
+            order = list(data.get("groups") or Codec.order_of_models(data["state"]))
+            self._learn(compare.with_models_in(order, start))
             decode = functools.partial(self._codec.decode, get=get)
             fields = {**decode(data["position"]), **decode(data["metrics"])}
             compare.identities(
                 checkpoint, decode(data["identity"]), self._identity, fields["batch"]
             )
             loaded = compare.fitted(checkpoint, decode(data["state"]), start)
+            compare.same_groups(checkpoint, data.get("groups", {}), self._groups)
             memory = decode(data["memory"])
             first = decode(data["hyperparameters"])
             if changed := compare.changed(first, self._hyperparameters):
@@ -141,43 +140,42 @@ class Store:
 
     def rehearse(self, value: Any, record: Record) -> None:
         """Fail now, not hours from now, if something cannot be saved."""
-        for path, part in (("state", value), ("metrics", _dormant(record.partial))):
+        self._check_resumable(value)
+        parts = {"state": value, "metrics": _dormant(record.partial), "memory": record.memory}
+        for path, part in parts.items():
             self._codec.encode(part, lambda _: Stored("", ""), path)
 
-    def save(self, value: Any, record: Record) -> None:
+    def _check_resumable(self, value: Any) -> None:
+        if change := compare.departure(self._outline, value):
+            self._run.warn_once(
+                f"with_checkpoints: {change}, so a resume will be refused. Keep the dtypes and "
+                "shapes of the starting state.",
+                topic="a changed state",
+            )
+
+    def save(self, value: Any, record: Record, best: Any = None) -> None:
+        """`best` is a best state that the end of the run has found, and that is not in memory."""
         world, root = self._world, self._where.folder
-        files = _Files(world.rank, world.size)
-        value, memory = state.with_all_slots((value, record.memory), self._run, files.own)
-        data = {
-            "state": self._codec.encode(value, files.spread, "state"),
-            "memory": self._codec.encode(memory, files.spread, "memory"),
-        }
-        texts = self._texts(data, record, files) if world.rank == 0 else {}
-        digests: dict[str, str] = {}
-        problem = None
+        self._check_resumable(value)
+        files = Files(world.rank, world.size)
+        parts = {"state": value, "memory": record.memory}
+        if best is not None:
+            parts["best"] = state.map_states(lambda one: state.evolved(one, opt_state=None), best)
+        parts = state.with_all_slots(parts, self._run, files.place)
+        files.deal(parts)
+        digests, problem = {}, None
+        texts = self._texts(parts, record, files) if world.rank == 0 else {}
         try:
-            draft = folder.draft(root)
-            draft.mkdir(parents=True, exist_ok=True)
-            for name, text in texts.items():
-                (draft / name).write_bytes(text)
-            if files.mine:
-                safetensors.torch.save_file(files.mine, draft / files.name)
-                # safetensors makes it private, whatever the umask says.
-                (draft / files.name).chmod(draft.stat().st_mode & 0o666)
-            for name in (*texts, *([files.name] if files.mine else [])):
-                folder.sync(draft / name)
-                digests[name] = folder.digest(draft / name)
-        except (OSError, safetensors.SafetensorError) as error:
+            digests = files.write(folder.draft(root), texts)
+        except OSError as error:
             problem = str(error)
-        outcomes = world.share("saving a checkpoint", (digests, problem))
-        problem = next((problem for _, problem in outcomes if problem), None)
+        outcomes = world.share("saving a checkpoint", (digests, problem, _has_nan(value)))
+        problem = next((problem for _, problem, _ in outcomes if problem), None)
         if world.rank == 0:
             try:
                 if problem is None:
-                    every = {name: sha for part, _ in outcomes for name, sha in part.items()}
-                    folder.publish(root, record.step, every)
-                    self._damaged = [p for p in self._damaged if folder.step_of(p) != record.step]
-                    folder.prune(root, record.step, self._where.keep, self._damaged)
+                    every = {name: sha for part, *_ in outcomes for name, sha in part.items()}
+                    self._publish(record.step, every, any(nan for *_, nan in outcomes))
             except OSError as error:
                 problem = str(error)
             folder.discard_draft(root)
@@ -188,25 +186,53 @@ class Store:
                 "Earlier checkpoints are intact, and a rerun resumes from the newest."
             )
 
-    def _texts(self, data: dict[str, Any], record: Record, files: _Files) -> dict[str, Any]:
-        encode = functools.partial(self._codec.encode, put=files.own)
+    def _publish(self, step: int, digests: dict[str, str], has_nan: bool) -> None:
+        root, before = self._where.folder, self._newest
+        self._newest = folder.path_of(root, step)
+        folder.publish(root, step, digests, replaces=before == self._newest)
+        logged.saved(root)
+        self._spared = [path for path in self._spared if path != self._newest]
+        if has_nan and before is not None and self._run.first_time("weights with NaN"):
+            self._spared.append(before)
+            self._run.warn_once(
+                f"with_checkpoints: the weights of step {step} hold NaN, so this run will not "
+                f"prune {before.name}. To go back to it, delete the later checkpoints."
+            )
+        folder.prune(root, step, self._where.keep, self._spared)
+
+    def _texts(self, parts: dict[str, Any], record: Record, files: Files) -> dict[str, Any]:
+        encode = functools.partial(self._codec.encode, put=files.place)
         for row in record.history[self._encoded :]:
             self._history += json.dumps(encode(row, path="history")).encode() + b"\n"
         self._encoded = len(record.history)
-        position = ("step", "epoch", "batch", "idle", "epoch_ends", "logged_at", "stopped_by")
-        values = {
-            "partial": _dormant(record.partial),
-            "epochs": [self._savable(epoch) for epoch in record.epochs],
-            "logged": self._savable(record.logged),
-            "closing": record.closing and self._savable(record.closing),
+        epochs = self._finished_epochs(record, files)
+        parts = parts | {
+            "identity": self._identity,
+            "hyperparameters": self._hyperparameters,
+            "position": {name: getattr(record, name) for name in _POSITION},
+            "metrics": {
+                "partial": _dormant(record.partial),
+                "epochs": _EPOCHS,
+                "logged": self._savable(record.logged),
+                "closing": record.closing and self._savable(record.closing),
+            },
         }
-        data = data | {
-            "identity": encode(self._identity, path="identity"),
-            "hyperparameters": encode(self._hyperparameters, path="hyperparameters"),
-            "position": encode({name: getattr(record, name) for name in position}, path="position"),
-            "metrics": encode(values, path="metrics"),
-        }
-        return {"state.json": json.dumps(data).encode(), "history.jsonl": self._history}
+        data = {name: encode(part, path=name) for name, part in parts.items()}
+        text = json.dumps(data | {"groups": self._groups})
+        text = text.replace(json.dumps(_EPOCHS), epochs)
+        return {"state.json": text.encode(), "history.jsonl": self._history}
+
+    def _finished_epochs(self, record: Record, files: Files) -> str:
+        def put(tensor: Tensor) -> Stored:
+            self._epoch_tensors[key := f"epoch-{len(self._epoch_tensors)}"] = tensor
+            return files.keep(key, tensor)
+
+        for key, tensor in self._epoch_tensors.items():
+            files.keep(key, tensor)
+        for values in record.epochs[len(self._epochs) :]:
+            encoded = self._codec.encode(self._savable(values), put, "metrics")
+            self._epochs.append(json.dumps(encoded))
+        return f"[{', '.join(self._epochs)}]"
 
     def _savable(self, values: dict[str, Any]) -> dict[str, Any]:
         """A computed value can be anything, a plot even, and is not worth failing a run for."""
@@ -221,6 +247,11 @@ class Store:
                     "is not made of tensors, arrays, numbers and plain containers."
                 )
         return savable
+
+
+def _has_nan(value: Any) -> bool:
+    params = (param for one in state.states_in(value) for param in one.params.values())
+    return any(shards.local(param).isnan().any() for param in params)
 
 
 def _dormant(partial: metrics.Metrics) -> metrics.Metrics:

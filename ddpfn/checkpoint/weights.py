@@ -1,17 +1,19 @@
 """Open a checkpoint without a run."""
 
+import contextlib
 import os
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from ddpfn import state, tree
+from ddpfn import checks, state, tree
 from ddpfn.checkpoint import compare, folder
 from ddpfn.checkpoint.codec import Codec
-from ddpfn.checkpoint.store import reading
+from ddpfn.checkpoint.files import reading
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -27,11 +29,13 @@ def load_weights(
         key: Which model, if the state was a dict or list of several.
         best: Load the state that `with_best_state` kept.
     """
-    checkpoint = _newest(Path(path))
-    with reading(checkpoint) as (data, get), torch.no_grad():
-        saved = Codec(None).decode(data["memory" if best else "state"], get)
-        if best:
-            saved = saved.get("with_best_state", {}).get("state")
+    with _newest(checks.path("load_weights", path)) as (checkpoint, data, get), torch.no_grad():
+        if not checks.flag("load_weights", "best", best):
+            saved = Codec(None).decode(data["state"], get)
+        elif "best" in data:
+            saved = Codec(None).decode(data["best"], get)
+        else:
+            saved = Codec(None).decode(data["memory"], get).get("with_best_state", {}).get("state")
             if saved is None:
                 raise ValueError(
                     f"load_weights: {checkpoint} has no best state. A run keeps one only with "
@@ -57,16 +61,30 @@ def _is_model(node: Any) -> bool:
     return isinstance(node, dict) and node.keys() == set(state.FIELDS)
 
 
-def _newest(path: Path) -> Path:
-    found = [path] if (path / folder.MANIFEST).exists() else folder.listed(path)
-    if not found:
-        raise FileNotFoundError(f"load_weights: there is no checkpoint in {path}.")
-    for checkpoint in found[:-1]:
-        try:
-            folder.verify(checkpoint)
-        except folder.Damaged as error:
-            warnings.warn(f"load_weights: {error}. Trying the one before it.", stacklevel=3)
-        else:
-            return checkpoint
-    folder.verify(found[-1])
-    return found[-1]
+def _candidates(path: Path) -> list[Path]:
+    return [path] if (path / folder.MANIFEST).exists() else folder.listed(path)
+
+
+@contextlib.contextmanager
+def _newest(path: Path) -> Iterator[tuple[Path, Any, Any]]:
+    """Open the newest sound checkpoint, in a folder that a live run may be pruning."""
+    found, problems = _candidates(path), list[Exception]()
+    while len(problems) < len(found):
+        checkpoint = found[len(problems)]
+        with contextlib.ExitStack() as stack:
+            try:
+                try:
+                    opened = stack.enter_context(reading(checkpoint))
+                finally:  # If the files would not open, this says what is wrong with them.
+                    folder.verify(checkpoint)
+            except folder.Damaged as error:
+                now = _candidates(path)
+                found, problems = now, [*problems, error] if now == found else []
+                continue
+            for problem in problems:
+                warnings.warn(f"load_weights: {problem}. Trying the one before it.", stacklevel=4)
+            yield checkpoint, *opened
+            return
+    if problems:
+        raise problems[0]
+    raise FileNotFoundError(f"load_weights: there is no checkpoint in {path}.")

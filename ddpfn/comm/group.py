@@ -14,6 +14,7 @@ from torch import Tensor
 from ddpfn import serial, tree
 
 Wait = Callable[[], object]
+_NARROW_TERMS = 8
 _LIBRARIES = tuple(f"{Path(file).parents[n]}/" for file, n in ((__file__, 1), (torch.__file__, 0)))
 
 
@@ -77,6 +78,13 @@ class Group:
     def start_sum(self, flat: Tensor) -> Wait:
         """Start to replace a contiguous 1-D tensor with its sum, bit-identical on all ranks."""
         return done
+
+    def start_wide_sum(self, flat: Tensor) -> Wait:
+        """As `start_sum`, but in float32 where half precision would lose the later terms."""
+        if self.size <= _NARROW_TERMS or flat.itemsize >= 4 or not flat.is_floating_point():
+            return self.start_sum(flat)
+        wait = self.start_sum(wide := flat.float())
+        return lambda: (wait(), flat.copy_(wide))
 
     def bucket_bytes(self, device: torch.device) -> int:
         """Tensors are worth packing together up to this size."""

@@ -19,6 +19,8 @@ from ddpfn.batch import shares
 from ddpfn.comm.group import Group, Wait, done
 
 T = TypeVar("T")
+#: The limit on simulated and virtual ranks. A collective costs the square of their number.
+MOST_RANKS = 4096
 
 
 @attrs.frozen

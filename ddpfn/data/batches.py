@@ -8,8 +8,9 @@ from typing import Any
 import attrs
 from torch.utils.data import DistributedSampler
 
-from ddpfn import scope, seeds, tree
+from ddpfn import checks, scope, seeds, tree
 from ddpfn.batch import UnclearRows
+from ddpfn.data.loading import watched
 from ddpfn.data.sharded import permutation
 from ddpfn.data.source import Piece, Reader, borrow_empty
 
@@ -39,7 +40,7 @@ class Shard:
             >>> Shard(rank=1, world_size=3, epoch=0).sampler("abcdefgh")
             [1, 4, 7]
         """
-        if shuffle:
+        if checks.flag("Shard.sampler", "shuffle", shuffle):
             order = permutation(len(dataset), self.seed, self.epoch)
             return order[self.rank :: self.world_size].tolist()
         return list(range(self.rank, len(dataset), self.world_size))
@@ -75,7 +76,7 @@ class Batches:
                 f"{type(made).__name__}. Return [] for a rank that has none."
             )
         _prepare_sampler(made, shard.epoch)
-        batches = iter(made)
+        batches = watched(iter(made))
         for index in itertools.count():
             seeds.reseed("batches", self.seed, shard.epoch, shard.rank, index)
             if (batch := next(batches, _DRY)) is _DRY:

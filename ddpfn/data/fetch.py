@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset, default_collate
 
-from ddpfn import seeds
+from ddpfn import seeds, tree
 from ddpfn.data.agreement import Sample
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -29,9 +29,14 @@ def collate(fn: Any, rows: list[Any], seed: int, epoch: int, position: int) -> A
     if not rows:
         return None
     if fn is None:
-        return default_collate(rows)
+        with tree.explaining_loops(rows, "rows"):
+            return default_collate(rows)
     seeds.reseed("collate", seed, epoch, position)
     return fn(rows)
+
+
+def _listed(indices: Any) -> list[Any]:
+    return indices.tolist() if isinstance(indices, np.ndarray) else list(indices)
 
 
 def _generators(dataset: Any) -> dict[str, Any]:
@@ -41,6 +46,14 @@ def _generators(dataset: Any) -> dict[str, Any]:
         for name, value in getattr(dataset, "__dict__", {}).items()
         if type(value) in _GENERATORS
     }
+
+
+def _reads_in_bulk(dataset: Any) -> bool:
+    """A `__getitems__` that is inherited would skip a subclass's own `__getitem__`."""
+    for kind in type(dataset).__mro__:
+        if "__getitem__" in vars(kind) or "__getitems__" in vars(kind):
+            return callable(vars(kind).get("__getitems__"))
+    return False
 
 
 class Fetch:
@@ -60,6 +73,7 @@ class Fetch:
         self._subsets = [] if self._tensors is None else list(map(torch.as_tensor, subsets))
         #: Whether rows draw from NumPy or `random`, once that is known.
         self._uses_others: bool | None = None
+        self._bulk = _reads_in_bulk(dataset) and _reads_in_bulk(inner)
 
     def __getitem__(self, key: Key | Sample) -> Any:
         if isinstance(key, Sample):
@@ -69,7 +83,7 @@ class Fetch:
             return None
         if self._tensors is None:
             try:
-                rows = self._rows(key)
+                rows = (self._bulk and self._all_at_once(key)) or self._rows(key)
                 return collate(self._collate_fn, rows, self._seed, key.epoch, key.position)
             except StopIteration as error:  # A loader would take it for the end of the data.
                 raise RuntimeError("The dataset or collate_fn raised StopIteration.") from error
@@ -83,6 +97,18 @@ class Fetch:
                 index = subset[index]
             batch = [column[index] for column in columns]
         return batch[0] if bare else batch  # As default_collate would give.
+
+    def _all_at_once(self, key: Key) -> list[Any] | None:
+        """The rows, unless reading them draws random numbers, for which each needs its own seed."""
+
+        def generators() -> tuple[Any, ...]:
+            return torch.get_rng_state().numpy().tobytes(), seeds.others(), _generators(self._inner)
+
+        before = generators()
+        rows = self._dataset.__getitems__(_listed(key.indices))
+        as_rows = isinstance(rows, list) and len(rows) == len(key.indices)
+        self._bulk = as_rows and generators() == before
+        return rows if self._bulk else None
 
     def _rows(self, key: Key) -> list[Any]:
         """Seeding NumPy and `random` costs more than a plain row, so it is done only if needed."""
@@ -111,8 +137,7 @@ class Fetch:
 
     def _load(self, key: Key, reseed: Callable[..., object]) -> list[Any]:
         rows = []
-        indices = key.indices.tolist() if isinstance(key.indices, np.ndarray) else key.indices
-        for position, index in enumerate(indices, key.position):
+        for position, index in enumerate(_listed(key.indices), key.position):
             reseed("row", self._seed, key.epoch, position)
             rows.append(self._dataset[index])
         return rows

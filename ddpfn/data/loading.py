@@ -5,8 +5,8 @@ ever. So batches and exceptions are pickled here first, where a failure can be s
 """
 
 import functools
+import multiprocessing.connection
 import pickle
-import signal
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.reduction import ForkingPickler
@@ -15,7 +15,7 @@ from typing import Any, Self
 import attrs
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from ddpfn import scope
+from ddpfn import _private, signals
 from ddpfn.packed import Packed
 
 
@@ -44,7 +44,12 @@ class _Raised:
     notes: list[str]
 
     @classmethod
-    def of(cls, error: Exception) -> Self:
+    def of(cls, error: BaseException) -> Self:
+        if isinstance(error, SystemExit):
+            worker: Any = get_worker_info()
+            text = f"Loader worker {worker.id} called sys.exit({error.code!r})."
+            error, cause = RuntimeError(text), error
+            error.__cause__ = cause
         notes = vars(error).pop("__notes__", [])
         trace = "".join(traceback.format_exception(error)).rstrip()
         return cls(Packed.of(error, by_name=True), [*notes, f"In a loader worker:\n{trace}"])
@@ -67,7 +72,7 @@ class _InWorker:
     def __getitem__(self, key: Any) -> _Pickled | _Raised:
         try:
             return self.failed or _Pickled(self.view[key])
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             return _Raised.of(error)
 
 
@@ -75,7 +80,7 @@ class _StreamInWorker(_InWorker, IterableDataset[Any]):
     def __iter__(self) -> Iterator[_Pickled | _Raised]:
         try:
             yield from [self.failed] if self.failed else map(_Pickled, self.view)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             yield _Raised.of(error)
 
 
@@ -84,29 +89,42 @@ def _as_is(batch: Any) -> Any:
 
 
 def _start_worker(dataset: Any, users: Any, outlive_sigterm: bool, worker: int) -> None:
-    if outlive_sigterm:  # A scheduler signals every process, and the rank has yet to save.
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if outlive_sigterm:
+        signals.outlive_sigterm()
     info: Any = get_worker_info()
     ours = info.dataset
     object.__setattr__(info, "dataset", dataset)  # The user's code expects its own dataset there.
     try:
         if users is not None:
             users(worker)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         ours.failed = _Raised.of(error)
 
 
-def loader(
-    view: Any, dataset: Any, options: Mapping[str, Any], here: scope.Scope
-) -> Callable[[], Iterator[Any]]:
+def loader(view: Any, dataset: Any, options: Mapping[str, Any]) -> Callable[[], Iterator[Any]]:
     """A function that starts a pass over `view`, whose items are batches from `dataset`."""
     options = {name: value for name, value in options.items() if name != "collate_fn"}
     if options.get("num_workers"):
         view = (_StreamInWorker if isinstance(view, IterableDataset) else _InWorker)(view)
-        saves = bool(here.get("with_checkpoints"))
         users = options.get("worker_init_fn")
-        options["worker_init_fn"] = functools.partial(_start_worker, dataset, users, saves)
+        options["worker_init_fn"] = functools.partial(
+            _start_worker, dataset, users, signals.spares_workers()
+        )
         # Other start methods cannot pickle a dataset that came from a script or a notebook.
         options.setdefault("multiprocessing_context", "fork")
     batches = DataLoader(view, batch_size=None, collate_fn=_as_is, **options)
-    return lambda: map(_opened, batches)
+    return lambda: map(_opened, watched(iter(batches)))
+
+
+def watched(batches: Iterator[Any]) -> Iterator[Any]:
+    """`batches`, with an error that names a dead worker in place of whatever its death caused."""
+    workers = _private.loader_workers(batches)
+    try:
+        yield from batches
+    except Exception as error:
+        if workers and isinstance(error, OSError | EOFError):  # Its files close before it ends.
+            multiprocessing.connection.wait([worker.sentinel for worker in workers], timeout=1)
+        for number, worker in enumerate(workers):
+            if code := worker.exitcode:
+                raise RuntimeError(f"Loader worker {number} {signals.fate(code)}") from error
+        raise

@@ -104,7 +104,7 @@ class _Indexed:
         # With nothing for it to do, a DataLoader would still cost a small step 3% of its time.
         if source.options.keys() - {"collate_fn"}:
             options = {**source.options, "sampler": self._keys}
-            self._loader = loader(self._fetch, source.dataset, options, here)
+            self._loader = loader(self._fetch, source.dataset, options)
         self._sampler: Any = None
         self._drawn = 0
         self._unchecked = here.run.separate and here.run.world.size > 1
@@ -189,7 +189,8 @@ class _Chunks(IterableDataset[Any]):
             chunk = list(itertools.islice(rows, size))
             if len(chunk) < (size if source.drop_last else 1):
                 return
-            sums = [tree.fingerprint(v) for _, v in tree.leaves(chunk) if self._group.size > 1]
+            with tree.explaining_loops(chunk, "rows"):
+                sums = [tree.fingerprint(v) for _, v in tree.leaves(chunk) if self._group.size > 1]
             start, stop = source.bounds(len(chunk), self._group)
             fn = source.options.get("collate_fn")
             batch = collate(fn, chunk[start:stop], source.seed, self._epoch, first + start)
@@ -206,7 +207,7 @@ class _Stream:
             source.dataset.set_epoch(epoch)
         # Several workers would repeat a stream or reorder it, depending on how it is written.
         options = {**source.options, "num_workers": min(1, source.options.get("num_workers", 0))}
-        chunks = loader(_Chunks(source, group, epoch, skip), source.dataset, options, self._here)
+        chunks = loader(_Chunks(source, group, epoch, skip), source.dataset, options)
         for batch, rows, checksum in itertools.chain(chunks(), [(None, 0, 0)]):
             seen = group.exchange("reading the stream", b"%d %d" % (rows, checksum))
             if odd := [rank for rank, mark in enumerate(seen) if mark != seen[0]]:

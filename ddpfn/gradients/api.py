@@ -11,6 +11,7 @@ from ddpfn import checks, scope, seeds, shards
 from ddpfn.gradients import slips
 from ddpfn.gradients.batchnorm import Statistics
 from ddpfn.gradients.engine import Engine, Grads
+from ddpfn.gradients.leftovers import Leftovers
 from ddpfn.gradients.passes import Pass
 from ddpfn.gradients.wrapped import WrappedEngine
 from ddpfn.metrics import Metrics
@@ -164,6 +165,7 @@ def _prepare(state: Any, here: scope.Scope, where: str) -> tuple[TrainState, Rep
             replica.detach_from_state()
             replica.rewire(functools.partial(run.parallelize, replica.model), "with_mesh")
         engines.update(statistics=Statistics(replica), own=Engine(replica, run))
+        engines.update(leftovers=Leftovers(replica))
     wrap = here.get("wrap_with") if run.active else None
     if where == "grad":
         if wrap is not None and "wrapped" not in engines:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from ddpfn import _private, collectives, scope
+from ddpfn import _private, collectives, scope, tree
 from ddpfn.replica import Replica
 
 
@@ -58,11 +58,9 @@ class _GlobalStatistics(TorchFunctionMode):
 
 
 @collectives.uncompiled
-def _synced_forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
-    # torch's SyncBatchNorm refuses CPU tensors, and knows nothing of ranks without rows.
-    kind = _private.BatchNorm if isinstance(layer, nn.SyncBatchNorm) else type(layer)
+def _synced_forward(forward: Any, *args: Any, **kwargs: Any) -> Any:
     with _GlobalStatistics():
-        return kind.forward(layer, *args, **kwargs)
+        return forward(*args, **kwargs)
 
 
 class Statistics:
@@ -72,20 +70,27 @@ class Statistics:
         self._replica = replica
         modules = replica.model.named_modules()
         self._layers = {name: m for name, m in modules if isinstance(m, _private.BatchNorm)}
-        self._synced: bool | None = None
+        #: For each synchronised layer, the `forward` that the user had set on it, or None.
+        self._synced: dict[str, Any] = {}
 
     def synchronise(self, wanted: bool) -> None:
-        if wanted != self._synced:
-            for layer in self._layers.values():
-                vars(layer).pop("forward", None)
-                if wanted or isinstance(layer, nn.SyncBatchNorm):
-                    vars(layer)["forward"] = functools.partial(_synced_forward, layer)
-            self._synced = wanted
+        for name, layer in self._layers.items():
+            torchs = isinstance(layer, nn.SyncBatchNorm)
+            if (wanted or torchs) and name not in self._synced:
+                self._synced[name] = own = vars(layer).get("forward")
+                # torch's SyncBatchNorm refuses CPU tensors, and knows nothing of empty ranks.
+                kind = _private.BatchNorm if torchs else type(layer)
+                forward = own or functools.partial(kind.forward, layer)
+                vars(layer)["forward"] = functools.partial(_synced_forward, forward)
+            elif not (wanted or torchs) and name in self._synced:
+                del vars(layer)["forward"]
+                if own := self._synced.pop(name):
+                    vars(layer)["forward"] = own
 
     def local_layer(self) -> str | None:
         """A layer that normalises by the statistics of its own slice of the batch."""
         for name, layer in self._layers.items():
-            if "forward" not in vars(layer) and (layer.training or layer.running_mean is None):
+            if name not in self._synced and (layer.training or layer.running_mean is None):
                 return name
         return None
 
@@ -114,24 +119,37 @@ class Statistics:
         new = {name: live[name] for name in names}
         suspects = [name for name in names if not self._tracks(name)]
         if group.size > 1:
-            parts = [tensor.reshape(-1).double() for tensor in new.values()]
-            mine = torch.cat([parts[0].new_full((1,), rows), *parts])[None][:rows]
+            parts = [torch.tensor([rows], device=live[names[0]].device), *new.values()]
+            mine = torch.cat(list(map(tree.raw_bytes, parts)))[None][:rows]
             group.record("buffers", mine.nbytes)
             table, _ = group.gather_rows("the buffers", mine)
-            weights, table = table[:, :1], table[:, 1:]
-            agreed = (table == table[:1]).all(0) | table[0].isnan()
-            merged = torch.where(agreed, table[0], (weights * table).sum(0) / weights.sum())
-            sizes = [len(part) for part in parts]
-            for name, values, same in zip(
-                names, merged.split(sizes), agreed.split(sizes), strict=True
-            ):
-                values = values if new[name].is_floating_point() else values.ceil()
-                new[name] = values.view(new[name].shape).to(new[name].dtype, copy=True)
-                if name in suspects and not same.all():
+            weights, *columns = (
+                # A copy, since a view needs memory that is aligned for its dtype.
+                column.reshape(-1).clone().view(like.dtype).view(len(table), like.numel())
+                for column, like in zip(
+                    table.split([p.nbytes for p in parts], 1), parts, strict=True
+                )
+            )
+            for name, values in zip(names, columns, strict=True):
+                agreed = (values == values[:1]).all(0) | values[0].isnan()
+                merged = torch.where(agreed, values[0], _mean(values, weights))
+                new[name] = merged.view(new[name].shape)
+                if name in suspects and not agreed.all():
                     _warn_buffer(here, name)
         if suspects and here.get("with_no_sync", 1) > 1:
             _warn_buffer(here, suspects[0])
         return before | new
+
+
+def _mean(values: Tensor, weights: Tensor) -> Tensor:
+    """The weighted mean of the rows. That of integers is rounded up."""
+    if values.is_floating_point() or values.is_complex():
+        wide = values.to(torch.promote_types(values.dtype, torch.float64))
+        return ((weights * wide).sum(0) / weights.sum()).to(values.dtype)
+    # Only the differences pass through float64, which has too few digits for a large integer.
+    first = values[0].long()
+    gaps = (weights * (values.long() - first).double()).sum(0) / weights.sum()
+    return (first + gaps.ceil().long()).to(values.dtype)
 
 
 def _equal(a: Tensor, b: Tensor) -> bool:

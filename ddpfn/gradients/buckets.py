@@ -73,7 +73,7 @@ class Buckets:
             flat = _private.flatten([grad.to_dense() if grad.is_sparse else grad for grad in grads])
         for param in params:
             param.grad = None
-        self._sent.append((flat, self._group.start_sum(flat)))
+        self._sent.append((flat, self._group.start_wide_sum(flat)))
 
     @contextlib.contextmanager
     def overlapping(self, leaves: list[Tensor]) -> Iterator[None]:
@@ -123,14 +123,14 @@ class Buckets:
     def _sharded(self, param: Any) -> Tensor:
         grad = torch.zeros_like(param) if param.grad is None else settled(param).contiguous()
         if shards.local(grad).numel():
-            self._group.start_sum(shards.local(grad).view(-1))()
+            self._group.start_wide_sum(shards.local(grad).view(-1))()
         return grad
 
     def _sparse(self, param: Tensor) -> Tensor:
         grad = param.grad
         if self._group.any("a sparse gradient", grad is not None and not grad.is_sparse):
             flat = _in_memory_order(param)  # It is tied to a dense layer, or used as one.
-            self._group.start_sum(flat)()
+            self._group.start_wide_sum(flat)()
             return flat.as_strided(param.shape, param.stride())
         rows = param.new_zeros(0, dtype=torch.int64), param.new_zeros((0, *param.shape[1:]))
         if grad is not None:

@@ -1,7 +1,7 @@
 """ddpfn's own engine, which also defines the interface that the wrapped one implements."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import attrs
@@ -58,7 +58,8 @@ class Engine:
     sharded = False
 
     def __init__(self, replica: Replica, run: scope.Run) -> None:
-        self.group, self._in_a_run = run.group, run.active
+        self.group = run.group
+        self._always_walks = not run.active or run.group.overlaps or replica.template.has_originals
         self.params = replica.trainable
         self.bits = {id(param): 1 << i for i, param in enumerate(self.params.values())}
         self.everything = (1 << len(self.params)) - 1
@@ -73,6 +74,9 @@ class Engine:
         #: What only slices that count nothing used. One process would give it a zero gradient.
         self._masked = 0
         self._untouched = True
+        self._narrow = {name: p for name, p in self.params.items() if p.itemsize < 4}
+        #: Their gradients so far, in float32: a half-precision sum loses its later terms.
+        self._wide: Grads = {}
 
     def used_by(self, leaves: Iterable[Tensor]) -> int:
         used = 0
@@ -86,13 +90,24 @@ class Engine:
 
     def begin(self) -> None:
         """Drop what an earlier call left, even one that failed."""
-        self._started, self._masked, self._untouched = None, 0, True
+        self._started, self._masked, self._untouched, self._wide = None, 0, True, {}
         for param in self.params.values():
             param.grad = None
 
     def round(self, last: bool) -> contextlib.AbstractContextManager[Any]:
         """The context of one slice's forward and backward."""
-        return contextlib.nullcontext()
+        return self._summing_wide(last) if self._narrow else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _summing_wide(self, last: bool) -> Iterator[None]:
+        while last and self._wide:
+            name, total = self._wide.popitem()
+            self._narrow[name].grad = total.to(self._narrow[name].dtype)
+        yield
+        for name, param in () if last else self._narrow.items():
+            if param.grad is not None:
+                grad, param.grad = param.grad.float(), None
+                self._wide[name] = grad + self._wide[name] if name in self._wide else grad
 
     def forward(
         self, call: Callable[[Any], Term], batch: Any, taps: list[Tensor], stands_in: bool
@@ -105,8 +120,8 @@ class Engine:
         self._untouched = False
         values = [term.value] if term.value is not None and term.value.requires_grad else []
         adds = term.count and not stands_in
-        # A walk costs a microsecond a node, and after the first, only overlapping has a use for it.
-        if adds and self._foreign is not None and self._in_a_run and not self.group.overlaps:
+        # A walk costs a microsecond a node, and after the first it is seldom needed.
+        if adds and self._foreign is not None and not self._always_walks:
             return Forward([term], [(value, term.weight) for value in values], None)
         found = graph.walk(values)
         if values:

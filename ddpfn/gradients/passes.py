@@ -120,7 +120,9 @@ class Pass:
                     result = self._fn(self._replica.model, batch.own_dicts(given))
             except Exception as error:
                 if not self._unclear:
-                    slips.note_rows(error, size, self._rows, len(self._slices), self._group.size)
+                    slips.note_rows(
+                        error, given, size, self._rows, len(self._slices), self._group.size
+                    )
                 raise
             self._seen += 0 if stands_in else size
             term = losses.read(result, weight, self._train)
@@ -169,6 +171,7 @@ class Pass:
         replica.restore_modes()
         self._statistics.synchronise(bool(self._here.get("with_sync_batchnorm")))
         engine.begin()
+        replica.engines["leftovers"].before_pass()
         with (
             contextlib.nullcontext() if self._train else replica.evaluating(state.params),
             replica.guarding(state.params),
@@ -183,6 +186,7 @@ class Pass:
             warn_local(self._here, layer)
         if not self._train:
             engine.release()
+            self._check_leftovers()
             return state.buffers, {}
         used, count = total.used, total.counted
         if self._count and not used and self.metrics["loss"].total != 0:
@@ -196,11 +200,25 @@ class Pass:
         buffers = state.buffers
         if buffers:
             buffers = self._statistics.reconciled(buffers, total.changed, self._rows, self._here)
+        self._check_leftovers()
         return buffers, grads if count else {}
+
+    def _check_leftovers(self) -> None:
+        def trial(model: Any) -> tuple[Tensor | None, Any]:
+            data, rows = self._slices[0]
+            with _autocast(self._here, self._state):
+                result = self._fn(model, batch.own_dicts(data))
+            term = losses.read(result, lambda: rows, self._train)
+            return term.value, metrics.scalars(term.metrics)
+
+        leftovers = self._replica.engines["leftovers"]
+        leftovers.after_pass(trial if self._slices else None, self._state, self._train, self._here)
 
     def _rounds(self, scale: float) -> tuple[Note, float]:
         """Run every slice. Returns the ranks' total, and what the gradients were divided by."""
-        engine, rounds, estimate = self._engine, self._micro, 1.0
+        engine, estimate = self._engine, 1.0
+        # With slices, all ranks meet in their first round and in their last, so each needs two.
+        rounds = min(self._micro, max(2, len(self._slices)))
         if engine.lockstep:
             notes = self._meet(asks=True)
             self._open(notes)

@@ -17,12 +17,15 @@ NOT_THE_ARGUMENT = (
 )
 
 
-def note_rows(error: Exception, size: int, rows: int, slices: int, ranks: int) -> None:
+def note_rows(error: Exception, batch: Any, size: int, rows: int, slices: int, ranks: int) -> None:
     """A loss that worked on a whole batch may fail on `size` rows of it."""
     if slices > 1:
+        cut = [path for path, leaf in tree.leaves(batch, "batch") if getattr(leaf, "ndim", 0)]
         error.add_note(
-            f"loss_fn had {size} of this rank's {rows} rows. with_no_sync cuts them after "
-            "collate_fn, so they keep the padding of the whole share."
+            f"loss_fn had {size} of this rank's {rows} rows. with_no_sync cut "
+            f"{', '.join(cut[:12]) or 'the batch'}{', ...' * (len(cut) > 12)} along the first "
+            "dimension. If one of these does not hold rows, say how to cut the batch with "
+            "ddpfn.with_rows(count, cut). Slices also keep the padding of the whole share."
         )
     elif ranks > 1 and size == 1:
         error.add_note("loss_fn had one row, which was this rank's share of the batch.")

@@ -18,6 +18,8 @@ from ddpfn.gradients.probe import Reduction
 from ddpfn.gradients.wrappers import Wrap, Wrapper
 from ddpfn.replica import Replica
 
+_NARROW_TERMS = 8
+
 
 class WrappedEngine(Engine):
     """Every rank makes the same number of wrapper calls, each reaching every parameter.
@@ -40,7 +42,7 @@ class WrappedEngine(Engine):
         self._reduction, self._probing = Reduction.MEAN, run.group.size > 1
         self._local: Grads = {}
         self._taken: Grads = {}
-        self._fired = 0
+        self._fired = self._rounds = 0
         # With static_graph, torch asserts if the very first backward is under no_sync.
         self._sync_next = self._wrapper.offers("static_graph") is True
         for name in self._sparse & self._plain.keys():
@@ -79,7 +81,7 @@ class WrappedEngine(Engine):
         )
 
     def begin(self) -> None:
-        self._local, self._taken, self._fired = {}, {}, 0
+        self._local, self._taken, self._fired, self._rounds = {}, {}, 0, 0
         self._clear()
 
     def _clear(self) -> None:
@@ -89,9 +91,12 @@ class WrappedEngine(Engine):
     @contextlib.contextmanager
     def round(self, last: bool) -> Iterator[None]:
         wrapper = self._wrapper
+        self._rounds += 1
+        # A wrapper adds slices up in the parameters' own dtype, so half precision is taken often.
+        full = bool(self._narrow) and self._rounds % _NARROW_TERMS == 0
         if not torch.is_grad_enabled():
             yield
-        elif not last and wrapper.can_defer and not self._sync_next:
+        elif not (last or full or self._sync_next) and wrapper.can_defer:
             with wrapper.no_sync():
                 yield
         else:
@@ -110,7 +115,8 @@ class WrappedEngine(Engine):
         """Move reduced gradients out of the wrapper's reach, so that none is reduced twice."""
         for name, param in self.params.items():
             if param.grad is not None and name in self._taken:
-                self._taken[name] = self._taken[name] + settled(param)
+                total = self._taken[name].float() if name in self._narrow else self._taken[name]
+                self._taken[name] = total + settled(param)
             elif param.grad is not None:
                 grad = settled(param)
                 self._taken[name] = grad.clone() if copy and name in self._plain else grad
@@ -198,7 +204,8 @@ class WrappedEngine(Engine):
         return predicted | self._fired | hidden
 
     def finish(self, used: int) -> Grads:
-        grads, self._taken = self._taken, {}
+        grads = {name: grad.to(self.params[name].dtype) for name, grad in self._taken.items()}
+        self._taken = {}
         if self._probing and self._plain:
             reduced = {name: probe.sample(grads[name]) for name in self._plain if name in grads}
             self._reduction, sure = probe.classify(

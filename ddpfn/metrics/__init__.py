@@ -1,7 +1,7 @@
 """Metrics: immutable values that are merged first and divided last."""
 
 from ddpfn.metrics.dormant import Dormant
-from ddpfn.metrics.merging import merge_into, merge_ranks, own, scalars, settle
+from ddpfn.metrics.merging import by_text, merge_into, merge_ranks, own, scalars, settle
 from ddpfn.metrics.values import Gather, Max, Mean, Metrics, Min, Sum
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "Metrics",
     "Min",
     "Sum",
+    "by_text",
     "merge_into",
     "merge_ranks",
     "own",

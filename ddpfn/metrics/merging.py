@@ -36,7 +36,10 @@ def settle(metrics: Any, rows: Callable[[], int], where: str, merged: _Merged = 
             if id(value) not in taken:
                 taken[id(value)] = TorchMetric.take(value, key)
             settled[key] = taken[id(value)]
-        elif isinstance(value, int | float | np.number) or getattr(value, "shape", None) == ():
+        elif (
+            isinstance(value, int | float | complex | np.number)
+            or getattr(value, "shape", None) == ()
+        ):
             count = rows()
             settled[key] = Mean(wide(value) * count if count else 0.0, count)
         else:
@@ -110,6 +113,17 @@ def merge_ranks(by_rank: Sequence[Metrics], replicated: bool) -> Metrics:
             elif not replicated:
                 total[key] = total[key].merge(metric)
     return total
+
+
+def by_text(values: Mapping[Any, Any], where: str) -> dict[str, Any]:
+    """`values` with each key as text, in which form `1` and `"1"` would be one name."""
+    keys: dict[str, Any] = {}
+    for key in values:
+        if (first := keys.setdefault(str(key), key)) is not key:
+            raise ValueError(
+                f"{where}: the metrics {first!r} and {key!r} would get one name. Rename one."
+            )
+    return {text: values[key] for text, key in keys.items()}
 
 
 def scalars(metrics: Metrics) -> dict[str, Any]:

@@ -12,11 +12,15 @@ from torch import Tensor
 from ddpfn import tree
 
 Metrics = dict[str, Any]
-_NUMERIC = (Tensor, int, float, np.ndarray, np.generic)
+_NUMERIC = (Tensor, int, float, complex, np.ndarray, np.generic)
 
 
 def is_mergeable(value: Any) -> bool:
     return hasattr(value, "merge") and hasattr(value, "compute")
+
+
+def _widest(values: Tensor) -> torch.dtype:
+    return torch.complex128 if values.is_complex() else torch.float64
 
 
 def wide(value: Any) -> Any:
@@ -27,7 +31,7 @@ def wide(value: Any) -> Any:
         return value
     if value.ndim == 0 and value.is_cpu:
         return value.item()
-    dtype = torch.float64 if value.is_floating_point() else torch.int64
+    dtype = _widest(value) if value.is_floating_point() or value.is_complex() else torch.int64
     return value.detach().to(dtype, copy=True)
 
 
@@ -87,7 +91,7 @@ class Mean(tree.Leaf):
         """
         values = _as_tensor(values)
         if mask is None:
-            return cls(values.sum(dtype=torch.float64), values.numel())
+            return cls(values.sum(dtype=_widest(values)), values.numel())
         mask = _as_tensor(mask).to(values.device)
         if mask.ndim > values.ndim or any(
             m not in (1, v) for m, v in zip(mask.shape, values.shape, strict=False)
@@ -101,14 +105,15 @@ class Mean(tree.Leaf):
         if mask.dtype != torch.bool:
             kept = kept * mask
         count = mask.sum(dtype=torch.float64 if mask.is_floating_point() else torch.int64)
-        return cls(kept.sum(dtype=torch.float64), count)
+        return cls(kept.sum(dtype=_widest(kept)), count)
 
     def _settled(self) -> "Mean":
         if type(self.total) is float and type(self.count) in (int, float) and self.count:
             return self
         total, count = wide(self.total), wide(self.count)
         if isinstance(count, Tensor):
-            total = torch.as_tensor(total, dtype=torch.float64, device=count.device)
+            total = _as_tensor(total)
+            total = total.to(count.device, _widest(total))
             return _made(self, torch.where(count == 0, 0.0, total), count)
         if count == 0:
             total = torch.zeros_like(total) if isinstance(total, Tensor) else 0.0
@@ -123,7 +128,7 @@ class Mean(tree.Leaf):
         settled = self._settled()
         total, count = _plain(settled.total), _plain(settled.count)
         if isinstance(total, Tensor):
-            return total.double() / count
+            return total.to(_widest(total)) / count
         return total / count if count else math.nan
 
     def __add__(self, other: Any) -> NoReturn:

@@ -1,6 +1,6 @@
 """`run_distributed`."""
 
-import math
+import numbers
 import sys
 
 import torch
@@ -13,6 +13,8 @@ from ddpfn.runner.result import Result
 from ddpfn.step import StepFn, as_step
 
 _WHERE = "run_distributed"
+# 30 years. torch counts deadlines in nanoseconds, which overflow from about eight times this.
+_FOR_EVER = 1e9
 
 
 def run_distributed(
@@ -20,7 +22,7 @@ def run_distributed(
     world_size: int,
     *,
     device: str | torch.device | None = None,
-    timeout: float = 600,
+    timeout: float | None = 600,
     progress: bool | None = None,
     backend: str | None = None,
 ) -> Result:
@@ -34,15 +36,21 @@ def run_distributed(
         world_size: The number of ranks.
         device: `"cpu"`, `"cuda"` for a GPU each, or `"cuda:0"` to share one. By default the GPUs
             if there are any; too few of them is an error.
-        timeout: The seconds that a rank waits for the others. Start-up has at least 30 minutes.
+        timeout: The seconds that a rank waits for the others, or None for no limit. Start-up has
+            at least 30 minutes.
         progress: Whether to show progress. By default it is shown, except under pytest.
         backend: `"shm"` (shared memory where possible, else gloo), `"gloo"` or `"nccl"`. By
             default the quickest for the device.
     """
     composed = as_step(step, _WHERE)
     size = checks.whole(_WHERE, "world_size", world_size)
-    if not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
-        raise ValueError(f"{_WHERE}: timeout must be a number of seconds above 0, got {timeout!r}.")
+    timeout = _FOR_EVER if timeout is None else timeout
+    if not (isinstance(timeout, numbers.Real) and float(min(timeout, _FOR_EVER)) > 0):
+        raise ValueError(
+            f"{_WHERE}: timeout must be a number of seconds above 0, or None, got {timeout!r}."
+        )
+    timeout = float(min(timeout, _FOR_EVER))
+    progress = None if progress is None else checks.flag(_WHERE, "progress", progress)
     plan.check(composed, size, _WHERE)
     if rank.inside or scope.current().run.active:
         raise RuntimeError(

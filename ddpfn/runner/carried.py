@@ -1,96 +1,209 @@
-"""Give ranks the present values of the globals that the user's imported code reads.
+"""Give a rank what constructors and set-up code have left in the caller's modules.
 
-A rank imports the user's modules afresh. Without this it would miss `config.LR = 0.1`, and would
-draw its own `WEIGHTS = torch.randn(3)`.
+A rank imports modules afresh. It would miss `config.LR = 0.1`, a patched method, and the registry
+that a Hugging Face model fills when it is built. The user's own data always travels with the step.
+For every other place that the step's code can read, a fingerprint travels, and the rank asks for
+the values that differ from its own.
 """
 
 import argparse
-import dis
+import collections
+import contextlib
+import dataclasses
+import enum
 import importlib
 import numbers
 import os
-import sys
-import sysconfig
+import pickle
 import types
-from collections.abc import Iterator
+import warnings
+import zlib
+from collections.abc import Callable
 from typing import Any
 
+import attrs
 import numpy as np
 import torch
 
 from ddpfn import serial, tree
+from ddpfn.runner import reach
+from ddpfn.runner.reach import MISSING, Place
 
+_NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
 _DATA = (
     *(type(None), numbers.Number, str, bytes, set, frozenset, os.PathLike, np.ndarray, np.generic),
     *(torch.Tensor, torch.dtype, torch.device, torch.nn.Module, torch.utils.data.Dataset),
-    *(argparse.Namespace, types.SimpleNamespace, types.FunctionType),
+    *(*_NAMESPACES, types.FunctionType),
 )
-_STANDARD = sysconfig.get_path("stdlib")
+_DEEPEST = 6
 
 
-def _is_users(name: Any) -> bool:
-    file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
-    if not isinstance(file, str) or name.partition(".")[0] in ("ddpfn", "torch"):
-        return name == "__main__"
-    return not file.startswith(_STANDARD) and "-packages/" not in file
-
-
-def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _codes(constant)
-
-
-class Globals:
-    """Pickle it last. When it is unpickled, it sets the values in the modules of that process."""
+class Survey:
+    """The caller's side. It is pickled after the step, and arrives as an `Inheritance`."""
 
     def __init__(self) -> None:
-        #: The functions and classes that the pickler has met.
+        #: The functions, classes and modules that the pickler has met.
         self.met: list[Any] = []
+        self._values: dict[Place, Any] = {}
 
     def __reduce__(self) -> Any:
-        read: dict[tuple[str, str], Any] = {}
-        written: set[tuple[str, str]] = set()
-        todo, seen = list(self.met), set()
-        while todo:
-            obj = todo.pop()
-            if id(obj) in seen or not _is_users(getattr(obj, "__module__", None)):
-                continue
-            seen.add(id(obj))
-            if isinstance(obj, type):
-                members = (getattr(m, "__func__", m) for m in vars(obj).values())
-                todo += [*obj.__bases__, *members]
-            elif isinstance(obj, types.FunctionType):
-                todo += [*_follow(obj, read, written), vars(obj).get("__wrapped__")]
-        # What the step's own code assigns to is a process's own, such as a flag that it has set up.
-        values = {at: value for at, value in read.items() if at not in written and _is_data(value)}
-        return _install, (values,)
+        found = reach.Reach(list(self.met))
+        self._values = found.values
+        data = {
+            place: value
+            for place, value in found.values.items()
+            if len(place) == 2 and reach.is_users(place[0]) and _is_data(value)
+        }
+        marks = {p: _mark(p, v) for p, v in found.values.items() if p[:2] not in data}
+        # A function goes by name, so only its fingerprint shows whether the right one arrived.
+        marks |= {p: _mark(p, v) for p, v in data.items() if isinstance(v, types.FunctionType)}
+        return Inheritance, (data, marks, found.assigned)
+
+    def pickles(self, places: dict[Place, bool]) -> dict[Place, bytes]:
+        """The values that a rank has asked for. Those that cannot be sent are left out.
+
+        With each place, the rank says whether it has a dict there, which needs only the entries.
+        """
+        found = {}
+        for place, has_dict in places.items():
+            value = self._values[place]
+            if has_dict and isinstance(value, dict):
+                all_or_none = reach.is_users(place[0])
+                value = {
+                    k: v for k, v in dict.items(value) if all_or_none or serial.pickles((k, v))
+                }
+            with contextlib.suppress(Exception):
+                found[place] = serial.dumps(value)
+        return found
 
 
-def _follow(
-    fn: types.FunctionType, read: dict[tuple[str, str], Any], written: set[tuple[str, str]]
-) -> Iterator[Any]:
-    codes = list(_codes(fn.__code__))
-    names = {name for code in codes for name in code.co_names if not name.startswith("__")}
-    steps = (step for code in codes for step in dis.get_instructions(code))
-    written |= {(fn.__module__, step.argval) for step in steps if step.opname == "STORE_GLOBAL"}
-    spaces = [fn.__globals__]
-    for space in spaces:
-        for name in names & space.keys():
-            value = space[name]
-            if not isinstance(value, types.ModuleType):
-                if space.get("__name__") != "__main__" and _is_users(space.get("__name__")):
-                    read[space["__name__"], name] = value
-                yield value
-            elif _is_users(value.__name__) and not any(vars(value) is known for known in spaces):
-                spaces.append(vars(value))
+@attrs.frozen
+class Inheritance:
+    """The rank's side."""
+
+    _data: dict[Place, Any]
+    _marks: dict[Place, str]
+    _assigned: set[Place]
+
+    def install(self, ask: Callable[[dict[Place, bool]], dict[Place, bytes]]) -> list[Place]:
+        """Set the caller's values, and return the places that matter and still differ."""
+        for module in {place[0] for place in (*self._data, *self._marks)}:
+            with contextlib.suppress(ImportError):
+                importlib.import_module(module)
+        for place, value in self._data.items():
+            if not self._is_ours(place):
+                _fill(reach.find(place), value)
+                _set(place, value)  # The step may hold this very object.
+        stale: list[Place] = []
+        for place in self._marks:
+            inside = any(place[: len(outer)] == outer for outer in stale)
+            if not inside and not self._is_ours(place) and not self._agrees(place):
+                stale.append(place)
+        sent = ask({place: isinstance(reach.find(place), dict) for place in stale}) if stale else {}
+        missed = []
+        for place in stale:
+            try:
+                if not _fill(reach.find(place), value := pickle.loads(sent[place])):
+                    _set(place, value)
+                arrived = self._agrees(place) or not self._marks[place].startswith("function")
+            except Exception:
+                arrived = False
+            # What a library cannot pickle is its own handle, unless the user's code is in it.
+            if not arrived and (reach.is_users(place[0]) or self._marks[place].endswith("patch")):
+                missed.append(place)
+        return missed
+
+    def _agrees(self, place: Place) -> bool:
+        return _mark(place, reach.find(place)) == self._marks[place]
+
+    def _is_ours(self, place: Place) -> bool:
+        """Whether the step's code fills this global on first use, in each process for itself."""
+        fresh = reach.find(place[:2])
+        return place[:2] in self._assigned and (fresh is None or fresh is False or fresh is MISSING)
+
+
+def warn(missed: list[Place]) -> None:
+    if missed:
+        names = ", ".join(".".join(place) for place in missed[:5]) + ", ..." * (len(missed) > 5)
+        warnings.warn(
+            f"run_distributed: {names} was changed in this process, and the change cannot be sent "
+            "to the ranks, which import that module afresh. Make the change inside a function "
+            "that builds the state, with_state(function), which runs on every rank.",
+            stacklevel=1,
+        )
 
 
 def _is_data(value: Any) -> bool:
     return all(isinstance(leaf, _DATA) for _, leaf in tree.leaves(value)) and serial.pickles(value)
 
 
-def _install(values: dict[tuple[str, str], Any]) -> None:
-    for (module, name), value in values.items():
-        setattr(importlib.import_module(module), name, value)
+def _mark(place: Place, value: Any) -> str:
+    """A fingerprint that is the same in every process that holds an equal value."""
+    if reach.is_opened(value, place):
+        return _describe(type(value), False, 0)
+    text = _describe(value, reach.is_users(place[0]), _DEEPEST)
+    if not text.startswith("function"):
+        return f"{zlib.crc32(text.encode(errors='replace')):x}"
+    foreign = reach.package(reach.home(getattr(value, "__func__", value))) != reach.package(
+        place[0]
+    )
+    return text + " patch" * foreign
+
+
+def _describe(value: Any, users: bool, depth: int) -> str:
+    if isinstance(value, classmethod | staticmethod):
+        value = value.__func__
+    if isinstance(value, types.FunctionType):
+        # torch wraps the methods of optimizers and modules when they are first used.
+        while reach.package(reach.home(value)) == "torch" and reach.home(_wrapped(value)):
+            value = _wrapped(value)
+    if isinstance(value, types.FunctionType):
+        return f"function {reach.home(value)}.{value.__code__.co_qualname}"
+    if isinstance(value, type):
+        return f"{value.__module__}.{value.__qualname__}"
+    if isinstance(value, enum.Enum | torch.dtype | torch.device | os.PathLike | complex):
+        return str(value)
+    if isinstance(value, str | int | float | None):
+        return repr(value)
+    with contextlib.suppress(Exception):
+        if (known := tree.checksum(value)) is not None:
+            return str(known)
+        if depth and (parts := reach.items(value)) is not None:
+            texts = [_describe(part, users, depth - 1) for part in parts]
+            return repr(sorted(texts) if isinstance(value, dict | set | frozenset) else texts)
+        if users:
+            return str(zlib.crc32(serial.dumps(value)))
+    return type(value).__name__
+
+
+def _wrapped(fn: types.FunctionType) -> Any:
+    return vars(fn).get("__wrapped__")
+
+
+def _fill(present: Any, value: Any) -> bool:
+    """Change a container in place, since another module or a default argument may hold it too."""
+    record = isinstance(value, _NAMESPACES) or dataclasses.is_dataclass(type(value))
+    if present is value:
+        return True
+    if isinstance(present, dict) and isinstance(value, dict):
+        # Through the base class, since a registry's own methods may take other keys than it stores.
+        base = collections.OrderedDict if isinstance(present, collections.OrderedDict) else dict
+        base.clear(present)
+        for key, item in dict.items(value):
+            base.__setitem__(present, key, item)
+    elif type(present) is type(value) is list:
+        present[:] = value
+    elif type(present) is type(value) is set:
+        present.clear()
+        present.update(value)
+    elif type(present) is type(value) and record and not isinstance(value, enum.Enum):
+        for name, item in tree.attributes(value).items():
+            object.__setattr__(present, name, item)
+    else:
+        return False
+    return True
+
+
+def _set(place: Place, value: Any) -> None:
+    owner = reach.find(place[:-1])
+    (type if isinstance(owner, type) else object).__setattr__(owner, place[-1], value)

@@ -8,6 +8,8 @@ import subprocess
 import sys
 import threading
 
+from ddpfn.runner import memory_file
+
 #: What torch and its libraries read once, when they are loaded.
 _READ_AT_IMPORT = re.compile(
     r"(?!TORCHINDUCTOR_CACHE_DIR$)"
@@ -27,8 +29,8 @@ class _Server:
     def __init__(self) -> None:
         self.key = _key()
         self.requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self.errors = open(os.memfd_create("ddpfn-server"), "w+b")  # noqa: SIM115
-        flags = ["-O"] * sys.flags.optimize
+        self.errors = memory_file.create()
+        flags = ["-O"] * sys.flags.optimize + ["-X", f"utf8={sys.flags.utf8_mode}"]
         arguments = [str(theirs.fileno()), str(os.getpid()), *map(str, sys.path)]
         with theirs:
             self.process = subprocess.Popen(

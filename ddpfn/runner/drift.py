@@ -46,7 +46,7 @@ def equalised(value: Any, world: Group) -> Any:
     """`value` with rank 0's tensors. Any other difference is an error."""
     if difference(value, world) is None:
         return value
-    paths = [at for at, _ in state.replicated_leaves(value, "state")]
+    paths = sorted(at for at, _ in state.replicated_leaves(value, "state"))
     if len(set(world.exchange("comparing the starting states", repr(paths).encode()))) == 1:
 
         def first(tensor: Tensor) -> Tensor:

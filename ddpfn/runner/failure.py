@@ -52,16 +52,15 @@ def describe(error: BaseException, rank: int, silent: list[int]) -> Failure:
     if isinstance(error, SystemExit):
         error, cause = RuntimeError(f"Rank {rank} called sys.exit({error.code!r})."), error
         error.__cause__ = cause
+    if isinstance(error, AttributeError | KeyError | NameError | ImportError) and re.search(
+        r"in step 1\.|before its first step|outside its steps", " ".join(notes)
+    ):
+        notes.append(
+            "A rank is a fresh process. If this needs something that was registered or set up in "
+            "yours, do that inside with_state(function), which runs on every rank."
+        )
     notes.append(f"On rank {rank}:\n{''.join(traceback.format_exception(error)).rstrip()}")
     return Failure(Packed.of(error), notes, lost_peer(error), silent)
-
-
-def death(rank: int, code: int) -> RuntimeError:
-    if code >= 0:
-        return RuntimeError(f"Rank {rank} died: it exited with code {code} before the run ended.")
-    name = next((s.name for s in signal.Signals if s == -code), f"signal {-code}")
-    hint = " The kernel sends that when memory runs out." * (code == -signal.SIGKILL)
-    return RuntimeError(f"Rank {rank} died: it was killed by {name} (signal {-code}).{hint}")
 
 
 def whereabouts(rank: int, pid: int, stacks: int) -> str:

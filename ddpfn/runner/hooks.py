@@ -4,9 +4,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
+from torch import Tensor
 
+from ddpfn import checks, tree
 from ddpfn.checkpoint.record import Record
-from ddpfn.state import disowned
+from ddpfn.state import TrainState, disowned
 from ddpfn.step import Step, StepFn
 
 
@@ -50,7 +52,7 @@ class Moment:
         Args:
             resume: Let a rerun from a checkpoint go on. Otherwise the run counts as finished.
         """
-        self._effects.stop = resume
+        self._effects.stop = checks.flag("stop", "resume", resume)
 
 
 @attrs.frozen(eq=False)
@@ -72,6 +74,21 @@ class Hook:
 
 def is_due(every: int | str | None, step: int, epoch_ended: bool) -> bool:
     return epoch_ended if every == "epoch" else isinstance(every, int) and step % every == 0
+
+
+def _check_is_state(new: Any, old: Any, hook: Hook) -> None:
+    """A lambda returns whatever its last call does, such as the count from `file.write`."""
+    kinds = (TrainState, Tensor, Mapping, list | tuple)
+    same_kind = all(isinstance(new, kind) == isinstance(old, kind) for kind in kinds)
+    before, after = (
+        {path for path, leaf in tree.leaves(one) if isinstance(leaf, TrainState | Tensor)}
+        for one in (old, new)
+    )
+    if before and (not same_kind or before.isdisjoint(after)):
+        raise TypeError(
+            f"{hook.text} returned a {type(new).__name__} that is not a state like the "
+            f"{type(old).__name__} that it was given. Return a new state, or None to keep it."
+        )
 
 
 class Hooks:
@@ -103,38 +120,34 @@ class Hooks:
 
     def run(
         self,
+        due: list[Hook],
         state: Any,
         record: Record,
         latest: dict[str, Any],
         epoch: dict[str, Any] | None,
-        *,
-        counted: bool = True,
-        measures: bool | None = None,
+        acting: bool,
     ) -> tuple[Any, dict[str, Any]]:
-        """Call the hooks that are due, and return the state and what they logged.
+        """Call the hooks that are `due`, and return the state and what they logged.
 
         Args:
             latest: The last step's scalars.
             epoch: The values of the epoch, if it has just ended.
-            counted: Whether hooks that count steps are among those due.
-            measures: Call only the hooks that measure, or only the others.
+            acting: Also call the hooks whose metric has a new value.
         """
         logged: dict[str, Any] = {}
+        number = record.epoch - (record.batch == 0)  # The last step's epoch may be closed already.
         for hook in self.all:
             new = {**(epoch or {}), **logged}
-            due = is_due(hook.every, record.step, epoch is not None) or hook.on in new
-            if not due or measures not in (None, hook.measures):
-                continue
-            if isinstance(hook.every, int) and not counted:
+            if hook not in due and not (acting and hook.on in new):
                 continue
             self._waiting.discard(hook.key)
             state = disowned(state) if hook.keeps_state else state
             memory, effects = record.memory.setdefault(hook.key, {}), _Effects()
-            moment = Moment(
-                record.step, record.epoch, latest | new, memory, self._evaluate, effects
-            )
+            moment = Moment(record.step, number, latest | new, memory, self._evaluate, effects)
             changed = hook.fn(state, moment)
-            state = state if changed is None else changed
+            if changed is not None:
+                _check_is_state(changed, state, hook)
+                state = disowned(changed) if hook.keeps_state else changed
             sides = self._share(f"the end of {hook.text}", (effects.logged, effects.stop))
             if taken := [key for key in sides[0][0] if key in latest or key in new]:
                 raise ValueError(f"{hook.text} logs {taken[0]!r}, which is taken. Rename it.")

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ddpfn import _private, seeds
+from ddpfn import _private, seeds, signals
 from ddpfn.comm.distributed import polite_threads
 from ddpfn.packed import summary
-from ddpfn.runner import signals, startup, world
+from ddpfn.runner import startup, world
 from ddpfn.runner.failure import lost_peer, timed_out
 from ddpfn.runner.loop import Host, Preempted
 from ddpfn.runner.report import Reporter
@@ -70,7 +70,9 @@ def join(step: Step, options: world.Options, reporter: Reporter) -> Result:
     # A launcher that made the group may have chosen a device too.
     device = options.claim_device(current or int(local))
     with contextlib.ExitStack() as stack:
-        terminated = stack.enter_context(signals.noting_sigterm(bool(step.get("with_checkpoints"))))
+        saves = bool(step.get("with_checkpoints"))
+        terminated = stack.enter_context(signals.noting_sigterm(saves))
+        stack.enter_context(signals.sparing_loader_workers(saves))
         if existing:
             rank = dist.get_rank()
             store = _fresh(_private.default_store(), rank, options)

@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import os
 import pickle
+import resource
 import selectors
 import signal
 import socket
@@ -12,9 +13,8 @@ import time
 from multiprocessing.connection import Connection
 from typing import IO
 
-from ddpfn import seeds, serial
-from ddpfn.runner import client, cores, failure, remarks, signals
-from ddpfn.runner.carried import Globals
+from ddpfn import seeds, serial, signals
+from ddpfn.runner import carried, client, cores, failure, memory_file, remarks
 from ddpfn.runner.rank import Setup
 from ddpfn.runner.report import Reporter
 from ddpfn.runner.result import Result
@@ -25,9 +25,17 @@ from ddpfn.step import Step
 
 # How long an error that may be an echo waits for its cause, and the caller for the clean-up.
 _GRACE, _CLEAN_UP = 6.0, 2.0
+_MOST_RANKS = 1024
 
 
 def launch(step: Step, options: Options, reporter: Reporter) -> Result:
+    # Each rank takes two descriptors here, and has a connection to every other rank.
+    most = min(_MOST_RANKS, (resource.getrlimit(resource.RLIMIT_NOFILE)[0] - 64) // 2)
+    if options.size > most:
+        raise ValueError(
+            f"run_distributed: world_size must be at most {most} on one machine, got "
+            f"{options.size}. The limit is {_MOST_RANKS}, or less if `ulimit -n` is low."
+        )
     with contextlib.ExitStack() as stack:
         return _Launch(step, options, reporter, stack).run()
 
@@ -46,8 +54,8 @@ class _Launch:
         self._terminated = stack.enter_context(signals.noting_sigterm(saves))
         setup, job, _, self._result, self._stacks = files = [self._file() for _ in range(5)]
         try:
-            carried = Globals()
-            serial.write((step, seeds.save(), carried), job, carried.met)
+            self._survey = carried.Survey()
+            serial.write((step, seeds.save(), self._survey), job, self._survey.met)
         except (TypeError, ValueError, RuntimeError, AttributeError, pickle.PickleError) as error:
             raise TypeError(
                 f"run_distributed: the step cannot be sent to other processes, because "
@@ -72,7 +80,7 @@ class _Launch:
         self._selector.register(self._control, selectors.EVENT_READ, self._on_notice)
 
     def _file(self) -> IO[bytes]:
-        return self._stack.enter_context(open(os.memfd_create("ddpfn"), "w+b"))
+        return self._stack.enter_context(memory_file.create())
 
     def _output(self, name: str, theirs: contextlib.ExitStack) -> int:
         read, write = os.pipe()
@@ -142,7 +150,7 @@ class _Launch:
         if status == -1:
             self._pids[rank] = pid
         elif rank not in self._ended:
-            raise failure.death(rank, os.waitstatus_to_exitcode(status))
+            raise RuntimeError(f"Rank {rank} {signals.fate(os.waitstatus_to_exitcode(status))}")
 
     def _on_message(self, rank: int, channel: Connection) -> None:
         try:
@@ -158,6 +166,8 @@ class _Launch:
             self._remarks(*body)
         elif kind == "input":
             channel.send(_read_line())
+        elif kind == "places":
+            channel.send(self._survey.pickles(*body))
         elif kind == "failed":
             self._on_failure(*body)
         elif kind in ("done", "preempted"):

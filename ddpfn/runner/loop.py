@@ -15,7 +15,8 @@ from ddpfn.checkpoint.record import Record
 from ddpfn.checkpoint.store import Store
 from ddpfn.data.source import total_steps
 from ddpfn.runner import drift, plan, report
-from ddpfn.runner.hooks import Hooks, is_due
+from ddpfn.runner.hooks import Hook, Hooks, is_due
+from ddpfn.runner.originals import Originals
 from ddpfn.runner.result import Result
 from ddpfn.runner.steps import Steps, evaluate
 from ddpfn.step import Step, check_used
@@ -38,6 +39,10 @@ class Host:
     terminated: Callable[[], bool] = lambda: False
     #: Whether the clock may decide how often metrics are merged.
     timed: bool = True
+
+
+def _best(record: Record) -> Any:
+    return record.memory.get("with_best_state", {}).get("state")
 
 
 class Loop:
@@ -94,6 +99,8 @@ class Loop:
                 states.private_copy(start) if callable(given) else start, run.world
             )
         self._state = start
+        code = [hook.fn for hook in self._hooks.all] + [step.fn] * (not step.built_in)
+        self._originals = Originals(code, start)
         self._steps = Steps(step, run, self._host.timed, self._record)
         self._first = self._record.step + 1
         if self._record.stopped_by not in [hook.text for hook in self._hooks.all]:
@@ -115,6 +122,8 @@ class Loop:
     def _train(self) -> None:
         run, record, steps = self._run, self._record, self._steps
         run.group.step = run.world.step = self._first
+        if self._store is not None and not self._over:
+            self._store.prepare(logs=bool(self._step.get("with_logging")))
         self._tell()
         while not self._over:
             record.closing = None
@@ -124,8 +133,7 @@ class Loop:
                     if self._over:
                         break
                     run.group.step = run.world.step = record.step + 1
-        if record.batch:
-            self._close_early()
+        self._close()
         if self._hooks.all and (complaint := self._hooks.unheard(record, at_end=True)):
             run.warn_once(complaint) if record.step >= self._first else None
         self._tell()
@@ -156,52 +164,100 @@ class Loop:
             record.epoch_ends.append(step)
             record.epoch, record.batch, record.partial, record.logged = record.epoch + 1, 0, {}, {}
         over = self._over
-        saving = store is not None and (saving or preempted or over)
-        if saving or over or drift.is_due(nth):
+        if saving or preempted or over or drift.is_due(nth):
             drift.check(self._state, world, step)
-        if over and not ended:
-            self._measure_closing()
-        if store is not None and saving:
-            drift.check(record.memory, world, step, "the hooks' memory")
-            store.save(self._state, record)
+            self._originals.check(self._state, "The step", self._run)
+        if over:
+            return
+        if saving or preempted:
+            self._save(self._state, record)
         elif store is not None and nth == 1:
             store.rehearse(self._state, record)
-        if flushing and not over:
+        if flushing:
             self._tell()
-        if preempted and not over:
+        if preempted:
             raise Preempted
 
-    def _call_hooks(self, epoch: dict[str, Any] | None, **which: Any) -> dict[str, Any]:
+    def _save(self, state: Any, record: Record, best: Any = None) -> None:
+        if self._store is not None:
+            drift.check(record.memory, self._run.world, record.step, "the hooks' memory")
+            self._store.save(state, record, best)
+
+    def _shared(self, values: dict[str, Any] | None) -> tuple[dict[str, Any], Any]:
+        """Rank 0's scalars of the last step, and its `values`."""
         record, world = self._record, self._run.world
-        mine = (record.history[-1], epoch) if world.rank == 0 else None
-        latest, epoch = world.share("sharing the metrics with hooks", mine)[0]
-        if epoch is not None:
+        mine = (record.history[-1], values) if world.rank == 0 else None
+        latest, values = world.share("sharing the metrics with hooks", mine)[0]
+        if values is not None:
             latest = {key: value for key, value in latest.items() if key not in record.logged}
-        self._state, logged = self._hooks.run(self._state, record, latest, epoch, **which)
-        if not which:
-            if complaint := self._hooks.unheard(record, at_end=False):
-                raise ValueError(complaint)
-            record.logged |= logged
-            if logged and self._run.group.rank == 0:
-                record.history[-1] |= report.numbers(logged)
-                record.logged_at.append(record.step)
+        return latest, values
+
+    def _run_hooks(
+        self, due: list[Hook], values: dict[str, Any] | None, acting: bool = True
+    ) -> dict[str, Any]:
+        if not self._hooks.all:
+            return {}
+        # A hook is the user's code, and may keep any state that it makes.
+        exclusive, self._run.exclusive = self._run.exclusive, False
+        latest, values = self._shared(values)
+        self._state, logged = self._hooks.run(
+            due, self._state, self._record, latest, values, acting
+        )
+        self._run.exclusive = exclusive
+        if any(hook.key.startswith("with_hook") for hook in self._hooks.all):
+            self._originals.check(self._state, "A hook", self._run)
+            for replica in self._run.replicas.values():
+                replica.forget()
         return logged
 
-    def _measure_closing(self) -> None:
-        """A run that ends inside an epoch reports it, but saves it open, so that it can go on."""
-        values = self._steps.tally.computed()
-        if self._hooks.all:
-            values |= self._call_hooks(values, counted=False, measures=True)
-        self._record.closing = values
-
-    def _close_early(self) -> None:
+    def _call_hooks(self, epoch: dict[str, Any] | None) -> None:
         record = self._record
+        due = [h for h in self._hooks.all if is_due(h.every, record.step, epoch is not None)]
+        logged = self._run_hooks(due, epoch)
+        if complaint := self._hooks.unheard(record, at_end=False):
+            raise ValueError(complaint)
+        record.logged |= logged
+        self._add_to_history(logged)
+
+    def _add_to_history(self, logged: dict[str, Any]) -> None:
+        if logged and self._run.group.rank == 0:
+            self._record.history[-1] |= report.numbers(logged)
+            self._record.logged_at.append(self._record.step)
+
+    def _close(self) -> None:
+        """Validate the last weights, and report an epoch that the run has ended inside.
+
+        The checkpoint is of the run as it stood before hooks acted on that, so that a longer run
+        goes on from there as if it had never stopped.
+        """
+        record, hooks, is_open = self._record, self._hooks.all, self._record.batch > 0
+        due = [hook for hook in hooks if hook.every == "epoch" and is_open]
+        measuring = [hook for hook in due if hook.measures]
+        measuring += [
+            hook
+            for hook in hooks
+            if hook.measures and isinstance(hook.every, int) and record.step % hook.every
+        ]
+        values = self._steps.tally.computed() if is_open and record.closing is None else {}
+        unsaved = record.step >= self._first or (record.closing is None and bool(measuring))
+        if record.closing is None and (is_open or measuring):
+            record.closing = values | self._run_hooks(measuring, values, acting=False)
+        if unsaved:
+            self._save(self._state, record)
         if record.closing is None:
-            self._measure_closing()
-        values = record.closing or {}
-        logged = self._call_hooks(values, counted=False, measures=False) if self._hooks.all else {}
-        record.epochs.append(record.logged | values | logged)
-        record.epoch_ends.append(record.step)
+            return
+        state = self._state = states.disowned(self._state)
+        before = attrs.evolve(record, memory=states.snapshot(record.memory))
+        acting = [hook for hook in due if not hook.measures]
+        logged = record.closing | self._run_hooks(acting, record.closing)
+        if unsaved and _best(record) is not _best(before):
+            self._save(state, before, _best(record))
+        self._add_to_history({k: v for k, v in logged.items() if k not in record.partial})
+        if is_open:
+            record.epochs.append(record.logged | logged)
+            record.epoch_ends.append(record.step)
+        else:
+            record.epochs[-1] |= logged
 
     def _tell(self) -> None:
         if self._run.world.rank == 0:
@@ -216,7 +272,7 @@ class Loop:
     def _result(self) -> Result | None:
         run, record = self._run, self._record
         wanted = run.world.rank == 0 or run.separate
-        best = record.memory.get("with_best_state", {}).get("state")
+        best = _best(record)
 
         def whole(tensor: torch.Tensor) -> Any:
             tensor = shards.whole(tensor)

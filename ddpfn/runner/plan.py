@@ -51,7 +51,9 @@ def check_evaluation(step: Step, where: str) -> None:
 
 
 def check_leaves(state: Any) -> None:
-    for path, leaf in tree.leaves(state, "state"):
+    with tree.explaining_loops(state, "state"):
+        leaves = list(tree.leaves(state, "state"))
+    for path, leaf in leaves:
         if isinstance(leaf, torch.nn.Module | torch.optim.Optimizer):
             raise TypeError(
                 f"with_state: {path} is a {type(leaf).__name__}, which a step could only change "

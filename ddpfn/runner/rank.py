@@ -20,9 +20,9 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 import torch.distributed as dist
 
-from ddpfn import serial
+from ddpfn import serial, signals
 from ddpfn.comm.distributed import polite_threads
-from ddpfn.runner import failure, remarks, world
+from ddpfn.runner import carried, failure, remarks, world
 from ddpfn.runner.loop import Host, Preempted
 from ddpfn.runner.surroundings import Surroundings
 from ddpfn.runner.watchdog import Watchdog
@@ -67,6 +67,10 @@ class _Line:
         with self._lock:
             self.channel.send_bytes(serial.dumps(message))
 
+    def ask(self, *message: Any) -> Any:
+        self.send(*message)
+        return self.channel.recv()
+
 
 class _Input(io.TextIOBase):
     """Reads the caller's input, so that a debugger works from a terminal or a notebook."""
@@ -81,8 +85,7 @@ class _Input(io.TextIOBase):
                 "size 1. To debug several ranks, use ddpfn.testing.simulate."
             )
         sys.stdout.flush()
-        self._line.send("input")
-        return self._line.channel.recv()
+        return self._line.ask("input")
 
 
 def main(rank: int, setup: Setup, files: Files, channel: int) -> None:
@@ -110,18 +113,25 @@ def main(rank: int, setup: Setup, files: Files, channel: int) -> None:
         device = setup.options.claim_device(rank)
         _keep_freed_memory()
         with warnings.catch_warnings(action="ignore"):  # The caller has had those of imports.
-            step, random, _ = serial.read(files.job, mapped=True)
+            step, random, inheritance = serial.read(files.job, mapped=True)
+            missed = inheritance.install(functools.partial(line.ask, "places"))
         sender = remarks.Sender(functools.partial(line.send, "remark"))
         sender.install(setup.surroundings.log_levels)
+        carried.warn(missed)
         watchdog.wait_for_all()
         with polite_threads(), _silenced():
             dist.init_process_group(
                 setup.options.torch_backend, None, setup.options.limit, size, rank, store
             )
         host = Host(functools.partial(line.send, "update"), random, terminated.is_set)
-        result = world.run_rank(
-            step, setup.options, device, dist.group.WORLD, watchdog, host, stack
-        )
+        try:
+            with signals.sparing_loader_workers(setup.saves):
+                result = world.run_rank(
+                    step, setup.options, device, dist.group.WORLD, watchdog, host, stack
+                )
+        finally:
+            # torch's handler raises when a loader worker dies, which would cut the report short.
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         if rank == 0:
             with open(files.result, "wb", closefd=False) as file:
                 serial.write(result, file)

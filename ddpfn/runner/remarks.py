@@ -37,6 +37,8 @@ class Sender(logging.Handler):
 
     def install(self, levels: dict[str, int]) -> None:
         warnings.filterwarnings("default", category=DeprecationWarning)
+        # Python would warn at each loader worker, because of the threads that ddpfn starts.
+        warnings.filterwarnings("ignore", r".*use of fork\(\)", DeprecationWarning)
         warnings.showwarning = self._show_warning  # type: ignore[assignment]
         logging.root.handlers[:] = [self]
         for name, level in levels.items() - log_levels().items():

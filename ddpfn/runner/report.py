@@ -4,17 +4,19 @@ import bisect
 import os
 import sys
 import time
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 from tqdm import tqdm
 
+from ddpfn import metrics
+from ddpfn.checkpoint import logged
 from ddpfn.checkpoint.record import Record
 from ddpfn.step import Step
 
 _LINE_EVERY = 30.0
-_MARK = ".ddpfn-logged"
 
 
 class Update(NamedTuple):
@@ -43,7 +45,7 @@ def log_rows(record: Record, after: int, every: int) -> list[dict[str, Any]]:
         at = bisect.bisect_left(record.logged_at, step)
         if ended or step % every == 0 or record.logged_at[at : at + 1] == [step]:
             values = record.history[step - 1]
-            whole = numbers(record.epochs[epoch]) if ended else {}
+            whole = metrics.by_text(numbers(record.epochs[epoch]) if ended else {}, "with_logging")
             row = {"step": step, "epoch": epoch} | {f"epoch_{k}": v for k, v in whole.items()}
             if taken := row.keys() & values.keys():
                 raise ValueError(
@@ -53,12 +55,20 @@ def log_rows(record: Record, after: int, every: int) -> list[dict[str, Any]]:
     return rows
 
 
+def _last_step(sink: Any, otherwise: int) -> int:
+    try:
+        return sink._last_step()
+    except (AttributeError, OSError, ValueError, LookupError):
+        return otherwise
+
+
 class Reporter:
     def __init__(self, step: Step, progress: bool | None) -> None:
         logging, saves = step.get("with_logging"), step.get("with_checkpoints")
         self._sinks = logging.sinks if logging else ()
-        self._mark = saves.folder / _MARK if saves and logging else None
-        self._logged: int | None = None
+        self._folder = saves.folder if saves and logging else None
+        self._had: list[int] | None = None
+        self._start: int | None = None
         self._shown = "PYTEST_CURRENT_TEST" not in os.environ if progress is None else progress
         self._bar: Any = None
         self._first: Update | None = None
@@ -84,24 +94,37 @@ class Reporter:
             self._bar.refresh()
 
     def __call__(self, update: Update) -> None:
+        self._start = update.step if self._start is None else self._start
         if update.log:
             self._log(update.log)
         if self._shown:
             self._show(update)
 
     def _log(self, rows: list[dict[str, Any]]) -> None:
-        """A resumed run offers its whole history. The mark says how much the sinks have had."""
-        if self._logged is None:
-            known = self._mark is not None and self._mark.exists()
-            self._logged = int(self._mark.read_bytes() or 0) if self._mark and known else 0
+        """A resumed run offers its whole history, of which each sink gets what it has not had."""
+        if self._had is None:
+            self._had = self._rows_had()
         for row in rows:
-            if row["step"] > self._logged:
-                for sink in self._sinks:
+            for number, sink in enumerate(self._sinks, 1):
+                if row["step"] > self._had[number - 1]:
                     sink(dict(row))
-                if self._mark is not None:
-                    fd = os.open(self._mark, os.O_WRONLY | os.O_CREAT, 0o666)
-                    os.write(fd, b"%20d" % row["step"])  # In place, so a kill cannot empty it.
-                    os.close(fd)
+                    if self._folder is not None and row["step"] >= max(self._had):
+                        done = number if number < len(self._sinks) else logged.ALL
+                        logged.write(self._folder, row["step"], done)
+
+    def _rows_had(self) -> list[int]:
+        """For each sink, the step of the last row that it was given."""
+        if self._folder is None:
+            return [0] * len(self._sinks)
+        if (mark := logged.read(self._folder)) is not None:
+            logged.write(self._folder, *mark)  # On a full disk this fails before a sink writes.
+            return [mark[0] - (number >= mark[1]) for number in range(len(self._sinks))]
+        warnings.warn(
+            f"with_logging: the record in {self._folder} of what was logged is damaged. CSV and "
+            f"JSONLines go on from their last rows, and other sinks from step {self._start}.",
+            stacklevel=1,
+        )
+        return [_last_step(sink, self._start or 0) for sink in self._sinks]
 
     def _show(self, update: Update) -> None:
         now = time.monotonic()

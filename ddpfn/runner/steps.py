@@ -75,6 +75,10 @@ def evaluate(outer: scope.Run, timed: bool, step: StepFn, state: Any) -> dict[st
     """The global metrics of a step with its own data, run in the middle of `outer`."""
     step = as_step(step, "evaluate")
     plan.check_evaluation(step, "evaluate")
+    if not step.trains and (data := step.settings["data"]).value.epochs is None:
+        # `steps` is only a cap here, since repeating the data would count rows twice.
+        once = attrs.evolve(data, value=attrs.evolve(data.value, epochs=1))
+        step = attrs.evolve(step, settings={**step.settings, "data": once})
     # The copy shares the working modules, and never updates a state in place.
     replicated = step.get("data").replicate
     run = attrs.evolve(outer, exclusive=False, replicated=replicated, used=set(), hidden={})

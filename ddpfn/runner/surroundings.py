@@ -4,12 +4,14 @@ import contextlib
 import importlib
 import importlib.util
 import linecache
+import multiprocessing
 import os
 import sys
 import tempfile
 from typing import Any, Self
 
 import attrs
+import numpy as np
 import torch
 
 from ddpfn.runner import remarks
@@ -20,6 +22,15 @@ _SWITCHES = (
     (torch.backends.cuda.matmul, ("allow_tf32",)),
     (torch.backends.mkldnn, ("enabled",)),
     (torch.backends, ("fp32_precision",)),
+    (torch.backends.cuda.matmul, ("fp32_precision", "allow_bf16_reduced_precision_reduction")),
+    *(
+        (getattr(backend, part), ("fp32_precision",))
+        for backend, parts in (
+            (torch.backends.cudnn, ("conv", "rnn")),
+            (torch.backends.mkldnn, ("matmul", "conv", "rnn")),
+        )
+        for part in parts
+    ),
 )
 _CELLS = ("<ipython", "<python-input", "<stdin", "<doctest")
 
@@ -36,7 +47,8 @@ class Surroundings:
     #: The source of notebook cells, for tracebacks and the debugger.
     cells: dict[str, Any]
     log_levels: dict[str, int]
-    torch_settings: dict[Any, Any]
+    switches: dict[Any, Any]
+    start_method: str
 
     @classmethod
     def here(cls) -> Self:
@@ -62,7 +74,8 @@ class Surroundings:
             modules=modules,
             cells=cells,
             log_levels=remarks.log_levels(),
-            torch_settings=_torch_settings(),
+            switches=_switches(),
+            start_method=_start_method(),
         )
 
     def enter(self) -> None:
@@ -75,12 +88,13 @@ class Surroundings:
         importlib.invalidate_caches()
         sys.meta_path.append(self)
         linecache.cache.update(self.cells)
-        ours = _torch_settings()
-        for key, value in self.torch_settings.items():
+        multiprocessing.set_start_method(self.start_method, force=True)
+        ours = _switches()
+        for key, value in self.switches.items():
             if value == ours.get(key):
                 continue
             if isinstance(key, str):
-                _SETTERS[key](value)
+                _FUNCTIONS[key][1](value)
             else:
                 setattr(_SWITCHES[key[0]][0], key[1], value)
 
@@ -98,23 +112,41 @@ class Surroundings:
         return spec
 
 
-_SETTERS: dict[str, Any] = {
-    "dtype": torch.set_default_dtype,
-    "deterministic": torch.set_deterministic_debug_mode,
-    "anomaly": torch.set_anomaly_enabled,
-    "matmul": torch.set_float32_matmul_precision,
+def _start_method() -> str:
+    """Only fork, which is not Python 3.14's default, gives a script's classes to a worker."""
+    chosen = multiprocessing.get_start_method(allow_none=True)
+    return chosen if chosen not in (None, multiprocessing.get_all_start_methods()[0]) else "fork"
+
+
+#: Switches that have a function to read them and one to set them.
+_FUNCTIONS: dict[str, tuple[Any, Any]] = {
+    "dtype": (torch.get_default_dtype, torch.set_default_dtype),
+    "deterministic": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+    "anomaly": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+    "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+    "fast path": (torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
+    **{
+        kind: (
+            getattr(torch.backends.cuda, f"{kind}_sdp_enabled"),
+            getattr(torch.backends.cuda, f"enable_{kind}_sdp"),
+        )
+        for kind in ("flash", "mem_efficient", "math", "cudnn")
+    },
+    "sharing": (
+        torch.multiprocessing.get_sharing_strategy,
+        torch.multiprocessing.set_sharing_strategy,
+    ),
+    "recursion": (sys.getrecursionlimit, sys.setrecursionlimit),
+    "NumPy's errors": (np.geterr, lambda modes: np.seterr(**modes)),
 }
 
 
-def _torch_settings() -> dict[Any, Any]:
-    found: dict[Any, Any] = {
-        "dtype": torch.get_default_dtype(),
-        "deterministic": torch.get_deterministic_debug_mode(),
-        "anomaly": torch.is_anomaly_enabled(),
-    }
+def _switches() -> dict[Any, Any]:
+    found: dict[Any, Any] = {}
     # torch has an old and a new way to set TF32, and refuses to read one after the other is used.
-    with contextlib.suppress(RuntimeError):
-        found["matmul"] = torch.get_float32_matmul_precision()
+    for name, (read, _) in _FUNCTIONS.items():
+        with contextlib.suppress(RuntimeError):
+            found[name] = read()
     for number, (owner, names) in enumerate(_SWITCHES):
         for name in names:
             with contextlib.suppress(RuntimeError, AttributeError):

@@ -11,7 +11,7 @@ from ddpfn.batch import shares
 from ddpfn.comm.group import Group
 from ddpfn.comm.threads import Collective, Hub
 from ddpfn.runner import cores
-from ddpfn.state import states_in
+from ddpfn.state import disowned, states_in
 from ddpfn.step import Step, check_used, enter
 
 T = TypeVar("T")
@@ -53,11 +53,11 @@ class Virtual:
             part = rule.cut(batch, rows, start, stop) if stop > start else rule.empty(batch, rows)
             call = scope.Call(part, stop - start)
             with scope.Scope(step.settings, run, call) as here:
-                new, values = enter(step, here, state, part)
+                new, values = enter(step, here, disowned(state), part)
                 check_used(here, step)
             mine = metrics.own(values, call.merged, run.group.rank)
             parts = run.group.share("merging the metrics", mine)
-            return new, metrics.merge_ranks(parts, replicated=False)
+            return disowned(new), metrics.merge_ranks(parts, replicated=False)
 
         devices = [p.device for one in states_in(state) for p in one.params.values()]
         return self.spread(scope.Run(device=next(iter(devices), torch.device("cpu"))), one)

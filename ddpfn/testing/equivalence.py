@@ -54,6 +54,8 @@ def assert_equivalent(
     sizes = [checks.whole(_WHERE, "each world size", size) for size in world_sizes]
     if not sizes:
         raise ValueError(f"{_WHERE}: give at least one world size.")
+    rtol = None if rtol is None else checks.finite(_WHERE, "rtol", rtol)
+    processes = checks.flag(_WHERE, "processes", processes)
     plan.check(whole, max(sizes), _WHERE)
     subject = _shortened(whole, steps if steps is None else checks.whole(_WHERE, "steps", steps))
     virtual = bool(subject.get("with_virtual_ranks"))

@@ -4,7 +4,7 @@ import attrs
 
 from ddpfn import checks, scope, seeds
 from ddpfn.comm.group import Group
-from ddpfn.comm.threads import Collective, Hub
+from ddpfn.comm.threads import MOST_RANKS, Collective, Hub
 from ddpfn.runner import cores, plan
 from ddpfn.runner.loop import Host, Loop
 from ddpfn.runner.report import Reporter
@@ -38,7 +38,7 @@ def simulate(step: StepFn, world_size: int) -> Simulation:
         [1, 2, 3]
     """
     composed = as_step(step, "simulate")
-    size = checks.whole("simulate", "world_size", world_size)
+    size = checks.whole("simulate", "world_size", world_size, most=MOST_RANKS)
     plan.check(composed, size, "simulate")
     for name in ("wrap_with", "with_mesh"):
         if composed.get(name):

@@ -49,6 +49,7 @@ def with_sharded_sampler(
         replicate: Show every rank the whole batch, and count it once.
         **loader_options: For `DataLoader`, such as `collate_fn` and `num_workers`.
     """
+    shuffle = checks.flag(_WHERE, "shuffle", shuffle)
     _check_dataset(dataset)
     _check_order(dataset, shuffle, sampler)
     _check_options(loader_options)
@@ -56,11 +57,11 @@ def with_sharded_sampler(
         dataset=dataset,
         batch_size=checks.whole(_WHERE, "batch_size", batch_size),
         **_length(_WHERE, epochs, steps),
-        shuffle=bool(shuffle),
+        shuffle=shuffle,
         seed=checks.whole(_WHERE, "seed", seed, least=0),
         sampler=sampler,
-        drop_last=bool(drop_last),
-        replicate=bool(replicate),
+        drop_last=checks.flag(_WHERE, "drop_last", drop_last),
+        replicate=checks.flag(_WHERE, "replicate", replicate),
         options=loader_options,
     )
     if source.rows() == 0 or (not is_stream(dataset) and len(dataset) == 0):
@@ -188,6 +189,8 @@ def _check_options(options: Mapping[str, Any]) -> None:
     for name, value in options.items():
         if name not in known:
             raise TypeError(f"{_WHERE}: neither it nor DataLoader has an argument {name!r}.")
+        if isinstance(known[name].default, bool):
+            checks.flag(_WHERE, name, value)
         if name == "generator" and value is not None:
             raise TypeError(f"{_WHERE}: pass seed= rather than a generator.")
         if (name == "batch_sampler" and value is not None) or (name == "in_order" and not value):

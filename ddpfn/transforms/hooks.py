@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-from ddpfn import checks
+from ddpfn import checks, metrics
 from ddpfn.runner import plan
 from ddpfn.runner.hooks import Hook, Moment
 from ddpfn.scope import Setting
@@ -55,9 +55,8 @@ def with_validation(step: StepFn, *, every: int | str = "epoch", prefix: str = "
     plan.check_evaluation(inner, "with_validation")
 
     def validate(state: Any, moment: Moment) -> None:
-        moment.log(
-            {f"{prefix}{key}": value for key, value in moment.evaluate(inner, state).items()}
-        )
+        values = metrics.by_text(moment.evaluate(inner, state), "with_validation")
+        moment.log({f"{prefix}{name}": value for name, value in values.items()})
 
     every = checks.period("with_validation", every)
     text, keeps = f"with_validation({inner!r}, prefix={prefix!r})", not inner.built_in
@@ -101,7 +100,8 @@ def with_early_stopping(
         mode: `"min"` if lower is better, else `"max"`. It may be left out for a loss.
         min_delta: How much better than the best a value must be.
     """
-    improves = _improves("with_early_stopping", metric, mode, min_delta)
+    least = checks.finite("with_early_stopping", "min_delta", min_delta)
+    improves = _improves("with_early_stopping", metric, mode, least)
     patience = checks.whole("with_early_stopping", "patience", patience)
 
     def watch(state: Any, moment: Moment) -> None:

@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from ddpfn import checks
 from ddpfn.checkpoint.store import Checkpoints
+from ddpfn.comm.threads import MOST_RANKS
 from ddpfn.runner import plan
 from ddpfn.runner.virtual import Virtual
 from ddpfn.scope import Setting
@@ -36,7 +36,7 @@ def with_checkpoints(
         every: A number of steps, or `"epoch"`.
         keep: How many checkpoints to keep.
     """
-    path = Path(folder).expanduser().absolute()
+    path = checks.path("with_checkpoints", folder)
     if path.exists() and not path.is_dir():
         raise NotADirectoryError(f"with_checkpoints: {path} is a file. Give a folder.")
     every = checks.period("with_checkpoints", every)
@@ -53,10 +53,10 @@ def with_virtual_ranks(n: int, *, threads: int = 1) -> Transform:
     `with_mesh`.
 
     Args:
-        n: The number of virtual ranks.
+        n: The number of virtual ranks, at most 4,096.
         threads: The CPU threads that each computes with. It too decides the bits.
     """
-    n = checks.whole("with_virtual_ranks", "n", n)
+    n = checks.whole("with_virtual_ranks", "n", n, most=MOST_RANKS)
     virtual = Virtual(n, checks.whole("with_virtual_ranks", "threads", threads))
     return Setter(Setting("with_virtual_ranks", virtual, f"with_virtual_ranks({n})", for_run=True))
 

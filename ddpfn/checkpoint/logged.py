@@ -1,0 +1,42 @@
+"""A mark in the checkpoint folder says which rows the logs have had, so that none comes twice."""
+
+import os
+import sys
+from pathlib import Path
+
+_MARK = ".ddpfn-logged"
+# Its name has no leading dot, so that `rm -r folder/*` deletes it.
+_NOT_YET_SAVED = "not-yet-saved"
+#: In place of a number of sinks: all of them.
+ALL = sys.maxsize
+
+
+def begin(folder: Path) -> None:
+    """For a run from step 0. The mark holds only if the last attempt ended before it saved."""
+    if not (folder / _NOT_YET_SAVED).exists():
+        (folder / _MARK).unlink(missing_ok=True)
+        (folder / _NOT_YET_SAVED).touch()
+
+
+def saved(folder: Path) -> None:
+    (folder / _NOT_YET_SAVED).unlink(missing_ok=True)
+
+
+def read(folder: Path) -> tuple[int, int] | None:
+    """The last row's step, and how many sinks have had that row. None if the mark is damaged."""
+    try:
+        step, *sinks = map(int, (folder / _MARK).read_bytes().split())
+    except FileNotFoundError:
+        return 0, ALL
+    except ValueError:
+        return None
+    return step, sinks[0] if sinks else ALL
+
+
+def write(folder: Path, step: int, sinks: int) -> None:
+    """In place and at a fixed length, so that neither a kill nor a full disk can empty it."""
+    fd = os.open(folder / _MARK, os.O_WRONLY | os.O_CREAT, 0o666)
+    try:
+        os.write(fd, (b"%20d" % step) + (b"%20d" % sinks if sinks != ALL else b" " * 20))
+    finally:
+        os.close(fd)

@@ -1,0 +1,248 @@
+"""No use of checkpoints loses or swaps weights without a word."""
+
+import os
+import shutil
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+from support import (
+    ROOT,
+    adamw,
+    assert_matches,
+    batches_of,
+    close,
+    mlp,
+    mse,
+    plain,
+    rows,
+    run,
+    state_of,
+    training,
+)
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+
+import ddpfn
+from ddpfn import with_checkpoints
+from ddpfn.checkpoint.codec import Codec
+from ddpfn.testing import simulate
+
+DATA = rows(19)
+
+
+def go(folder, *more, model=None, runner=simulate, keep=1, **options):
+    saves = with_checkpoints(folder, every=1, keep=keep)
+    return runner(training(model or mlp(), DATA, 4, saves, *more, **options), 2)
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir() if path.name != ".ddpfn-lock")
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_dicts_in_another_order_on_each_rank(tmp_path, sharded):
+    def step(state, batch):
+        state, values = ddpfn.train_step(mse)(state, batch)
+        pairs = [("a", state.params["0.bias"] * 0 + 1), ("b", state.params["0.bias"] * 0 + 2)]
+        return state.replace(extras=dict(pairs[:: -1 if ddpfn.rank() else 1])), values
+
+    parts = [ddpfn.with_state(state_of(mlp())), ddpfn.with_sharded_sampler(DATA, 10)]
+    parts += [with_checkpoints(tmp_path, every=1), *[ddpfn.wrap_with(fully_shard)] * sharded]
+    for _ in range(2):  # The second reads the checkpoint.
+        extras = run(ddpfn.compose(step, *parts), 2).state.extras
+        assert {key: value.tolist() for key, value in extras.items()} == {
+            "a": [1] * 6,
+            "b": [2] * 6,
+        }
+
+
+def two_models():
+    """They have the same names and shapes, and compute different things."""
+    torch.manual_seed(1)
+    return {"relu": mlp(nn.ReLU()), "sigmoid": mlp(nn.Sigmoid())}
+
+
+def train_both(folder, models, **options):
+    def step(state, batch):
+        return {key: ddpfn.train_step(mse)(state[key], batch)[0] for key in sorted(state)}, {}
+
+    start = ddpfn.with_state({key: state_of(model) for key, model in models.items()})
+    data = ddpfn.with_sharded_sampler(DATA, 4, **options)
+    return simulate(ddpfn.compose(step, start, data, with_checkpoints(folder, every=9)), 2)
+
+
+@pytest.mark.parametrize("saved_by", ["this release", "the first release"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_models_that_a_resume_lists_in_another_order(tmp_path, saved_by, order):
+    models = two_models()
+    if saved_by == "this release":
+        train_both(tmp_path, models, steps=2)
+    else:
+        shutil.copytree(ROOT / "tests/fixtures/version-1-two-models", tmp_path, dirs_exist_ok=True)
+    state = train_both(tmp_path, dict(list(models.items())[::order])).state
+    for key, model in models.items():
+        assert_matches(state[key], plain(model, batches_of(DATA, 4)))
+
+
+def test_optimizer_groups_in_another_order_are_refused(tmp_path):
+    def grouped(order):
+        def make(params):
+            params = list(params)
+            groups = [{"params": params[:2], "lr": 0.1}, {"params": params[2:], "lr": 0.01}]
+            return torch.optim.SGD(groups[::order])
+
+        return make
+
+    go(tmp_path, optimizer=grouped(1), steps=2)
+    with pytest.raises(ValueError, match=r"'2\.weight' in group 1, not in group 0"):
+        go(tmp_path, optimizer=grouped(-1))
+
+
+def test_a_step_that_loses_its_state_saves_nothing(tmp_path):
+    def swapping(step):
+        def swapped(state, batch):
+            state, values = step(state, batch)
+            return (state if state.step < 3 else {"done": True}), values
+
+        return swapped
+
+    with pytest.raises(TypeError, match="state was a TrainState and is now gone"):
+        go(tmp_path, swapping)
+    assert names(tmp_path) == ["step-00000002"]
+
+
+def test_weights_that_turn_to_nan_do_not_prune_the_last_good_ones(tmp_path):
+    def poison(state, moment):
+        return state.replace(params={name: p * torch.nan for name, p in state.params.items()})
+
+    with pytest.warns(UserWarning, match="step 3 hold NaN.*step-00000002"):
+        go(tmp_path, ddpfn.with_hook(poison, every=3))
+    assert names(tmp_path) == ["step-00000002", "step-00000005"]
+
+
+class Complex(nn.Module):
+    def __init__(self, odd):
+        super().__init__()
+        self.first = nn.Linear(4, 3, dtype=torch.complex128)
+        self.gain = nn.Parameter(torch.ones(odd, dtype=torch.float64))
+        self.last = nn.Linear(3, 2, dtype=torch.complex128)
+
+    def forward(self, x):
+        return self.last(self.first(x.to(torch.complex128)) * self.gain.mean()).abs()
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_complex128_round_a_float64_tensor_of_odd_length(tmp_path, world):
+    model, saves = Complex(3), with_checkpoints(tmp_path, every=1)
+    run(training(model, DATA, 4, saves, steps=2, optimizer=adamw), world)
+    result = run(training(model, DATA, 4, saves, optimizer=adamw), world)
+    assert_matches(result.state, plain(model, batches_of(DATA, 4), optimizer=adamw))
+    assert_matches(result.state, ddpfn.load_weights(tmp_path, Complex(3)), 0)
+
+
+@pytest.mark.parametrize("pattern", ["step-*", "step-*/*"], ids=["its folder", "its files"])
+def test_a_write_protected_checkpoint_is_left_alone(tmp_path, pattern):
+    go(tmp_path, model=(model := mlp()), steps=1)
+    for path in tmp_path.glob(pattern):
+        path.chmod(0o555)
+    go(tmp_path, model=model)
+    assert names(tmp_path) == ["step-00000001", "step-00000005"]
+    ddpfn.load_weights(tmp_path / "step-00000001", mlp())
+
+
+def test_a_read_only_folder_is_an_error_before_the_first_step(short_folder):
+    def as_a_user():
+        if os.geteuid() == 0:  # Nothing is read-only for root.
+            sys.addaudithook(lambda event, args: event == "fcntl.flock" and os.seteuid(65534))
+        return start
+
+    def step(state, batch):
+        raise AssertionError("a step ran")
+
+    start = state_of(mlp())
+    (short_folder / ".ddpfn-lock").touch()
+    short_folder.chmod(0o555)
+    parts = ddpfn.with_state(as_a_user), ddpfn.with_sharded_sampler(DATA, 4)
+    with pytest.raises(PermissionError, match=r"with_checkpoints: cannot save in"):
+        run(ddpfn.compose(step, *parts, with_checkpoints(short_folder, every=3)), 1)
+
+
+def test_the_lock_outlasts_a_copy_of_the_folder(tmp_path):
+    intruder = (
+        "import pathlib, sys; from ddpfn.checkpoint import folder; folder._PATIENCE = 0\n"
+        "with folder.locked(pathlib.Path(sys.argv[1])): pass"
+    )
+
+    def back_up(state, moment):
+        if ddpfn.rank() == 0:
+            shutil.copytree(tmp_path / "run", tmp_path / "copy")
+            command = [sys.executable, "-c", intruder, tmp_path / "run"]
+            said.append(subprocess.run(command, capture_output=True, text=True).stderr)
+
+    said = []
+    go(tmp_path / "run", ddpfn.with_hook(back_up, every=3))
+    assert "another run is using" in said[0]
+
+
+def test_an_emptied_checkpoint_is_told(tmp_path):
+    def empty(step):
+        for file in (tmp_path / f"step-{step:08}").iterdir():
+            file.unlink()
+
+    go(tmp_path, model=(model := mlp()), keep=2, steps=3)
+    empty(3)
+    with pytest.warns(UserWarning, match="step-00000003.* is damaged"):
+        ddpfn.load_weights(tmp_path, mlp())
+    with pytest.warns(UserWarning, match="step-00000003.* is damaged.*from .*step-00000002"):
+        assert_matches(go(tmp_path, model=model).state, plain(model, batches_of(DATA, 4)))
+    empty(5)
+    with pytest.raises(ValueError, match="no checkpoint is sound"):
+        go(tmp_path, model=model)
+
+
+@pytest.mark.filterwarnings("error")
+def test_weights_load_while_a_run_prunes_them(tmp_path):
+    go(tmp_path, model=(model := mlp()), steps=1)
+    options = {"model": model, "runner": run, "steps": 150}
+    (live := threading.Thread(target=go, args=[tmp_path], kwargs=options)).start()
+    seen = set()
+    while live.is_alive():
+        seen.add(ddpfn.load_weights(tmp_path, model)[0].bias.sum().item())
+    assert len(seen) > 1
+
+
+def test_a_save_encodes_only_what_is_new(tmp_path, monkeypatch):
+    def step(state, batch):
+        return state, {"pairs": ddpfn.Gather([("row", n) for n in batch.tolist()])}
+
+    def counted(self, *args, **kwargs):
+        work[-1] += 1
+        return encode(self, *args, **kwargs)
+
+    work, encode = [0], Codec.encode
+    monkeypatch.setattr(Codec, "encode", counted)
+    parts = ddpfn.with_hook(lambda *_: work.append(0)), with_checkpoints(tmp_path, every="epoch")
+    data = ddpfn.with_sharded_sampler(range(100), 100, epochs=10)
+    first = simulate(ddpfn.compose(step, data, *parts), 1)
+    assert work[-1] == work[2]
+    assert simulate(ddpfn.compose(step, data, *parts), 1).epochs == first.epochs
+
+
+def test_a_train_state_that_the_first_release_stored_with_torch_save():
+    state = torch.load(ROOT / "tests/fixtures/train-state.pt", weights_only=False)
+    model = two_models()["relu"]
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer := adamw(model.parameters()), 1, 0.5)
+    for batch in batches_of(DATA, 4)[:2] + batches_of(DATA, 4):
+        optimizer.zero_grad()
+        mse(model, batch).backward()
+        optimizer.step()
+        scheduler.step()
+    parts = ddpfn.with_state(state), ddpfn.with_sharded_sampler(DATA, 4)
+    result = run(ddpfn.compose(ddpfn.train_step(mse), *parts), 2)
+    assert_matches(result.state, model)
+    assert state.step == 2 and state.extras["note"] == "kept"
+    close(state.extras["loss"].compute(), 1.5)
+    close(state.to_module().state_dict(), state.params, 0)
