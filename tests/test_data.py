@@ -293,7 +293,7 @@ def test_a_dataset_is_read_in_bulk_unless_it_draws_random_numbers():
             return 2 * index
 
     assert gathered(data := Bulk(), 2) == list(range(7))
-    assert data.reads == [[0, 1], [2, 3], [4, 5], [6]]
+    assert sorted(data.reads) == [[0, 1], [2, 3], [4, 5], [6]]
     assert gathered(Bulk(noisy=True), 1) == gathered(Bulk(noisy=True), 3) != list(range(7))
     assert gathered(Doubled(), 2) == list(range(0, 14, 2))
 

@@ -122,8 +122,13 @@ def watched(batches: Iterator[Any]) -> Iterator[Any]:
     try:
         yield from batches
     except Exception as error:
-        if workers and isinstance(error, OSError | EOFError):  # Its files close before it ends.
-            multiprocessing.connection.wait([worker.sentinel for worker in workers], timeout=1)
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        cut_off = frame.f_globals.get("__package__") == multiprocessing.__name__
+        if workers and cut_off and isinstance(error, OSError | EOFError):
+            # A worker's sockets close some time before it has an exit code.
+            ending = multiprocessing.connection.wait([w.sentinel for w in workers], timeout=30)
+            for worker in workers:
+                worker.join(30 if worker.sentinel in ending else 0)
         for number, worker in enumerate(workers):
             if code := worker.exitcode:
                 raise RuntimeError(f"Loader worker {number} {signals.fate(code)}") from error

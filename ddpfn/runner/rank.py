@@ -110,6 +110,8 @@ def main(rank: int, setup: Setup, files: Files, channel: int) -> None:
     stack = contextlib.ExitStack()
     try:
         torch.set_num_threads(setup.threads)
+        # LLVM's OpenMP, which conda's torch uses, gives a forked process the server's cores again.
+        os.sched_setaffinity(0, setup.surroundings.cores)
         device = setup.options.claim_device(rank)
         _keep_freed_memory()
         with warnings.catch_warnings(action="ignore"):  # The caller has had those of imports.
