@@ -1,16 +1,16 @@
 """Write the step once. Any number of ranks gives one process's answer, or says why it cannot."""
 
-from ddpfn import logs, testing
+from ddpfn import logs, stored_names, testing  # noqa: F401
 from ddpfn.checkpoint.weights import load_weights
-from ddpfn.collectives import all_gather, all_sum, rank, world_size
-from ddpfn.data.batches import Shard
+from ddpfn.core.collectives import all_gather, all_sum, rank, world_size
+from ddpfn.core.metrics import Gather, Max, Mean, Min, Sum
+from ddpfn.core.state import TrainState
+from ddpfn.core.step import Step, compose
+from ddpfn.data.self_sharded import Shard
 from ddpfn.gradients.api import eval_step, grad, train_step
-from ddpfn.metrics import Gather, Max, Mean, Min, Sum
-from ddpfn.runner.api import run_distributed
-from ddpfn.runner.hooks import Moment
-from ddpfn.runner.result import Result
-from ddpfn.state import TrainState
-from ddpfn.step import Step, compose
+from ddpfn.run.api import run_distributed
+from ddpfn.run.hooks import Moment
+from ddpfn.run.result import Result
 from ddpfn.transforms.compute import (
     with_allreduce_metrics,
     with_autocast,

@@ -12,7 +12,8 @@ from typing import Any
 
 import attrs
 
-from ddpfn import checks, metrics
+from ddpfn.core import metrics
+from ddpfn.util import checks
 
 __all__ = ["CSV", "JSONLines", "TensorBoard"]
 

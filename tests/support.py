@@ -13,7 +13,10 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
@@ -166,3 +169,85 @@ def asking(fn, world=2, **options):
         ddpfn.with_sharded_sampler(range(world), world),
     )
     return run(step, world, **options).metrics["answers"]
+
+
+class Crash(Exception):
+    pass
+
+
+def crash_after(count):
+    """A hook cannot do it, since it runs before the step's save."""
+
+    def transform(step):
+        def wrapped(state, batch):
+            if state.step == count:
+                raise Crash
+            return step(state, batch)
+
+        return wrapped
+
+    return transform
+
+
+def sequences(lengths):
+    tokens = torch.randint(7, (len(lengths), 40))
+    labels = torch.where(torch.arange(40) < torch.tensor(lengths)[:, None], tokens.roll(1, 1), -100)
+    return nn.Sequential(nn.Embedding(7, 5), nn.Linear(5, 7)).double(), TensorDataset(
+        tokens, labels
+    )
+
+
+def token_mean(model, batch):
+    return F.cross_entropy(model(batch[0]).flatten(0, 1), batch[1].flatten())
+
+
+def token_loss(model, batch):
+    count = (batch[1] != -100).sum()
+    return ddpfn.Mean(token_mean(model, batch) * count, count)  # NaN where nothing counts.
+
+
+def contrastive(model, batch, gather=ddpfn.all_gather):
+    a, b = gather(model(batch[0])), gather(batch[1])
+    return F.cross_entropy(a @ b.T, torch.arange(len(a)))
+
+
+def functional_step(summed):
+    def step(params, batch):
+        def total(params):
+            return (batch[0] @ params["weight"].T - batch[1]).square().mean(1).sum()
+
+        grads, count = torch.func.grad(total)(params), ddpfn.all_sum(len(batch[0]))
+        grads = ddpfn.all_sum(grads) if summed else grads
+        return {name: p - 0.1 * grads[name] / count for name, p in params.items()}, {}
+
+    return step
+
+
+class Idle(nn.Module):
+    def __init__(self, module):
+        super().__init__()
+        self.module = module
+
+    def forward(self, *inputs):
+        return self.module(*inputs)
+
+
+def cpu_mesh():
+    return init_device_mesh("cpu", (dist.get_world_size(),))
+
+
+def per_block(module):
+    mesh = cpu_mesh()
+    for child in module.children():
+        if isinstance(child, nn.Linear):
+            fully_shard(child, mesh=mesh)
+    return fully_shard(module, mesh=mesh)
+
+
+def validating(fn, data):
+    return ddpfn.with_validation(ddpfn.with_sharded_sampler(data, 6)(ddpfn.eval_step(fn)))
+
+
+class Box:
+    def __init__(self, value):
+        self.value = value

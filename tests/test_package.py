@@ -1,7 +1,6 @@
 """The package installs and runs outside the checkout, and its imports run down the layers."""
 
 import ast
-import re
 import shutil
 import subprocess
 
@@ -33,18 +32,29 @@ def test_the_example_runs_from_an_installed_package(tmp_path, source):
     assert (site / "ddpfn/py.typed").exists()
 
 
-def test_imports_run_down_the_layers_of_the_manual():
-    table = (ROOT / "docs/how-it-works.md").read_text(encoding="utf-8").split("```")[-2]
-    rows = [re.findall(r"\w+", line[:33]) for line in table.splitlines()[1:]]
-    depth = {name: number for number, names in enumerate(rows) for name in names}
-    upward = []
+#: From the bottom up. A part may import those in earlier rows, and itself.
+ORDER = [
+    "util",
+    "comm",
+    "core",
+    "checkpoint data gradients",
+    "run launch",
+    "transforms",
+    "testing logs stored_names",
+    "__init__",
+]
+
+
+def test_imports_run_down_the_layers():
+    height = {part: row for row, parts in enumerate(ORDER) for part in parts.split()}
+    wrong = []
     for path in (ROOT / "ddpfn").rglob("*.py"):
         part = path.relative_to(ROOT / "ddpfn").with_suffix("").parts[0]
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("ddpfn"):
                 names = node.module.split(".")[1:2] or [alias.name for alias in node.names]
-                upward += [(part, n) for n in names if depth[n] < depth.get(part, 0)]
-    assert upward == []
+                wrong += [(path.name, n) for n in names if n != part and height[n] > height[part]]
+    assert wrong == []
 
 
 @pytest.mark.parametrize("module", [ddpfn, ddpfn.testing, ddpfn.logs])

@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ddpfn import metrics, state, tree
-from ddpfn.state import TrainState
+from ddpfn.core import metrics, state
+from ddpfn.core.state import TrainState
+from ddpfn.util import tree
 
 _SEQUENCES: dict[str, Any] = {k.__name__: k for k in (tuple, set, frozenset, torch.Size)}
 _MAPPINGS: dict[str, Any] = {

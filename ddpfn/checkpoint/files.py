@@ -11,9 +11,10 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ddpfn import shards, state, tree
 from ddpfn.checkpoint import folder
 from ddpfn.checkpoint.codec import Stored
+from ddpfn.core import state
+from ddpfn.util import dtensor, tree
 
 
 def _name(rank: int) -> str:
@@ -38,7 +39,7 @@ class Files:
             if isinstance(leaf, Tensor) and not leaf.is_sparse:
                 owner = loads.index(min(loads))
                 loads[owner] += leaf.numel() * leaf.itemsize + 1
-                whole = shards.whole(leaf)
+                whole = dtensor.whole(leaf)
                 if owner == self._rank:
                     self.keep(str(number), whole)
                 self._dealt[id(leaf)] = Stored(_name(owner), str(number), leaf.is_complex())

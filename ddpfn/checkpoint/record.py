@@ -4,7 +4,7 @@ from typing import Any
 
 import attrs
 
-from ddpfn.metrics import Metrics
+from ddpfn.core.metrics import Metrics
 
 
 @attrs.define(eq=False)

@@ -10,11 +10,12 @@ from typing import Any
 import attrs
 from torch import Tensor
 
-from ddpfn import metrics, scope, shards, state
-from ddpfn.checkpoint import compare, folder, logged
+from ddpfn.checkpoint import compatibility, folder, logged
 from ddpfn.checkpoint.codec import Codec, Stored, Unsavable
 from ddpfn.checkpoint.files import Files, reading
 from ddpfn.checkpoint.record import Record
+from ddpfn.core import context, metrics, state
+from ddpfn.util import dtensor
 
 _POSITION = ("step", "epoch", "batch", "idle", "epoch_ends", "logged_at", "stopped_by")
 # It stands for the finished epochs in state.json, until their cached text takes its place.
@@ -34,11 +35,11 @@ class Store:
     """One rank's hold on the folder, for one run."""
 
     def __init__(
-        self, where: Checkpoints, run: scope.Run, start: Any, data: dict[str, Any]
+        self, where: Checkpoints, run: context.Run, start: Any, data: dict[str, Any]
     ) -> None:
         self._where, self._run, self._world, self._data = where, run, run.world, data
         self._learn(start)
-        self._outline = compare.outline(start)
+        self._outline = compatibility.outline(start)
         #: What pruning must leave: damaged checkpoints, and the last before the weights went bad.
         self._spared: list[Path] = []
         self._newest: Path | None = None
@@ -49,9 +50,9 @@ class Store:
 
     def _learn(self, start: Any) -> None:
         self._codec = Codec(start)
-        self._identity = {**self._data, **compare.models(start)}
-        self._hyperparameters = compare.hyperparameters(start)
-        self._groups = compare.groups(start)
+        self._identity = {**self._data, **compatibility.models(start)}
+        self._hyperparameters = compatibility.hyperparameters(start)
+        self._groups = compatibility.groups(start)
 
     def resume(self, start: Any, stack: contextlib.ExitStack) -> tuple[Any, Record] | None:
         """Lock the folder until `stack` closes, and load the newest sound checkpoint."""
@@ -110,23 +111,23 @@ class Store:
 
     def _patiently(self, call: str, value: Any) -> list[Any]:
         self._run.wait_for_all()
-        return self._world.share(call, value)
+        return self._world.gather_objects(call, value)
 
     def _load(self, checkpoint: Path, start: Any) -> tuple[Any, Record]:
         with reading(checkpoint) as (data, get):
             # Models are saved by number, and this run may list the same ones in another order.
             order = list(data.get("groups") or Codec.order_of_models(data["state"]))
-            self._learn(compare.with_models_in(order, start))
+            self._learn(compatibility.with_models_in(order, start))
             decode = functools.partial(self._codec.decode, get=get)
             fields = {**decode(data["position"]), **decode(data["metrics"])}
-            compare.identities(
+            compatibility.identities(
                 checkpoint, decode(data["identity"]), self._identity, fields["batch"]
             )
-            loaded = compare.fitted(checkpoint, decode(data["state"]), start)
-            compare.same_groups(checkpoint, data.get("groups", {}), self._groups)
+            loaded = compatibility.fitted(checkpoint, decode(data["state"]), start)
+            compatibility.same_groups(checkpoint, data.get("groups", {}), self._groups)
             memory = decode(data["memory"])
             first = decode(data["hyperparameters"])
-            if changed := compare.changed(first, self._hyperparameters):
+            if changed := compatibility.changed(first, self._hyperparameters):
                 self._run.warn_once(
                     f"with_checkpoints: {changed}, but the run goes on with the optimizer and "
                     f"scheduler saved in {checkpoint}. To change them, use a new folder and "
@@ -146,7 +147,7 @@ class Store:
             self._codec.encode(part, lambda _: Stored("", ""), path)
 
     def _check_resumable(self, value: Any) -> None:
-        if change := compare.departure(self._outline, value):
+        if change := compatibility.departure(self._outline, value):
             self._run.warn_once(
                 f"with_checkpoints: {change}, so a resume will be refused. Keep the dtypes and "
                 "shapes of the starting state.",
@@ -169,7 +170,7 @@ class Store:
             digests = files.write(folder.draft(root), texts)
         except OSError as error:
             problem = str(error)
-        outcomes = world.share("saving a checkpoint", (digests, problem, _has_nan(value)))
+        outcomes = world.gather_objects("saving a checkpoint", (digests, problem, _has_nan(value)))
         problem = next((problem for _, problem, _ in outcomes if problem), None)
         if world.rank == 0:
             try:
@@ -180,7 +181,7 @@ class Store:
                 problem = str(error)
             folder.discard_draft(root)
         # It also keeps a quick rank from writing the next draft into this one.
-        if problem := world.share("publishing a checkpoint", problem)[0]:
+        if problem := world.gather_objects("publishing a checkpoint", problem)[0]:
             raise OSError(
                 f"with_checkpoints: could not save step {record.step} in {root}: {problem}. "
                 "Earlier checkpoints are intact, and a rerun resumes from the newest."
@@ -251,7 +252,7 @@ class Store:
 
 def _has_nan(value: Any) -> bool:
     params = (param for one in state.states_in(value) for param in one.params.values())
-    return any(shards.local(param).isnan().any() for param in params)
+    return any(dtensor.local(param).isnan().any() for param in params)
 
 
 def _dormant(partial: metrics.Metrics) -> metrics.Metrics:

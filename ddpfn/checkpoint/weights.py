@@ -10,10 +10,11 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from ddpfn import checks, state, tree
-from ddpfn.checkpoint import compare, folder
+from ddpfn.checkpoint import compatibility, folder
 from ddpfn.checkpoint.codec import Codec
 from ddpfn.checkpoint.files import reading
+from ddpfn.core import state
+from ddpfn.util import checks, tree
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -50,7 +51,7 @@ def load_weights(
             raise ValueError(f"load_weights: {checkpoint} has {what}.")
         weights = fields["params"] | fields["buffers"]
         targets = dict(model.named_parameters()) | dict(model.named_buffers())
-        if problem := compare.difference(weights, targets, dtypes=False):
+        if problem := compatibility.difference(weights, targets, dtypes=False):
             raise ValueError(f"load_weights: {checkpoint} is of another model: {problem}.")
         for name, target in targets.items():
             target.copy_(weights[name])

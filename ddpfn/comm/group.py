@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ddpfn import serial, tree
+from ddpfn.util import pickling, tree
 
 Wait = Callable[[], object]
 _NARROW_TERMS = 8
@@ -45,7 +45,7 @@ def position() -> str:
     """The innermost line of user code on this thread's stack."""
     for frame, line in traceback.walk_stack(None):
         file = frame.f_code.co_filename
-        if frame.f_globals.get("__name__") == "ddpfn.runner.loop":
+        if frame.f_globals.get("__name__") == "ddpfn.run.loop":
             break
         if not file.startswith(_LIBRARIES) and not file.endswith("contextlib.py"):
             return f" at {file}:{line}"
@@ -121,11 +121,11 @@ class Group:
             "dtypes, even when it has no rows. Look for a branch on the rank or on the data."
         )
 
-    def share(self, call: str, value: Any, kind: str = "control") -> list[Any]:
+    def gather_objects(self, call: str, value: Any, kind: str = "control") -> list[Any]:
         """Every rank's object. The tensors in them arrive on the CPU."""
         if self.size == 1:
             return [value]
-        payload = serial.dumps(value)
+        payload = pickling.dumps(value)
         self.record(kind, len(payload))
         return [pickle.loads(message) for message in self.exchange(call, payload)]
 

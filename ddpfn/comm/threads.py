@@ -14,9 +14,9 @@ import attrs
 import torch
 from torch import Tensor
 
-from ddpfn import seeds
-from ddpfn.batch import shares
 from ddpfn.comm.group import Group, Wait, done
+from ddpfn.util import rng
+from ddpfn.util.cuts import even_parts
 
 T = TypeVar("T")
 #: The limit on simulated and virtual ranks. A collective costs the square of their number.
@@ -66,7 +66,9 @@ class Hub:
 
     def __init__(self, size: int, outer: Group, log: list[Collective] | None = None) -> None:
         self.size, self.log, self._outer = size, log, outer
-        self._groups = [ThreadGroup(self, r) for r in range(*shares(size, outer.size)[outer.rank])]
+        self._groups = [
+            ThreadGroup(self, r) for r in range(*even_parts(size, outer.size)[outer.rank])
+        ]
         #: The one that speaks to the other blocks.
         self.last = self._groups[-1]
         self._failure: BaseException | None = None
@@ -98,7 +100,7 @@ class Hub:
             for g in self._groups
         ]
         self._live = list(self._groups)
-        with seeds.preserved():
+        with rng.preserved():
             for thread in threads:
                 thread.start()
             self._groups[0].turn.release()
@@ -133,17 +135,17 @@ class Hub:
             for member in self._groups:
                 member.mail = result
         if len(self._groups) > 1:
-            saved = seeds.save()
+            saved = rng.save()
             self._pass_on(group)
             group.turn.acquire()
             if self._failure is not None:
                 raise _Abandoned
-            seeds.restore(saved)
+            rng.restore(saved)
         result, group.mail = group.mail, None
         return result
 
     def swap(self, messages: list[bytes]) -> list[bytes]:
-        blocks = self._outer.share("a call of virtual ranks", messages)
+        blocks = self._outer.gather_objects("a call of virtual ranks", messages)
         return [message for block in blocks for message in block]
 
     def sum(self, flats: list[Tensor]) -> None:

@@ -4,8 +4,9 @@ import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ddpfn import scope, tree
 from ddpfn.comm.group import Group, name_ranks
+from ddpfn.core import context
+from ddpfn.util import tree
 
 _ROWS = 8
 #: For each row, a fingerprint of each of its fields from each of two loads.
@@ -33,7 +34,7 @@ class Sample(NamedTuple):
 
 
 def check_settings(world: Group, mine: Mapping[str, Any]) -> None:
-    ranks = world.share("comparing the ranks' data", mine)
+    ranks = world.gather_objects("comparing the ranks' data", mine)
     for name, first in ranks[0].items():
         if odd := [rank for rank, theirs in enumerate(ranks) if theirs[name] != first]:
             raise ValueError(
@@ -43,9 +44,9 @@ def check_settings(world: Group, mine: Mapping[str, Any]) -> None:
             )
 
 
-def check_rows(run: scope.Run, mine: Marks) -> None:
+def check_rows(run: context.Run, mine: Marks) -> None:
     """It only warns, since rows may hold a machine's own paths or its own rounding."""
-    ranks: list[Marks] = run.world.share("comparing the ranks' rows", mine)
+    ranks: list[Marks] = run.world.gather_objects("comparing the ranks' rows", mine)
     random = {p for rows in ranks for row in rows for p, marks in row.items() if len(marks) > 1}
     for path in sorted({path for row in ranks[0] for path in row} - random):
         differing = [

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset, default_collate
 
-from ddpfn import seeds, tree
 from ddpfn.data.agreement import Sample
+from ddpfn.util import rng, tree
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
@@ -31,7 +31,7 @@ def collate(fn: Any, rows: list[Any], seed: int, epoch: int, position: int) -> A
     if fn is None:
         with tree.explaining_loops(rows, "rows"):
             return default_collate(rows)
-    seeds.reseed("collate", seed, epoch, position)
+    rng.reseed("collate", seed, epoch, position)
     return fn(rows)
 
 
@@ -77,7 +77,7 @@ class Fetch:
 
     def __getitem__(self, key: Key | Sample) -> Any:
         if isinstance(key, Sample):
-            return key.marks(lambda indices: self._load(Key(0, 0, indices), seeds.reseed))
+            return key.marks(lambda indices: self._load(Key(0, 0, indices), rng.reseed))
         indices = key.indices
         if not len(indices):
             return None
@@ -102,7 +102,7 @@ class Fetch:
         """The rows, unless reading them draws random numbers, for which each needs its own seed."""
 
         def generators() -> tuple[Any, ...]:
-            return torch.get_rng_state().numpy().tobytes(), seeds.others(), _generators(self._inner)
+            return torch.get_rng_state().numpy().tobytes(), rng.others(), _generators(self._inner)
 
         before = generators()
         rows = self._dataset.__getitems__(_listed(key.indices))
@@ -113,13 +113,13 @@ class Fetch:
     def _rows(self, key: Key) -> list[Any]:
         """Seeding NumPy and `random` costs more than a plain row, so it is done only if needed."""
         if self._uses_others is False:
-            before = seeds.others()
-            rows = self._load(key, seeds.reseed_torch)
-            if seeds.others() == before:
+            before = rng.others()
+            rows = self._load(key, rng.reseed_torch)
+            if rng.others() == before:
                 return rows
             self._uses_others = True
         owned = _generators(self._inner) if self._uses_others is None else {}
-        rows = self._load(key, seeds.reseed)
+        rows = self._load(key, rng.reseed)
         if self._uses_others is None:
             if used := [
                 name for name, now in _generators(self._inner).items() if now != owned.get(name)
@@ -130,9 +130,9 @@ class Fetch:
                     "NumPy or random, which are seeded for each row.",
                     stacklevel=1,
                 )
-            after = seeds.others()
-            seeds.reseed("row", self._seed, key.epoch, key.position + len(rows) - 1)
-            self._uses_others = seeds.others() != after
+            after = rng.others()
+            rng.reseed("row", self._seed, key.epoch, key.position + len(rows) - 1)
+            self._uses_others = rng.others() != after
         return rows
 
     def _load(self, key: Key, reseed: Callable[..., object]) -> list[Any]:

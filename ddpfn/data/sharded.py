@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from ddpfn import scope, seeds, tree
-from ddpfn.batch import shares
 from ddpfn.comm.group import Group, name_ranks
+from ddpfn.core import context
 from ddpfn.data import agreement
 from ddpfn.data.fetch import Fetch, Key, collate
-from ddpfn.data.loading import loader
-from ddpfn.data.source import Piece, Reader, borrow_empty
+from ddpfn.data.loader import loader
+from ddpfn.data.source import Reader, Share, borrow_empty
+from ddpfn.util import rng, tree
+from ddpfn.util.cuts import even_parts
 
 
 def is_stream(dataset: Any) -> bool:
@@ -72,18 +73,18 @@ class Sharded:
             "drop_last": self.drop_last,
         }
 
-    def reader(self, here: scope.Scope) -> Reader:
+    def reader(self, here: context.Scope) -> Reader:
         return (_Stream if is_stream(self.dataset) else _Indexed)(self, here)
 
     def bounds(self, rows: int, group: Group) -> tuple[int, int]:
-        return (0, rows) if self.replicate else shares(rows, group.size)[group.rank]
+        return (0, rows) if self.replicate else even_parts(rows, group.size)[group.rank]
 
-    def piece(self, here: scope.Scope, batch: Any, total: int) -> Piece:
+    def share(self, here: context.Scope, batch: Any, total: int) -> Share:
         start, stop = self.bounds(total, here.run.group)
         if total < here.run.group.size and not self.replicate:
             empty = borrow_empty(here, 0, batch, stop - start)
             batch = batch if stop > start else empty
-        return Piece(batch, stop - start, total)
+        return Share(batch, stop - start, total)
 
 
 class _Keys:
@@ -97,7 +98,7 @@ class _Keys:
 
 
 class _Indexed:
-    def __init__(self, source: Sharded, here: scope.Scope) -> None:
+    def __init__(self, source: Sharded, here: context.Scope) -> None:
         self._source, self._here, self._keys = source, here, _Keys()
         self._fetch = Fetch(source.dataset, source.seed, source.options.get("collate_fn"))
         self._loader = None
@@ -113,7 +114,7 @@ class _Indexed:
             unused = {"sampler size": None, "data seed": source.shuffle and source.seed}
             agreement.check_settings(here.run.world, source.identity(1) | unused)
 
-    def __call__(self, epoch: int, skip: int, most: int | None) -> Iterator[Piece]:
+    def __call__(self, epoch: int, skip: int, most: int | None) -> Iterator[Share]:
         source, size = self._source, self._source.batch_size
         # One batch more than will be used shows that the epoch was cut short.
         order = self._order(epoch, None if most is None else (skip + most + 1) * size)
@@ -134,9 +135,9 @@ class _Indexed:
         if sample:
             agreement.check_rows(self._here.run, next(batches))
         for first, batch in zip(used, batches, strict=True):
-            yield source.piece(self._here, batch, min(size, len(order) - first))
+            yield source.share(self._here, batch, min(size, len(order) - first))
         if len(used) < len(firsts):
-            yield Piece((), 0, 0)
+            yield Share((), 0, 0)
 
     def _order(self, epoch: int, most: int | None) -> Any:
         source, world = self._source, self._here.run.world
@@ -146,7 +147,7 @@ class _Indexed:
             return permutation(size, source.seed, epoch).numpy() if source.shuffle else range(size)
         # A sampler may take its randomness from anywhere, so only one rank draws.
         drawn = self._draw(epoch, most) if world.rank == 0 else None
-        return world.share("the sampler's draw", drawn)[0]
+        return world.gather_objects("the sampler's draw", drawn)[0]
 
     def _draw(self, epoch: int, most: int | None) -> list[Any]:
         source = self._source
@@ -157,7 +158,7 @@ class _Indexed:
         for past in range(min(self._drawn, epoch), epoch + 1):
             if hasattr(self._sampler, "set_epoch"):
                 self._sampler.set_epoch(past)
-            seeds.reseed("sampler", source.seed, past)
+            rng.reseed("sampler", source.seed, past)
             drawn = list(itertools.islice(self._sampler, most if past == epoch else None))
         self._drawn = epoch + 1
         return [i.item() if isinstance(i, Tensor) and not i.ndim else i for i in drawn]
@@ -172,9 +173,9 @@ class _Chunks(IterableDataset[Any]):
     def _rows(self) -> Iterator[Any]:
         source, rows = self._source, None
         for position in itertools.count():
-            seeds.reseed("row", source.seed, self._epoch, position)
+            rng.reseed("row", source.seed, self._epoch, position)
             # A stream that splits itself by ddpfn.rank() must give all of its rows here.
-            with scope.Scope():
+            with context.Scope():
                 rows = iter(source.dataset) if rows is None else rows
                 try:
                     row = next(rows)
@@ -198,10 +199,10 @@ class _Chunks(IterableDataset[Any]):
 
 
 class _Stream:
-    def __init__(self, source: Sharded, here: scope.Scope) -> None:
+    def __init__(self, source: Sharded, here: context.Scope) -> None:
         self._source, self._here = source, here
 
-    def __call__(self, epoch: int, skip: int, most: int | None) -> Iterator[Piece]:
+    def __call__(self, epoch: int, skip: int, most: int | None) -> Iterator[Share]:
         source, group = self._source, self._here.run.group
         if hasattr(source.dataset, "set_epoch"):
             source.dataset.set_epoch(epoch)
@@ -217,4 +218,4 @@ class _Stream:
                     "use with_batches. If it shuffles, give its generator a fixed seed."
                 )
             if rows:
-                yield source.piece(self._here, batch, rows)
+                yield source.share(self._here, batch, rows)

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
-from ddpfn import scope
+from ddpfn.core import context
 
 
-class Piece(NamedTuple):
+class Share(NamedTuple):
     """This rank's part of one global batch."""
 
     batch: Any
@@ -19,7 +19,7 @@ class Piece(NamedTuple):
 class Reader(Protocol):
     """One rank's view of a source, for a whole run."""
 
-    def __call__(self, epoch: int, skip: int, most: int | None) -> Iterator[Piece]:
+    def __call__(self, epoch: int, skip: int, most: int | None) -> Iterator[Share]:
         """An epoch's batches after the first `skip`.
 
         All ranks get the same number, and must draw them together. Only `most` of them will be
@@ -47,7 +47,7 @@ class Source(Protocol):
     def identity(self, world_size: int) -> dict[str, Any]:
         """What gives a position in the data its meaning, and so must not change on a resume."""
 
-    def reader(self, here: scope.Scope) -> Reader: ...
+    def reader(self, here: context.Scope) -> Reader: ...
 
 
 def total_steps(source: Source) -> int | None:
@@ -56,8 +56,8 @@ def total_steps(source: Source) -> int | None:
     return min(filter(None, (whole, source.steps)), default=None)
 
 
-def borrow_empty(here: scope.Scope, lender: int, batch: Any, loaded: int | None) -> Any:
+def borrow_empty(here: context.Scope, lender: int, batch: Any, loaded: int | None) -> Any:
     """A batch like the lender's, with no rows. A collective."""
     group = here.run.group
     mine = here.rows.empty(batch, loaded) if group.rank == lender else None
-    return group.share("lending an empty batch", mine)[lender]
+    return group.gather_objects("lending an empty batch", mine)[lender]

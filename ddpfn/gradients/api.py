@@ -7,17 +7,18 @@ from typing import Any
 
 import torch
 
-from ddpfn import checks, scope, seeds, shards
-from ddpfn.gradients import slips
-from ddpfn.gradients.batchnorm import Statistics
-from ddpfn.gradients.engine import Engine, Grads
+from ddpfn.core import context
+from ddpfn.core.metrics import Metrics
+from ddpfn.core.replica import Replica, replica_for
+from ddpfn.core.state import TrainState, adopted, evolved, template_of
+from ddpfn.core.step import Step, name_of
+from ddpfn.gradients import mistakes
+from ddpfn.gradients.accumulate import Pass
+from ddpfn.gradients.buffers import Statistics
 from ddpfn.gradients.leftovers import Leftovers
-from ddpfn.gradients.passes import Pass
+from ddpfn.gradients.native import Engine, Grads
 from ddpfn.gradients.wrapped import WrappedEngine
-from ddpfn.metrics import Metrics
-from ddpfn.replica import Replica, replica_for
-from ddpfn.state import TrainState, adopted, evolved, template_of
-from ddpfn.step import Step, name_of
+from ddpfn.util import checks, dtensor, rng
 
 LossFn = Callable[[Any, Any], Any]
 # As in torch.amp.GradScaler: the first scale, and the updates between doublings.
@@ -45,7 +46,7 @@ def grad(loss_fn: LossFn) -> Callable[[TrainState, Any], tuple[TrainState, Grads
     checks.function("grad", "loss_fn", loss_fn)
 
     def gradient(state: TrainState, batch: Any) -> tuple[TrainState, Grads, Metrics]:
-        here = scope.current()
+        here = context.current()
         here.run.used.add("grad")
         state, replica, engine = _prepare(state, here, "grad")
         fn = _compiled(loss_fn, here, replica)
@@ -57,7 +58,7 @@ def grad(loss_fn: LossFn) -> Callable[[TrainState, Any], tuple[TrainState, Grads
                 attempt = Pass(fn, state, batch, here, replica, engine, train=True)
                 buffers, grads = attempt.run(scale)
                 checked = half or here.get("with_skip_nonfinite")
-                finite = not checked or shards.all_finite(grads.values())
+                finite = not checked or dtensor.all_finite(grads.values())
                 if finite or not half or scale <= _LEAST_SCALE:
                     break
                 # Where an overflow strikes depends on the split, so skipping the batch would too.
@@ -92,8 +93,8 @@ def train_step(loss_fn: LossFn, *, max_grad_norm: float | None = None) -> Step:
     def step(state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
         state, grads, metrics = gradient(state, batch)
         if max_grad_norm is not None and grads:
-            factor = (max_grad_norm / (shards.total_norm(grads.values()) + 1e-6)).clamp(max=1.0)
-            shards.scale_(grads.values(), factor)
+            factor = (max_grad_norm / (dtensor.total_norm(grads.values()) + 1e-6)).clamp(max=1.0)
+            dtensor.scale_(grads.values(), factor)
         return state.apply_gradients(grads), metrics
 
     return Step(step, (f"train_step({name_of(loss_fn)})",), built_in=True, trains=True)
@@ -113,10 +114,10 @@ def eval_step(fn: LossFn) -> Step:
     checks.function("eval_step", "fn", fn)
 
     def step(state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
-        here = scope.current()
+        here = context.current()
         bound, replica, engine = _prepare(state, here, "eval_step")
         if here.run.first_time(f"eval_step {id(getattr(fn, '__code__', None))}"):
-            slips.check_evaluation(fn, template_of(state))
+            mistakes.check_evaluation(fn, template_of(state))
         once = Pass(_compiled(fn, here, replica), bound, batch, here, replica, engine, train=False)
         with _isolated(here), torch.no_grad():
             once.run()
@@ -125,12 +126,12 @@ def eval_step(fn: LossFn) -> Step:
     return Step(step, (f"eval_step({name_of(fn)})",), built_in=True, trains=False)
 
 
-def _isolated(here: scope.Scope) -> contextlib.AbstractContextManager[Any]:
+def _isolated(here: context.Scope) -> contextlib.AbstractContextManager[Any]:
     """Keep the caller's random state, unless the caller is the loop and draws nothing."""
-    return contextlib.nullcontext() if here.run.exclusive else seeds.preserved()
+    return contextlib.nullcontext() if here.run.exclusive else rng.preserved()
 
 
-def _compiled(fn: LossFn, here: scope.Scope, replica: Replica) -> LossFn:
+def _compiled(fn: LossFn, here: context.Scope, replica: Replica) -> LossFn:
     options = here.get("with_compile")
     if options is None:
         return fn
@@ -140,13 +141,13 @@ def _compiled(fn: LossFn, here: scope.Scope, replica: Replica) -> LossFn:
     return replica.engines[key][2]
 
 
-def _prepare(state: Any, here: scope.Scope, where: str) -> tuple[TrainState, Replica, Engine]:
+def _prepare(state: Any, here: context.Scope, where: str) -> tuple[TrainState, Replica, Engine]:
     if not isinstance(state, TrainState):
         raise TypeError(
             f"{where}: the state must be a TrainState, got {type(state).__name__}. Build it with "
             "TrainState.create(model, optimizer), and give it to a run with with_state(state)."
         )
-    if here.share is not None:
+    if here.slice is not None:
         raise RuntimeError(
             f"{where}: call it in the step, not inside a loss function. There, use "
             "torch.autograd.grad, or state.to_module() for another model."
@@ -160,7 +161,7 @@ def _prepare(state: Any, here: scope.Scope, where: str) -> tuple[TrainState, Rep
         replica.bind_buffers(state.buffers)
         layout = [(n, p.shape, p.stride(), p.dtype) for n, p in replica.trainable.items()]
         replica.description = f"{template_of(state).name} #{len(run.replicas)}"
-        replica.description += f" (layout {seeds.mix(layout):x})"
+        replica.description += f" (layout {rng.mix(layout):x})"
         if run.parallelize is not None:
             replica.detach_from_state()
             replica.rewire(functools.partial(run.parallelize, replica.model), "with_mesh")

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ddpfn import _private, shards
 from ddpfn.comm.group import Group, Wait
+from ddpfn.util import dtensor, torch_private
 
 _HIDDEN_BACKWARD = (
     "The gradient of {name!r} grew after it had been sent to the other ranks, because a custom "
@@ -19,7 +19,7 @@ _HIDDEN_BACKWARD = (
 
 def settled(param: Any) -> Tensor:
     """The gradient. Tensor parallelism can leave it as partial sums, which this adds up."""
-    if shards.is_sharded(param.grad):
+    if dtensor.is_sharded(param.grad):
         return param.grad.redistribute(placements=param.placements)
     return param.grad
 
@@ -42,7 +42,7 @@ class Buckets:
 
     def __init__(self, params: Mapping[str, Tensor], sparse: set[str], group: Group) -> None:
         self._group, self._params = group, params
-        self._loose = [n for n, p in params.items() if n in sparse or shards.is_sharded(p)]
+        self._loose = [n for n, p in params.items() if n in sparse or dtensor.is_sharded(p)]
         self._buckets: list[list[str]] = []
         filling: dict[Any, tuple[list[str], int]] = {}
         for name, param in reversed(list(params.items())):  # Roughly the order of backward.
@@ -70,7 +70,9 @@ class Buckets:
             flat = _in_memory_order(params[0])
         else:
             grads = [torch.zeros_like(p) if (grad := p.grad) is None else grad for p in params]
-            flat = _private.flatten([grad.to_dense() if grad.is_sparse else grad for grad in grads])
+            flat = torch_private.flatten(
+                [grad.to_dense() if grad.is_sparse else grad for grad in grads]
+            )
         for param in params:
             param.grad = None
         self._sent.append((flat, self._group.start_wide_sum(flat)))
@@ -114,16 +116,16 @@ class Buckets:
             if len(params) == 1:
                 grads[names[0]] = flat.as_strided(params[0].shape, params[0].stride())
             else:
-                grads.update(zip(names, _private.unflatten(flat, params), strict=True))
+                grads.update(zip(names, torch_private.unflatten(flat, params), strict=True))
         for name in self._loose:
             param = self._params[name]
-            grads[name] = self._sharded(param) if shards.is_sharded(param) else self._sparse(param)
+            grads[name] = self._sharded(param) if dtensor.is_sharded(param) else self._sparse(param)
         return grads
 
     def _sharded(self, param: Any) -> Tensor:
         grad = torch.zeros_like(param) if param.grad is None else settled(param).contiguous()
-        if shards.local(grad).numel():
-            self._group.start_wide_sum(shards.local(grad).view(-1))()
+        if dtensor.local(grad).numel():
+            self._group.start_wide_sum(dtensor.local(grad).view(-1))()
         return grad
 
     def _sparse(self, param: Tensor) -> Tensor:

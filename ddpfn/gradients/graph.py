@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 from torch import Tensor
 
-from ddpfn import _private
+from ddpfn.util import torch_private
 
 
 @attrs.frozen
@@ -32,4 +32,4 @@ def walk(roots: Iterable[Tensor]) -> Graph:
                 seen.add(child)
                 stack.append(child)
     kinds = {type(node): node for node in seen}
-    return Graph(leaves, any(map(_private.is_reentrant, kinds.values())), seen)
+    return Graph(leaves, any(map(torch_private.is_reentrant, kinds.values())), seen)

@@ -13,11 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ddpfn import _private, scope, seeds, shards, tree
+from ddpfn.core import context
+from ddpfn.core.replica import Replica
+from ddpfn.core.state import TrainState, template_of
+from ddpfn.core.template import copy_model
 from ddpfn.gradients import probe
-from ddpfn.replica import Replica
-from ddpfn.state import TrainState, template_of
-from ddpfn.template import copy_model
+from ddpfn.util import dtensor, rng, torch_private, tree
 
 _TORCHS_OWN = frozenset(vars(nn.Module()))
 #: From a model, its loss on one slice and the metrics that go with it.
@@ -41,7 +42,7 @@ class Leftovers:
             self._first = self._marks()
 
     def after_pass(
-        self, trial: Trial | None, state: TrainState, train: bool, here: scope.Scope
+        self, trial: Trial | None, state: TrainState, train: bool, here: context.Scope
     ) -> None:
         """A rank without rows has no `trial`. A collective."""
         self._passes[train] += 1
@@ -51,11 +52,13 @@ class Leftovers:
         changed = [name for name in now | first if now.get(name) != first.get(name)]
         if not world.any("checking the model's attributes", bool(changed)):
             return
-        if any(map(shards.is_sharded, state.params.values())):
+        if any(map(dtensor.is_sharded, state.params.values())):
             suspects = [name for name in changed if self._is_read(name)]
         else:
             suspects = changed if trial and self._matter(trial, state, train, here) else []
-        if names := next(filter(None, world.share("comparing the models", suspects[:3])), None):
+        if names := next(
+            filter(None, world.gather_objects("comparing the models", suspects[:3])), None
+        ):
             self._told = True
             here.run.warn_once(
                 f"The model carries {' or '.join(map(repr, names))} from one forward to the next, "
@@ -69,7 +72,9 @@ class Leftovers:
         held = {(id(m), key) for m, key in (*replica.all_places, *replica.all_buffer_places)}
         for path, module in replica.model.named_modules():
             own = {k: v for k, v in vars(module).items() if k not in _TORCHS_OWN}
-            tables = own | _private.parameter_table(module) | _private.buffer_table(module)
+            tables = (
+                own | torch_private.parameter_table(module) | torch_private.buffer_table(module)
+            )
             for key, value in (*tables.items(), *module.named_children()):
                 if (id(module), key) not in held and not key.startswith("__"):
                     yield f"{path}.{key}".lstrip("."), value
@@ -91,7 +96,7 @@ class Leftovers:
         computed = getattr(getattr(module, key, None), "grad_fn", None) is not None
         return not computed and any(s.opname == "LOAD_ATTR" and s.argval == key for s in steps)
 
-    def _matter(self, trial: Trial, state: TrainState, train: bool, here: scope.Scope) -> bool:
+    def _matter(self, trial: Trial, state: TrainState, train: bool, here: context.Scope) -> bool:
         fresh, working = Replica(template_of(state)), self._replica
         fresh.bind_params(state.params)
         fresh.bind_buffers(state.buffers)
@@ -114,11 +119,11 @@ def _mark(leaf: Any) -> Any:
         return id(leaf)
     if isinstance(leaf, torch.Generator):
         return tree.checksum(leaf.get_state())
-    return None if shards.is_sharded(leaf) else tree.fingerprint(leaf, depth=3)
+    return None if dtensor.is_sharded(leaf) else tree.fingerprint(leaf, depth=3)
 
 
 def _outcome(
-    trial: Trial, replica: Replica, state: TrainState, train: bool, here: scope.Scope
+    trial: Trial, replica: Replica, state: TrainState, train: bool, here: context.Scope
 ) -> Tensor:
     """The loss, the metrics and a sample of the gradient, from a copy that is then thrown away."""
     params = {
@@ -130,8 +135,8 @@ def _outcome(
     model = copy_model(replica.model, params | buffers)
     if not train:
         model.eval()
-    with scope.Scope(here.settings, scope.Run()), seeds.preserved():
-        seeds.reseed("trial")
+    with context.Scope(here.settings, context.Run()), rng.preserved():
+        rng.reseed("trial")
         loss, values = trial(model)
         parts = [torch.as_tensor(v, dtype=torch.float64).reshape(1) for v in values.values()]
         if loss is not None and loss.requires_grad:

@@ -6,7 +6,7 @@ import struct
 from typing import NamedTuple
 
 from ddpfn.comm.group import name_ranks
-from ddpfn.gradients.losses import Kind
+from ddpfn.gradients.loss import Kind
 
 _NUMBERS = struct.Struct("?B?qqqdqq")
 

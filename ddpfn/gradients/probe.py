@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ddpfn import scope
+from ddpfn.core import context
 
 _SAMPLE = 251
 # Loose enough for gradients compressed to bfloat16, and far from the other readings.
@@ -33,7 +33,7 @@ def classify(
     local: dict[str, Tensor],
     reduced: dict[str, Tensor],
     owned: set[str],
-    run: scope.Run,
+    run: context.Run,
     wrapper: str,
 ) -> tuple[Reduction, bool]:
     """How the samples of `local` became `reduced`, and whether this step was enough to tell.
@@ -41,7 +41,7 @@ def classify(
     With a sharded optimizer, only the gradients that this rank has `owned` need be right.
     """
     mine = {name: values for name, values in reduced.items() if name in owned}
-    ranks = run.group.share("checking the wrapper", (local, reduced, mine))
+    ranks = run.group.gather_objects("checking the wrapper", (local, reduced, mine))
     like = {name: values for pair in ranks for side in pair for name, values in side.items()}
     if not like:
         return Reduction.MEAN, False

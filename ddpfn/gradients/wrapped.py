@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ddpfn import _private, scope, shards
+from ddpfn.core import context
+from ddpfn.core.replica import Replica
 from ddpfn.gradients import graph, probe
+from ddpfn.gradients.adapter import Wrap, Wrapper
 from ddpfn.gradients.buckets import Buckets, settled
-from ddpfn.gradients.engine import Engine, Forward, Grads, zero_roots
-from ddpfn.gradients.losses import Term
+from ddpfn.gradients.loss import Term
+from ddpfn.gradients.native import Engine, Forward, Grads, zero_roots
 from ddpfn.gradients.probe import Reduction
-from ddpfn.gradients.wrappers import Wrap, Wrapper
-from ddpfn.replica import Replica
+from ddpfn.util import dtensor, torch_private
 
 _NARROW_TERMS = 8
 
@@ -30,12 +31,12 @@ class WrappedEngine(Engine):
 
     lockstep = True
 
-    def __init__(self, replica: Replica, run: scope.Run, wrap: Wrap) -> None:
+    def __init__(self, replica: Replica, run: context.Run, wrap: Wrap) -> None:
         self.wrap, self._run, self._replica = wrap, run, replica
         self._wrapper = Wrapper(replica, run, wrap)
         super().__init__(replica, run)
         self.sharded = bool(self._wrapper.units)
-        self._plain = {n: p for n, p in self.params.items() if not shards.is_sharded(p)}
+        self._plain = {n: p for n, p in self.params.items() if not dtensor.is_sharded(p)}
         self._homes: Grads = {}
         self._fresh = True
         self._note_homes()
@@ -178,7 +179,7 @@ class WrappedEngine(Engine):
             for key, leaf in watched.items():
                 if key in self.bits:
                     see = functools.partial(self._see, key, forward.muted)
-                    hooks.append(_private.hook_first(leaf, see))  # The wrapper's may reduce.
+                    hooks.append(torch_private.hook_first(leaf, see))  # The wrapper's may reduce.
         # The wrapper divides by the number of ranks.
         loss = forward.roots[0][0] * (factor * self.group.size)
         try:
@@ -222,7 +223,7 @@ class WrappedEngine(Engine):
             self._clear()
         grads = {name: grads[name] for name in wanted if name in grads}
         if self._reduction is Reduction.SUM:
-            shards.scale_(grads.values(), 1 / self.group.size)
+            dtensor.scale_(grads.values(), 1 / self.group.size)
         return grads
 
     def release(self) -> None:

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ddpfn import metrics, scope, seeds, tree
-from ddpfn.batch import shares
-from ddpfn.step import Step, enter
+from ddpfn.core import context, metrics
+from ddpfn.core.step import Step, enter
 from ddpfn.testing.trace import Frame, Mismatch, Tolerance, changes, flat, observed
+from ddpfn.util import rng, tree
+from ddpfn.util.cuts import even_parts
 
 _MISSING_SUM = (
     "a missing all_sum. Ranks made different updates, each from its own rows. Take gradients "
@@ -58,8 +59,8 @@ def _trial(step: Step, frame: Frame, batch: Any, rows: Any, idle: int) -> tuple[
         seen.append({name: grad.detach().clone() for name, grad in grads.items()})
         return grads
 
-    run = scope.Run(active=True, idle=idle)
-    with seeds.preserved(), scope.Scope(step.settings, run, scope.Call(batch, rows)) as here:
+    run = context.Run(active=True, idle=idle)
+    with rng.preserved(), context.Scope(step.settings, run, context.Call(batch, rows)) as here:
         watched = Step(lambda state, data: observed(step, state, data, keep), step.text)
         new, values = enter(watched, here, frame.before, batch)
     update = seen[0] if seen else changes(frame.before, new)
@@ -103,14 +104,14 @@ def _by_weights(
     step: Step, frame: Frame, whole: Any, size: int, micro: int, tolerance: Tolerance
 ) -> str | None:
     """If rows are independent, the whole batch's gradient is a weighted sum of its slices'."""
-    rule = scope.Scope(step.settings).rows
+    rule = context.Scope(step.settings).rows
     whole = {name: tensor for name, tensor in whole.items() if tensor.ndim}
     try:
         rows = rule.count(frame.batch, frame.loaded)
         bounds = [
             (first + start, first + stop)
-            for first, last in shares(rows, size)
-            for start, stop in shares(last - first, micro)
+            for first, last in even_parts(rows, size)
+            for start, stop in even_parts(last - first, micro)
             if stop > start
         ]
         parts = [

@@ -7,18 +7,19 @@ from typing import Any
 
 import attrs
 
-from ddpfn import checks, scope, tree
-from ddpfn.batch import shares
-from ddpfn.data.batches import Batches, Shard
-from ddpfn.runner import drift, plan
-from ddpfn.runner.api import run_distributed
-from ddpfn.runner.result import Result
-from ddpfn.scope import Setting
-from ddpfn.step import Step, StepFn, as_step
+from ddpfn.core import context
+from ddpfn.core.context import Setting
+from ddpfn.core.step import Step, StepFn, as_step
+from ddpfn.data.self_sharded import Batches, Shard
+from ddpfn.run import drift, plan
+from ddpfn.run.api import run_distributed
+from ddpfn.run.result import Result
 from ddpfn.testing import causes
 from ddpfn.testing.simulation import simulate
 from ddpfn.testing.trace import Frame, Mismatch, Tolerance, traced
 from ddpfn.transforms.run import with_state
+from ddpfn.util import checks, tree
+from ddpfn.util.cuts import even_parts
 
 _WHERE = "assert_equivalent"
 _KEPT_FOR_RUN = ("data", "with_state", "with_mesh", "with_virtual_ranks")
@@ -103,7 +104,7 @@ def _shortened(step: Step, steps: int | None) -> Step:
     if steps is not None:
         source = attrs.evolve(source, steps=min(steps, source.steps or steps))
     if isinstance(source, Batches) and not step.get("with_virtual_ranks"):
-        rule = scope.Scope(step.settings).rows
+        rule = context.Scope(step.settings).rows
         source = attrs.evolve(source, make=functools.partial(_cut_batches, source, rule))
     data = attrs.evolve(step.settings["data"], value=source)
     return attrs.evolve(step, settings={**step.settings, "data": data})
@@ -112,12 +113,12 @@ def _shortened(step: Step, steps: int | None) -> Step:
 def _cut_batches(source: Batches, rule: Any, shard: Shard) -> Iterator[Any]:
     batches = source.own_batches(attrs.evolve(shard, rank=0, world_size=1))
     while True:
-        with scope.Scope():
+        with context.Scope():
             batch = next(batches, batches)
         if batch is batches:
             return
         if shard.world_size > 1:
-            start, stop = shares(rows := rule.count(batch), shard.world_size)[shard.rank]
+            start, stop = even_parts(rows := rule.count(batch), shard.world_size)[shard.rank]
             batch = rule.cut(batch, rows, start, stop) if stop > start else rule.empty(batch, rows)
         yield batch
 

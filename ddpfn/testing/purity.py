@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ddpfn import metrics, scope, seeds, serial, tree
-from ddpfn.state import TrainState, fields_of
-from ddpfn.step import Step, StepFn, unpack
+from ddpfn.core import context, metrics
+from ddpfn.core.state import TrainState, fields_of
+from ddpfn.core.step import Step, StepFn, unpack
+from ddpfn.util import pickling, rng, tree
 
 _FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
 _GENERATORS = ("torch's", "torch's CUDA", "Python's", "NumPy's")
@@ -49,10 +50,10 @@ def _observed_call(step: StepFn, state: Any, batch: Any) -> dict[str, Any]:
     before = watched()
     marks = {path: tree.checksum(leaf) for path, leaf in before.items()}
     copies = {path: _copy(leaf) for path, leaf in before.items()}
-    random = seeds.save()
-    with seeds.preserved():
+    random = rng.save()
+    with rng.preserved():
         new, values = unpack(step(state, batch))
-        drawn = [_marks(a) != _marks(b) for a, b in zip(random, seeds.save(), strict=True)]
+        drawn = [_marks(a) != _marks(b) for a, b in zip(random, rng.save(), strict=True)]
     after = {path: tree.checksum(leaf) for path, leaf in watched().items()}
     if changed := [path for path in marks | after if marks.get(path, -1) != after.get(path, -1)]:
         for path in before.keys() & changed:
@@ -67,7 +68,7 @@ def _observed_call(step: StepFn, state: Any, batch: Any) -> dict[str, Any]:
             "generator). Draw random numbers inside the loss function, or call the step through "
             "ddpfn.compose(step), which seeds them."
         )
-    settled = metrics.settle(values, lambda: scope.Scope().count(batch), "step")
+    settled = metrics.settle(values, lambda: context.Scope().count(batch), "step")
     held = {key: _held(metric) for key, metric in settled.items()}
     results = [*_walk(new, "state"), *_walk(held, "metrics")]
     return {path: tree.checksum(leaf) for path, leaf in results}
@@ -118,7 +119,7 @@ def _captured(fn: Any, seen: dict[int, Any]) -> Iterator[tuple[str, Any]]:
     if isinstance(fn, Step):
         yield from _captured(fn.fn, seen)
         return
-    for name, part in serial.parts(fn):
+    for name, part in pickling.parts(fn):
         for path, leaf in _walk(part, f"{name} "):
             if isinstance(leaf, Tensor):
                 yield path.strip(), leaf

@@ -2,14 +2,15 @@
 
 import attrs
 
-from ddpfn import checks, scope, seeds
 from ddpfn.comm.group import Group
 from ddpfn.comm.threads import MOST_RANKS, Collective, Hub
-from ddpfn.runner import cores, plan
-from ddpfn.runner.loop import Host, Loop
-from ddpfn.runner.report import Reporter
-from ddpfn.runner.result import Result
-from ddpfn.step import StepFn, as_step
+from ddpfn.core import context
+from ddpfn.core.step import StepFn, as_step
+from ddpfn.run import plan
+from ddpfn.run.loop import Host, Loop
+from ddpfn.run.progress import Reporter
+from ddpfn.run.result import Result
+from ddpfn.util import checks, cores, rng
 
 __all__ = ["Collective", "Simulation", "simulate"]
 
@@ -49,14 +50,14 @@ def simulate(step: StepFn, world_size: int) -> Simulation:
             )
     log: list[Collective] = []
     with Reporter(composed, progress=False) as reporter, cores.using(cores.per_rank(size)):
-        host = Host(reporter, seeds.save(), timed=False)
+        host = Host(reporter, rng.save(), timed=False)
 
-        def main(run: scope.Run) -> Result | None:
+        def main(run: context.Run) -> Result | None:
             return Loop(composed, run, host).run()
 
         if virtual := composed.get("with_virtual_ranks"):
-            result = virtual.spread(scope.Run(), main, log)
+            result = virtual.spread(context.Run(), main, log)
         else:
-            result = Hub(size, Group(), log).run(lambda group: main(scope.Run(True, group)))
+            result = Hub(size, Group(), log).run(lambda group: main(context.Run(True, group)))
     assert result is not None
     return Simulation(**attrs.asdict(result, recurse=False), collectives=log)

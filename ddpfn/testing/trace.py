@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ddpfn import scope, shards, tree
-from ddpfn import state as states
-from ddpfn.runner import drift
-from ddpfn.scope import Setting
-from ddpfn.step import Step, unpack
+from ddpfn.core import context
+from ddpfn.core import state as states
+from ddpfn.core.context import Setting
+from ddpfn.core.step import Step, unpack
+from ddpfn.run import drift
+from ddpfn.util import dtensor, tree
 
 _RTOL = {torch.bfloat16: 5e-2, torch.float16: 1e-2, torch.float32: 2e-4, torch.float64: 1e-9}
 # A tensor far smaller than its neighbours may be all rounding, as a bias before a norm layer is.
@@ -44,7 +45,7 @@ class Frame:
 
 
 def wide(value: Any) -> Tensor:
-    tensor = shards.whole(value) if isinstance(value, Tensor) else torch.tensor(np.asarray(value))
+    tensor = dtensor.whole(value) if isinstance(value, Tensor) else torch.tensor(np.asarray(value))
     tensor = tensor.detach().to_dense().cpu()
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).double()
 
@@ -60,7 +61,7 @@ def _is_numeric(value: Any) -> bool:
 
 
 def numbers(value: Any) -> Tensors:
-    leaves = states.replicated_leaves(states.map_tensors(shards.whole, value), "state")
+    leaves = states.replicated_leaves(states.map_tensors(dtensor.whole, value), "state")
     return {path: wide(leaf) for path, leaf in leaves if _is_numeric(leaf)}
 
 
@@ -135,9 +136,9 @@ class Tolerance:
 
 def observed(step: Step, state: Any, batch: Any, observer: Any) -> tuple[Any, Any]:
     """Call `step` inside a running one, with `observer` given each update's gradients."""
-    here = scope.current()
+    here = context.current()
     settings = {**here.settings, "observer": Setting("observer", observer, "")}
-    with scope.Scope(settings, here.run, here.call):
+    with context.Scope(settings, here.run, here.call):
         return unpack(step.fn(state, batch))
 
 
@@ -149,7 +150,7 @@ def traced(step: Step, frames: list[Frame], tolerance: Tolerance | None) -> Step
     """
 
     def record(state: Any, batch: Any) -> tuple[Any, Any]:
-        here = scope.current()
+        here = context.current()
         assert here.call is not None
         frame = Frame(state, batch, here.call.loaded, here.run.idle)
 
@@ -164,7 +165,7 @@ def traced(step: Step, frames: list[Frame], tolerance: Tolerance | None) -> Step
 
     def follow(state: Any, batch: Any) -> tuple[Any, Any]:
         assert tolerance is not None
-        world = scope.current().run.world
+        world = context.current().run.world
         number, frame = world.step, frames[min(world.step, len(frames)) - 1]
         remaining = iter(frame.grads)
 
@@ -177,12 +178,12 @@ def traced(step: Step, frames: list[Frame], tolerance: Tolerance | None) -> Step
                 raise Mismatch(number, "replicas", problem)
             wanted = next(remaining, {})
             compare(_named(grads), _named(wanted), None)
-            return {n: shards.spread_like(grads.get(n), g).clone() for n, g in wanted.items()}
+            return {n: dtensor.spread_like(grads.get(n), g).clone() for n, g in wanted.items()}
 
         new, values = observed(step, state, batch, check)
         if problem := drift.difference(new, world):
             raise Mismatch(number, "replicas", problem)
-        whole = states.with_all_slots(new, scope.current().run, lambda tensor: tensor)
+        whole = states.with_all_slots(new, context.current().run, lambda tensor: tensor)
         wanted = changes(frame.before, frame.after)
         compare(changes(frame.before, whole), wanted, numbers(frame.after))
         return frame.after, values

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
-from ddpfn import checks, metrics, scope
-from ddpfn.gradients.wrappers import Wrap
-from ddpfn.scope import Setting
-from ddpfn.step import Setter, StepFn, Transform, name_of, unpack
+from ddpfn.core import context, metrics
+from ddpfn.core.context import Setting
+from ddpfn.core.step import Setter, StepFn, Transform, name_of, unpack
+from ddpfn.gradients.adapter import Wrap
+from ddpfn.util import checks
 
 
 def with_no_sync(micro_batches: int) -> Transform:
@@ -50,13 +51,13 @@ def with_allreduce_metrics() -> Transform:
 
     def wrap(fn: StepFn) -> StepFn:
         def step(state: Any, batch: Any) -> tuple[Any, metrics.Metrics]:
-            here = scope.current()
+            here = context.current()
             state, values = unpack(fn(state, batch))
             assert here.call is not None
             values = metrics.settle(values, lambda: here.count(batch), "step", here.call.merged)
             if here.run.group.size > 1:
                 mine = metrics.own(values, here.call.merged, here.run.group.rank)
-                parts = here.run.group.share("with_allreduce_metrics", mine, "metrics")
+                parts = here.run.group.gather_objects("with_allreduce_metrics", mine, "metrics")
                 values = metrics.merge_ranks(parts, here.run.replicated)
                 here.call.merged += values.items()
             return state, values
@@ -93,7 +94,7 @@ def with_skip_nonfinite() -> Transform:
 
     def wrap(fn: StepFn) -> StepFn:
         def step(state: Any, batch: Any) -> tuple[Any, metrics.Metrics]:
-            here = scope.current()
+            here = context.current()
             state, values = unpack(fn(state, batch))
             assert here.call is not None
             if "skipped" in values:

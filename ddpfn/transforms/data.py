@@ -8,12 +8,12 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
-from ddpfn import checks
-from ddpfn.batch import Rows
-from ddpfn.data.batches import Batches, Shard
+from ddpfn.core.context import Setting
+from ddpfn.core.rows import Rows
+from ddpfn.core.step import Setter, Transform, name_of
+from ddpfn.data.self_sharded import Batches, Shard
 from ddpfn.data.sharded import Sharded, is_stream
-from ddpfn.scope import Setting
-from ddpfn.step import Setter, Transform, name_of
+from ddpfn.util import checks
 
 _WHERE = "with_sharded_sampler"
 _INSTEAD = "build the loader in with_batches(lambda shard: ...)"

@@ -5,12 +5,13 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-from ddpfn import checks, metrics
-from ddpfn.runner import plan
-from ddpfn.runner.hooks import Hook, Moment
-from ddpfn.scope import Setting
-from ddpfn.state import map_states, template_of
-from ddpfn.step import Setter, StepFn, Transform, as_step, name_of
+from ddpfn.core import metrics
+from ddpfn.core.context import Setting
+from ddpfn.core.state import map_states, template_of
+from ddpfn.core.step import Setter, StepFn, Transform, as_step, name_of
+from ddpfn.run import plan
+from ddpfn.run.hooks import Hook, Moment
+from ddpfn.util import checks
 
 
 def _setter(hook: Hook, name: str = "") -> Transform:

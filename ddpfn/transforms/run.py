@@ -4,13 +4,13 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from ddpfn import checks
 from ddpfn.checkpoint.store import Checkpoints
 from ddpfn.comm.threads import MOST_RANKS
-from ddpfn.runner import plan
-from ddpfn.runner.virtual import Virtual
-from ddpfn.scope import Setting
-from ddpfn.step import Setter, Transform, name_of
+from ddpfn.core.context import Setting
+from ddpfn.core.step import Setter, Transform, name_of
+from ddpfn.core.virtual import Virtual
+from ddpfn.run import plan
+from ddpfn.util import checks
 
 
 def with_state(state: Any) -> Transform:

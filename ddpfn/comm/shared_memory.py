@@ -1,0 +1,186 @@
+"""The transport for CPU ranks on one Linux host: a small shared file and a semaphore barrier.
+
+Each rank owns one slot in each of two banks. It writes its slot, meets the others, and reads
+theirs. Rounds alternate between the banks, so one barrier a round is enough: a slot is written
+again only after a later barrier, which its readers reach once they have read it.
+"""
+
+import contextlib
+import ctypes
+import fcntl
+import mmap
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ddpfn.comm.distributed import DistributedGroup
+from ddpfn.comm.group import Group, PeerLost, Stalled, Wait, done
+from ddpfn.util.cuts import even_parts
+
+_FOLDER = "/dev/shm"
+_SLOT = 512 << 10  # Small enough to stay in the cache between its writer and its readers.
+_SEMAPHORE = 128
+_ONE_ROUND = 512 << 10  # Below this, summing it all on every rank beats a second barrier.
+_SPIN = 0.002
+_NAP = 0.1
+
+
+def _host() -> tuple[Any, ...]:
+    spaces = (os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "net"))
+    return Path("/proc/sys/kernel/random/boot_id").read_text(), *spaces
+
+
+def _slot_bytes(size: int) -> int:
+    return max(64 << 10, min(_SLOT, (16 << 20) // size // 4096 * 4096))
+
+
+def _file_bytes(size: int) -> int:
+    return 2 * size * (_SEMAPHORE + _slot_bytes(size))
+
+
+def upgrade(base: DistributedGroup, spin: bool) -> Group:
+    """The same ranks over shared memory, or `base` itself if any of them cannot use it."""
+    fd, offer = None, None
+    with contextlib.suppress(OSError):
+        offer = (_host(), os.getpid(), -1)
+        if base.rank == 0:
+            # The file never has a name, so no ending, however abrupt, leaves it behind.
+            fd = os.open(_FOLDER, os.O_TMPFILE | os.O_RDWR, 0o600)
+            # Reserved now: a full tmpfs would otherwise be a SIGBUS in the middle of a run.
+            os.posix_fallocate(fd, 0, _file_bytes(base.size))
+            offer = (*offer[:2], fd)
+    offers = base.gather_objects("the shared memory offer", offer)
+    group = None
+    if all(offers) and len({host for host, _, _ in offers}) == 1 and offers[0][2] >= 0:
+        with contextlib.suppress(OSError):
+            if fd is None:
+                fd = os.open(f"/proc/{offers[0][1]}/fd/{offers[0][2]}", os.O_RDWR)
+            group = SharedMemoryGroup(fd, base, spin)
+    if not base.any("the shared memory check", group is None) and group is not None:
+        return group
+    if fd is not None:
+        os.close(fd)
+    return base
+
+
+class SharedMemoryGroup(Group):
+    def __init__(self, fd: int, base: DistributedGroup, spin: bool) -> None:
+        self.rank, self.size = base.rank, base.size
+        self._base, self._fd, self._spin = base, fd, _SPIN * spin
+        self._libc = ctypes.CDLL(None)
+        self._bank = 0
+        self._slot = _slot_bytes(self.size)
+        memory = mmap.mmap(fd, _file_bytes(self.size))
+        whole = torch.frombuffer(memory, dtype=torch.uint8)
+        self._semaphores, self._bytes, self._tensors = [], [], []
+        for bank in range(2):
+            numbers = range(bank * self.size, (bank + 1) * self.size)
+            starts = [2 * self.size * _SEMAPHORE + n * self._slot for n in numbers]
+            addresses = [whole.data_ptr() + n * _SEMAPHORE for n in numbers]
+            self._semaphores.append([ctypes.c_void_p(address) for address in addresses])
+            self._bytes.append([memoryview(memory)[s : s + self._slot] for s in starts])
+            self._tensors.append([whole[s : s + self._slot] for s in starts])
+            if self._libc.sem_init(self._semaphores[bank][self.rank], 1, 0):
+                raise OSError("no process-shared semaphores")
+        self._typed: dict[torch.dtype, list[list[Tensor]]] = {}
+        # The kernel drops this lock when the process ends, which is how peers notice.
+        fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, self.rank)
+
+    def close(self) -> None:
+        os.close(self._fd)
+        self._semaphores, self._bytes, self._tensors, self._typed = [], [], [], {}
+
+    def _barrier(self) -> int:
+        """Meet the others, and return the bank that is now safe to read."""
+        bank, libc = self._bank, self._libc
+        self._bank = 1 - bank
+        mine = self._semaphores[bank][self.rank]
+        for semaphore in self._semaphores[bank]:
+            if semaphore is not mine:
+                libc.sem_post(semaphore)
+        start = time.monotonic()
+        for _ in range(self.size - 1):
+            while libc.sem_trywait(mine):
+                if time.monotonic() - start >= self._spin:
+                    self._sleep(mine, start)
+                    break
+        return bank
+
+    def _sleep(self, semaphore: ctypes.c_void_p, start: float) -> None:
+        self.since = start
+        while True:
+            until = divmod(time.time_ns() + int(_NAP * 1e9), 10**9)
+            if not self._libc.sem_timedwait(semaphore, (ctypes.c_long * 2)(*until)):
+                break
+            gone = [peer for peer in range(self.size) if peer != self.rank and self._gone(peer)]
+            if gone:
+                # It may have posted just before it left in good order.
+                if not self._libc.sem_trywait(semaphore):
+                    break
+                raise PeerLost(f"Rank {gone[0]} left while rank {self.rank} waited for it.")
+            if time.monotonic() - start > self._base.timeout:
+                raise Stalled(f"Timed out in {self.call}.")
+        self.since = None
+
+    def _gone(self, peer: int) -> bool:
+        try:
+            fcntl.lockf(self._fd, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, peer)
+        except OSError:
+            return False
+        return True
+
+    def swap(self, message: bytes) -> list[bytes]:
+        room = self._slot - 8
+        parts: list[list[bytes]] = [[] for _ in range(self.size)]
+        sent, longest = 0, 1
+        while sent < longest:
+            chunk = len(message).to_bytes(8) + message[sent : sent + room]
+            self._bytes[self._bank][self.rank][: len(chunk)] = chunk
+            for part, slot in zip(parts, self._bytes[self._barrier()], strict=True):
+                size = int.from_bytes(slot[:8])
+                longest = max(longest, size)
+                part.append(bytes(slot[8 : 8 + max(0, min(room, size - sent))]))
+            sent += room
+        return [b"".join(part) for part in parts]
+
+    def start_sum(self, flat: Tensor) -> Wait:
+        if not flat.is_cpu:
+            return self._base.start_sum(flat)
+        if flat.dtype not in self._typed:
+            self._typed[flat.dtype] = [[t.view(flat.dtype) for t in bank] for bank in self._tensors]
+        banks = self._typed[flat.dtype]
+        most = self._slot // flat.itemsize
+        for chunk in (flat,) if len(flat) <= most else flat.split(most):
+            if self.size == 2 or chunk.nbytes * self.size <= _ONE_ROUND:
+                self._sum_everywhere(chunk, banks)
+            else:
+                self._sum_in_parts(chunk, banks)
+        return done
+
+    def _sum_everywhere(self, chunk: Tensor, banks: list[list[Tensor]]) -> None:
+        size = len(chunk)
+        banks[self._bank][self.rank][:size].copy_(chunk)
+        terms = [slot[:size] for slot in banks[self._barrier()]]
+        if self.rank < 2:
+            terms[self.rank] = chunk  # The same values, in memory that is about to be written.
+        _add(terms, chunk)
+
+    def _sum_in_parts(self, chunk: Tensor, banks: list[list[Tensor]]) -> None:
+        bounds = even_parts(len(chunk), self.size)
+        start, stop = bounds[self.rank]
+        banks[self._bank][self.rank][: len(chunk)].copy_(chunk)
+        terms = [slot[start:stop] for slot in banks[self._barrier()]]
+        _add(terms, banks[self._bank][self.rank][start:stop])
+        for slot, (start, stop) in zip(banks[self._barrier()], bounds, strict=True):
+            chunk[start:stop].copy_(slot[start:stop])
+
+
+def _add(terms: list[Tensor], out: Tensor) -> None:
+    """Sum in rank order, as simulated ranks do."""
+    torch.add(terms[0], terms[1], out=out)
+    for term in terms[2:]:
+        out.add_(term)

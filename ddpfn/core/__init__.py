@@ -1,0 +1,1 @@
+"""Steps, states, metrics and collectives: what every other part is written in."""

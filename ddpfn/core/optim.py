@@ -1,0 +1,135 @@
+"""Move the changing part of an optimizer and its scheduler in and out of a plain dict.
+
+The dict has `slots` (each parameter's state, by name), `groups` (hyperparameters), `shared`
+(state under no parameter), `attributes` (a subclass's own) and `schedulers` (their attributes).
+"""
+
+import inspect
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+
+from ddpfn.util import torch_private, tree
+
+OptState = dict[str, Any]
+_ADAM_OPTIONS = ("lr", "eps", "weight_decay", "decoupled_weight_decay", "amsgrad", "maximize")
+_DATA = (numbers.Number, str, Tensor, type(None))
+
+
+def _data(owner: Any) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in vars(owner).items()
+        if key not in ("defaults", "state", "param_groups")
+        and not key.startswith(torch_private.OPTIMIZER_BOOKKEEPING)
+        and all(_is_data(leaf) for _, leaf in tree.leaves(value))
+    }
+
+
+def _is_data(leaf: Any) -> bool:
+    """What holds a parameter is a way to reach the model, and must stay the working copy's own."""
+    return isinstance(leaf, _DATA) and not isinstance(leaf, torch.nn.Parameter)
+
+
+def schedulers(scheduler: Any) -> list[Any]:
+    """A scheduler, and the schedulers and callable objects inside it, which have state too."""
+    found = [] if scheduler is None else [scheduler]
+    for outer in found:
+        for _, leaf in tree.leaves(vars(outer)):
+            inner = hasattr(leaf, "optimizer") and hasattr(leaf, "step")
+            if callable(leaf) and not (inspect.isroutine(leaf) or isinstance(leaf, type)):
+                inner = inner or (hasattr(leaf, "__dict__") and bool(_data(leaf)))
+            if inner and not any(leaf is known for known in found):
+                found.append(leaf)
+    return found
+
+
+def hyperparameters(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
+def read(optimizer: Any, holder: Any, chain: list[Any], names: Mapping[int, str]) -> OptState:
+    """`holder` keeps the slots: `optimizer` itself, or the part of a sharded one on this rank."""
+    state = holder.state.items()
+    return {
+        "slots": {names[id(p)]: dict(slots) for p, slots in state if id(p) in names and slots},
+        "groups": [hyperparameters(group) for group in optimizer.param_groups],
+        "shared": {key: value for key, value in state if isinstance(key, str)},
+        "attributes": _data(optimizer),
+        "schedulers": [_data(scheduler) for scheduler in chain],
+    }
+
+
+def write(
+    saved: OptState, optimizer: Any, holder: Any, chain: list[Any], names: Mapping[int, str]
+) -> None:
+    holder.state.clear()
+    holder.state.update(saved["shared"])
+    for group in holder.param_groups:
+        for param in group["params"]:
+            if names[id(param)] in saved["slots"]:
+                holder.state[param] = dict(saved["slots"][names[id(param)]])
+    for group, values in zip(optimizer.param_groups, saved["groups"], strict=True):
+        group.update(values)
+    vars(optimizer).update(saved["attributes"])
+    for scheduler, values in zip(chain, saved["schedulers"], strict=True):
+        vars(scheduler).update(values)
+
+
+def laid_out_like(param: Tensor, tensor: Any) -> Any:
+    """Fused optimizers walk memory in order, and go silently wrong where strides differ."""
+    if type(tensor) is not Tensor or tensor.is_sparse or tensor.shape != param.shape:
+        return tensor
+    if tensor.stride() == param.stride():
+        return tensor
+    return torch.empty_like(param, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+def copied(saved: OptState, params: Mapping[str, Tensor], device: torch.device | None) -> OptState:
+    """A copy that shares no tensor with `saved`, with its slots on `device`."""
+    # torch keeps `step` on the CPU, except for fused and capturable optimizers.
+    steps_move = any(group.get("fused") or group.get("capturable") for group in saved["groups"])
+
+    def slot(name: str, key: str, value: Any) -> Any:
+        to = device if steps_move or key != "step" else None
+        return tree.map_tensors(lambda t: laid_out_like(params[name], t.to(to, copy=True)), value)
+
+    new = tree.map_tensors(lambda t: t.detach().clone(), {**saved, "slots": {}})
+    for name, slots in saved["slots"].items():
+        new["slots"][name] = {key: slot(name, key, value) for key, value in slots.items()}
+    return new
+
+
+def step_fused_adam(
+    saved: OptState, groups: list[list[str]], params: Mapping[str, Tensor], grads: Mapping[str, Any]
+) -> bool:
+    """Step in place through torch's functional Adam, if it has nothing to set up or refuse.
+
+    It gives the bits of `optimizer.step()`, whose bookkeeping takes longer than a small update.
+    """
+    slots = saved["slots"]
+    if not all(group["fused"] for group in saved["groups"]) or not all(
+        name in slots and not grad.is_sparse and grad.dtype == params[name].dtype
+        for name, grad in grads.items()
+    ):
+        return False
+    for members, group in zip(groups, saved["groups"], strict=True):
+        names = [name for name in members if name in grads]
+        mine = [slots[name] for name in names]
+        adam(
+            [params[name] for name in names],
+            [laid_out_like(params[name], grads[name]) for name in names],
+            [one["exp_avg"] for one in mine],
+            [one["exp_avg_sq"] for one in mine],
+            [one["max_exp_avg_sq"] for one in mine] if group["amsgrad"] else [],
+            [one["step"] for one in mine],
+            fused=True,
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            **{key: group[key] for key in _ADAM_OPTIONS},
+        )
+    return True

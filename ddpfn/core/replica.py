@@ -1,0 +1,313 @@
+"""A working copy of the model and optimizer, onto which states are bound in turn.
+
+Binding points each `Parameter` at the state's tensor and copies nothing. The binding lasts through
+backward, so activation checkpointing recomputes with the right weights, and gradients land in
+the module's own parameters, which is the only place where a wrapper sees them.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ddpfn.core import context, optim
+from ddpfn.core.template import Template
+from ddpfn.util import dtensor, torch_private
+
+Tensors = Mapping[str, Tensor]
+#: A module, and the attribute under which it holds a tensor.
+Place = tuple[nn.Module, str]
+_ADAMS = (torch.optim.Adam, torch.optim.AdamW)
+
+
+def _place(model: nn.Module, name: str) -> Place:
+    owner, _, key = name.rpartition(".")
+    return model.get_submodule(owner), key
+
+
+class Replica:
+    def __init__(self, template: Template) -> None:
+        self.template = template
+        self.model, self.optimizer, self._scheduler = template.build()
+        self._chain = optim.schedulers(self._scheduler)
+        self._modes = [(module, module.training) for module in self.model.modules()]
+        plain = all(type(module).train is nn.Module.train for module, _ in self._modes)
+        self._eval_writes = False if plain else None
+        self.places = {name: _place(self.model, name) for name, _ in self.model.named_parameters()}
+        self._note_params()
+        groups = getattr(self.optimizer, "param_groups", ())
+        self._groups = [[self.names[id(p)] for p in group["params"]] for group in groups]
+        #: Ranks compare it before they reduce, so that two models' gradients never mix.
+        self.description = ""
+        self.buffers = dict(self.model.named_buffers())
+        #: Under all their names, where a tensor is tied.
+        self.all_places = [
+            _place(self.model, name)
+            for name, _ in self.model.named_parameters(remove_duplicate=False)
+        ]
+        self.all_buffer_places = [
+            _place(self.model, name) for name, _ in self.model.named_buffers(remove_duplicate=False)
+        ]
+        self._buffer_places = [
+            (table := torch_private.buffer_table(owner), key, table[key])
+            for owner, key in self.all_buffer_places
+        ]
+        self.buffer_owners = {name: _place(self.model, name) for name in self.buffers}
+        #: The optimizer that a wrapper supplied, and what to call in place of its `step`.
+        self.owner: Any = None
+        self.owner_step: Callable[[], Any] | None = None
+        #: Something else relies on the parameters' memory, so states are copied in and out.
+        self.pinned = False
+        #: Set by `ddpfn.gradients`, which keeps its per-model objects here.
+        self.engines: dict[str, Any] = {}
+        self._params_from: Tensors | None = None
+        self._buffers_from: dict[str, Tensor] = {}
+        self._opt_from: optim.OptState | None = None
+
+    def _note_params(self) -> None:
+        self.params: dict[str, nn.Parameter] = self.live_params()
+        self.names = {id(param): name for name, param in self.params.items()}
+        # FSDP swaps sharded parameters for whole ones during a pass.
+        self._held = [
+            (name, torch_private.parameter_table(owner), key, self.params[name])
+            for name, (owner, key) in self.places.items()
+            if not dtensor.is_sharded(self.params[name])
+        ]
+        self.trainable = {name: p for name, p in self.params.items() if p.requires_grad}
+
+    def live_params(self) -> dict[str, Any]:
+        """What the model holds right now, which FSDP changes during a pass."""
+        return {n: torch_private.parameter_table(m).get(key) for n, (m, key) in self.places.items()}
+
+    def rewire(self, change: Callable[[], Any], who: str) -> Any:
+        """Run code that may shard the model or move its parameters, and follow what it did."""
+        before = {name: (p, dtensor.local(p).data_ptr()) for name, p in self.params.items()}
+        owners = [owner for owner, _ in (*self.places.values(), *self.buffer_owners.values())]
+        result = change()
+        live, modules = self.live_params(), set(self.model.modules())
+        kept = all(p is not None and p.dtype == before[n][0].dtype for n, p in live.items())
+        same = kept and set(map(id, live.values())) == set(map(id, self.model.parameters()))
+        groups = getattr(self.optimizer, "param_groups", ())
+        same = same and all(id(p) in self.names for group in groups for p in group["params"])
+        if not same or not modules.issuperset(owners):
+            raise ValueError(
+                f"{who}: the model's layers or parameters were replaced, flattened, added to or "
+                "cast, so they no longer match the state. Make such changes before "
+                "TrainState.create. For BatchNorm use with_sync_batchnorm(), for precision "
+                "with_autocast(), and for sharding, as in DeepSpeed's ZeRO stages, fully_shard."
+            )
+        for group in groups:
+            group["params"][:] = [live[self.names[id(p)]] for p in group["params"]]
+        self._note_params()
+        self.pinned |= any(
+            p is not before[name][0] or dtensor.local(p).data_ptr() != before[name][1]
+            for name, p in live.items()
+        )
+        return result
+
+    def detach_from_state(self) -> None:
+        """Give the parameters memory of their own, before other code is let loose on them."""
+        if not self.pinned:
+            for param in self.params.values():
+                param.data = param.detach().clone()
+        self._params_from = None
+
+    def forget(self) -> None:
+        """Bind the next state in full, since user code may have edited it in place."""
+        self._params_from, self._buffers_from, self._opt_from = None, {}, None
+
+    def bind_params(self, params: Tensors, trusted: bool = False) -> None:
+        """`trusted`: no user code can have changed the dict since it was last bound."""
+        if (self.pinned or trusted) and params is self._params_from:
+            return
+        with torch.no_grad():
+            for name, param in self.params.items():
+                if self.pinned:
+                    param.copy_(params[name])
+                else:
+                    param.data = params[name]
+        self._params_from = params
+
+    @contextlib.contextmanager
+    def guarding(self, params: Tensors) -> Iterator[None]:
+        """Refuse a loss function that changes a parameter. A move, as by cuDNN, is no change."""
+        before = self._marks()
+        yield
+        self._check_still_held()
+        if (after := self._marks()) == before:
+            return
+        self._params_from = None
+        for (name, param), old, new in zip(self.params.items(), before, after, strict=True):
+            if old[0] != new[0]:
+                for key, each in self.params.items():
+                    each.requires_grad_(key in self.trainable)
+                raise RuntimeError(
+                    f"loss_fn changed requires_grad of {name!r}, which a state fixes. Freeze "
+                    "before TrainState.create, or for a while, drop the name from grads."
+                )
+            if old != new and (old[1] == new[1] or not torch.equal(param, params[name])):
+                raise RuntimeError(
+                    f"loss_fn changed a parameter in place ({name!r}), and with it the state that "
+                    "it was given. Make that change in the step, with state.replace(params=...)."
+                )
+
+    def _check_still_held(self) -> None:
+        for name, table, key, param in self._held:
+            if table.get(key) is not param:
+                for _, table, key, param in self._held:
+                    table[key] = param
+                raise RuntimeError(
+                    f"The forward replaced the parameter {name!r}, which a state cannot follow. If "
+                    "it is not trained, make it a buffer. Otherwise change it in the step, with "
+                    "state.replace(params=...)."
+                )
+
+    def _marks(self) -> list[tuple[bool, int, int]]:
+        return [
+            (p.requires_grad, 0 if self.pinned else p.data_ptr(), torch_private.version(p))
+            for p in self.params.values()
+        ]
+
+    def bind_buffers(self, buffers: Tensors) -> None:
+        """A forward may write to buffers, so they are copies, kept while they stay unchanged."""
+        for name, home in self.buffers.items():
+            if self._buffers_from.get(name) is not buffers[name]:
+                home.data = buffers[name].clone()
+        for table, key, home in self._buffer_places:
+            table[key] = home
+        self._buffers_from = {}
+
+    def live_buffers(self, detached: bool = True) -> dict[str, Tensor]:
+        found = {
+            n: torch_private.buffer_table(m).get(key) for n, (m, key) in self.buffer_owners.items()
+        }
+        if gone := [name for name, buffer in found.items() if buffer is None]:
+            raise RuntimeError(
+                f"The forward removed the buffer {gone[0]!r}, which a state cannot follow. Keep a "
+                "tensor in it."
+            )
+        return {n: b.detach() if detached else b for n, b in found.items() if b is not None}
+
+    def keep_buffers(self, unchanged: Tensors) -> None:
+        self._buffers_from = dict(unchanged)
+
+    def restore_modes(self) -> None:
+        """Those that the user's model had, frozen BatchNorm included."""
+        for module, mode in self._modes:
+            if module.training != mode:
+                module.train(mode)
+
+    @contextlib.contextmanager
+    def evaluating(self, params: Tensors) -> Iterator[None]:
+        """A model's own `train` may write to its weights, as loralib's does to merge them."""
+        if self._eval_writes is not False:
+            self.detach_from_state()
+        self.model.eval()
+        if self._eval_writes is None:
+            pairs = ((dtensor.local(p), dtensor.local(params[n])) for n, p in self.params.items())
+            self._eval_writes = not all(torch.equal(*pair) for pair in pairs)
+        try:
+            yield
+        finally:
+            self.restore_modes()
+
+    @property
+    def _holder(self) -> Any:
+        return self.optimizer if self.owner is None else getattr(self.owner, "optim", self.owner)
+
+    @property
+    def partitions_slots(self) -> bool:
+        return self.owner is not None and hasattr(self.owner, "optim")
+
+    @property
+    def updated_here(self) -> set[str]:
+        """The parameters that this rank's part of the optimizer steps."""
+        groups = getattr(self._holder, "param_groups", ())
+        return {self.names[id(param)] for group in groups for param in group["params"]}
+
+    def _bind_optimizer(self, saved: optim.OptState) -> None:
+        if saved is not self._opt_from:
+            optim.write(saved, self.optimizer, self._holder, self._chain, self.names)
+        self._opt_from = None
+
+    def _read_optimizer(self) -> optim.OptState:
+        self._opt_from = optim.read(self.optimizer, self._holder, self._chain, self.names)
+        return self._opt_from
+
+    def update(
+        self,
+        params: dict[str, Tensor],
+        saved: optim.OptState,
+        grads: Tensors,
+        in_place: bool,
+        schedule: bool,
+    ) -> tuple[dict[str, Tensor], optim.OptState]:
+        """One optimizer step. Without `in_place`, no argument is changed."""
+        if not in_place:
+            saved = optim.copied(saved, params, None)
+            if not self.pinned:
+                params = {n: t.clone() if n in self.trainable else t for n, t in params.items()}
+        schedule = schedule and self._scheduler is not None
+        exclusive = context.current().run.exclusive
+        adam = exclusive and not self.pinned and type(self.optimizer) in _ADAMS
+        adam = adam and not torch_private.has_step_hooks(self.optimizer)
+        if adam and optim.step_fused_adam(saved, self._groups, params, grads):
+            if schedule:
+                self._bind_optimizer(saved)
+                self._scheduler.step()
+            return params, self._read_optimizer() if schedule else saved
+        self.bind_params(params, trusted=exclusive)
+        self._bind_optimizer(saved)
+        # Some optimizers use the gradient as scratch space.
+        safe = exclusive or type(self.optimizer) in _ADAMS
+        kept = [(param, param.grad) for param in self.trainable.values()]
+        try:
+            for name, param in self.trainable.items():
+                grad = optim.laid_out_like(params[name], grads.get(name))
+                param.grad = grad if safe or grad is None else grad.detach().clone()
+            self._params_from = None
+            self._step()
+        finally:
+            for param, grad in kept:
+                param.grad = grad
+        if schedule:
+            self._scheduler.step()
+        if self.pinned:
+            new = {n: p.detach() for n, p in self.trainable.items()}
+            new = {n: params[n].copy_(t) if in_place else t.clone() for n, t in new.items()}
+            params = {**params, **new}
+        elif moved := self._moved(params):
+            self.bind_params(params := {**params, **moved})
+        self._params_from = params
+        return params, self._read_optimizer()
+
+    def _moved(self, params: Tensors) -> dict[str, Tensor]:
+        """What an optimizer assigned to `param.data`, rather than changed in place."""
+        live = self.trainable.items()
+        return {n: p.detach().clone() for n, p in live if p.data_ptr() != params[n].data_ptr()}
+
+    def _step(self) -> None:
+        if self.owner is None:
+            self.optimizer.step()
+            return
+        source = {id(p): group for group in self.optimizer.param_groups for p in group["params"]}
+        for group in self.owner.param_groups:
+            group.update(optim.hyperparameters(source[id(group["params"][0])]))
+        (self.owner_step or self.owner.step)()
+
+    def step_scheduler(self, saved: optim.OptState, *metric: float) -> optim.OptState:
+        self._bind_optimizer(
+            {**optim.copied({**saved, "slots": {}}, {}, None), "slots": saved["slots"]}
+        )
+        self._scheduler.step(*metric)
+        return self._read_optimizer()
+
+
+def replica_for(template: Template, run: context.Run) -> Replica:
+    """One for each rank of a run, else one for each thread: a module is not safe to share."""
+    cache, key = (run.replicas, template) if run.active else (template.cache, "replica")
+    if key not in cache:
+        cache[key] = Replica(template)
+    return cache[key]

@@ -1,0 +1,204 @@
+"""The part of a `TrainState` that never changes: its model and optimizer, without their tensors."""
+
+import copy
+import threading
+import types
+import warnings
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ddpfn.core import optim
+from ddpfn.util import dtensor, pickling, torch_private, tree
+
+
+class Template:
+    """Builds working copies, so that the user's own objects are never run or changed."""
+
+    def __init__(self, model: nn.Module, optimizer: Optimizer | None, scheduler: Any) -> None:
+        _check(model, optimizer, scheduler)
+        self.name = type(model).__name__
+        self.optimizer_class = None if optimizer is None else type(optimizer)
+        self.schedulers = [type(one).__name__ for one in optim.schedulers(scheduler)]
+        self.needs_metric = isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
+        self._local = threading.local()
+        self._originals = weakref.WeakValueDictionary({id(p): p for p in model.parameters()})
+        #: In a rank, the ids that the originals had in the caller.
+        self._sent: set[int] = set()
+        memo: dict[int, Any] = {id(t): _hollow(t) for t in (*model.parameters(), *model.buffers())}
+        try:
+            self._parts = _copy(model, optimizer, scheduler, types.SimpleNamespace(), memo)
+        except (TypeError, RuntimeError) as error:
+            raise TypeError(
+                f"TrainState.create: cannot copy the model, optimizer or scheduler, because "
+                f"{pickling.culprit((model, scheduler))} ({error}). Keep that outside them. Pass "
+                "plain objects here; a wrapper or a sharded optimizer goes in wrap_with."
+            ) from error
+
+    def build(self) -> tuple[nn.Module, Any, Any]:
+        """A new model, optimizer and scheduler, whose tensors are all empty."""
+        kind = self.optimizer_class
+        model, optimizer, scheduler = _copy(*self._parts, kind and object.__new__(kind), {})
+        if optimizer is not None:
+            Optimizer.__setstate__(optimizer, {})
+            torch_private.mark_scheduled(optimizer)
+        return model, optimizer, scheduler
+
+    def groups(self) -> list[list[str]]:
+        """The names of the parameters in each of the optimizer's groups."""
+        model, optimizer, _ = self._parts
+        names = {id(param): name for name, param in model.named_parameters()}
+        groups = getattr(optimizer, "param_groups", ())
+        return [[names[id(param)] for param in group["params"]] for group in groups]
+
+    @property
+    def has_originals(self) -> bool:
+        """Whether the model that the user passed in is in this process, where a loss can use it."""
+        return bool(self._originals) or not self._sent.isdisjoint(pickling.all_sent())
+
+    def is_original(self, tensor: Tensor) -> bool:
+        """Whether this is a parameter of the very model that the user passed in."""
+        return self._originals.get(id(tensor)) is tensor or pickling.sent_as(tensor) in self._sent
+
+    @property
+    def cache(self) -> dict[Any, Any]:
+        """Where this thread keeps its working copy between direct calls."""
+        return vars(self._local)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_local": None, "_originals": None, "_sent": set(self._originals)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _local=threading.local(), _originals={})
+
+    def __deepcopy__(self, memo: Any) -> "Template":
+        return self
+
+
+def _hollow(tensor: Tensor) -> Tensor:
+    empty = torch.empty(0, dtype=tensor.dtype)
+    if isinstance(tensor, nn.Parameter):
+        empty = nn.Parameter(empty, tensor.requires_grad)
+        empty.__class__ = type(tensor)
+        vars(empty).update(vars(tensor))
+    return empty
+
+
+def _copy(
+    model: nn.Module, optimizer: Any, scheduler: Any, blank: Any, memo: dict[int, Any]
+) -> tuple[nn.Module, Any, Any]:
+    """Copy all three at once. The optimizer's attributes go into `blank`.
+
+    An optimizer's own way of being copied keeps only its groups and state, and so loses hooks
+    and the attributes of a subclass.
+    """
+    copied = copy_model(model, memo)
+    if optimizer is None:
+        return copied, None, None
+    memo[id(optimizer)] = blank
+    attributes = {k: v for k, v in vars(optimizer).items() if k not in ("step", "state")}
+    vars(blank).update(copy.deepcopy(attributes, memo), state=type(optimizer.state)(dict))
+    return copied, blank, copy.deepcopy(scheduler, memo)
+
+
+def copy_model(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    """A deep copy in which `memo` gives the stand-ins for objects, by their ids."""
+    for module in model.modules():
+        for _, value in tree.leaves(vars(module)):
+            if isinstance(value, Tensor) and not value.is_leaf:  # As weight_norm leaves.
+                memo.setdefault(id(value), value.detach().clone())
+    copied = copy.deepcopy(model, memo)
+    for table in map(vars, copied.modules()):
+        for key, value in table.items():
+            if any(_is_closure(leaf) for _, leaf in tree.leaves(value)):
+                table[key] = tree.map_leaves(lambda leaf: _recapture(leaf, memo), value)
+    return copied
+
+
+def _is_closure(value: Any) -> bool:
+    return isinstance(value, types.FunctionType) and bool(value.__closure__)
+
+
+def _recapture(fn: Any, memo: dict[int, Any]) -> Any:
+    """deepcopy keeps a function as it is, so `lambda x: self.fc(x)` would run the old model."""
+    if not _is_closure(fn):
+        return fn
+
+    def follow(cell: types.CellType) -> types.CellType:
+        if pickling.is_empty(cell) or id(cell.cell_contents) not in memo:
+            return cell
+        return types.CellType(memo[id(cell.cell_contents)])
+
+    cells = tuple(map(follow, fn.__closure__ or ()))
+    new = types.FunctionType(fn.__code__, fn.__globals__, fn.__name__, fn.__defaults__, cells)
+    new.__kwdefaults__ = fn.__kwdefaults__
+    vars(new).update(vars(fn))
+    return new
+
+
+def _check(model: Any, optimizer: Any, scheduler: Any) -> None:
+    where = "TrainState.create:"
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{where} model must be a torch.nn.Module, got {type(model).__name__}.")
+    if hasattr(model, "no_sync") and hasattr(model, "module"):
+        raise TypeError(
+            f"{where} {type(model).__name__} is a wrapper. Pass its .module, and add "
+            f"wrap_with({type(model).__name__})."
+        )
+    for name, param in model.named_parameters():
+        if nn.parameter.is_lazy(param) or param.is_meta:
+            raise ValueError(f"{where} {name!r} has no values yet. Initialise the model first.")
+        if dtensor.is_sharded(param):
+            raise ValueError(
+                f"{where} {name!r} is already sharded. Pass the whole model, and shard it in "
+                "wrap_with or with_mesh."
+            )
+        if torch_private.has_hooks(param):
+            raise ValueError(
+                f"{where} {name!r} has a gradient hook, which would see only one rank's part. "
+                "Remove it, and edit the dict that ddpfn.grad returns."
+            )
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            raise ValueError(
+                f"{where} {name or 'the model'!r} has max_norm, so each rank would rewrite the "
+                "rows that it looks up. Renormalise the weight after apply_gradients instead."
+            )
+    if optimizer is None:
+        if scheduler is not None:
+            raise ValueError(f"{where} a scheduler needs its optimizer. Pass both.")
+        return
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(
+            f"{where} optimizer must be an instance of torch.optim.Optimizer, got {optimizer!r}."
+        )
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise ValueError(
+            f"{where} LBFGS evaluates the loss many times inside its step, so it cannot take one "
+            "gradient from apply_gradients. Use another optimizer."
+        )
+    if inner := [n for n, v in tree.leaves(vars(optimizer)) if isinstance(v, Optimizer)]:
+        raise ValueError(
+            f"{where} the {type(optimizer).__name__} holds another optimizer, at {inner[0]}, whose "
+            "state a TrainState cannot keep. Pass the inner one, and write the outer one's rule "
+            "in the step, with its data in extras."
+        )
+    if scheduler is None and "initial_lr" in optimizer.param_groups[0]:
+        warnings.warn(
+            f"{where} the optimizer has had a scheduler, but none is given, so its rate will stay "
+            f"at {optimizer.param_groups[0].get('lr')}. Pass the scheduler too.",
+            stacklevel=4,
+        )
+    own = {id(param) for param in model.parameters()}
+    foreign = [p for group in optimizer.param_groups for p in group["params"] if id(p) not in own]
+    if foreign:
+        raise ValueError(
+            f"{where} the optimizer has {len(foreign)} parameters that are not this model's (the "
+            f"first has shape {tuple(foreign[0].shape)}). Build it from model.parameters(), and "
+            "make anything else that learns a part of the model."
+        )
+    if scheduler is not None and getattr(scheduler, "optimizer", None) is not optimizer:
+        raise ValueError(f"{where} the scheduler belongs to another optimizer than the one given.")

@@ -1,0 +1,137 @@
+"""Data that shards itself."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sized
+from typing import Any
+
+import attrs
+from torch.utils.data import DistributedSampler
+
+from ddpfn.core import context
+from ddpfn.core.rows import UnclearRows
+from ddpfn.data.loader import watched
+from ddpfn.data.sharded import permutation
+from ddpfn.data.source import Reader, Share, borrow_empty
+from ddpfn.util import checks, rng, tree
+
+_DRY = object()
+
+
+@attrs.frozen
+class Shard:
+    """What `with_batches` tells the function that makes a rank's batches.
+
+    Attributes:
+        rank: This rank's place among those that share out the data.
+        world_size: How many they are.
+        epoch: Counted from 0.
+        seed: The one given to `with_batches`.
+    """
+
+    rank: int
+    world_size: int
+    epoch: int
+    seed: int = 0
+
+    def sampler(self, dataset: Sized, *, shuffle: bool = False) -> list[int]:
+        """This rank's indices into `dataset`. Each index goes to one rank, and none is repeated.
+
+        Examples:
+            >>> Shard(rank=1, world_size=3, epoch=0).sampler("abcdefgh")
+            [1, 4, 7]
+        """
+        if checks.flag("Shard.sampler", "shuffle", shuffle):
+            order = permutation(len(dataset), self.seed, self.epoch)
+            return order[self.rank :: self.world_size].tolist()
+        return list(range(self.rank, len(dataset), self.world_size))
+
+
+@attrs.frozen(eq=False)
+class Batches:
+    """The arguments of `with_batches`."""
+
+    make: Callable[[Shard], Iterable[Any]]
+    epochs: int | None
+    steps: int | None
+    seed: int
+    replicate: bool = False
+    collated: bool = False
+
+    def per_epoch(self) -> None:
+        return None
+
+    def identity(self, world_size: int) -> dict[str, Any]:
+        return {"source": "with_batches", "data seed": self.seed, "world size": world_size}
+
+    def reader(self, here: context.Scope) -> Reader:
+        return functools.partial(self._read, here)
+
+    def own_batches(self, shard: Shard) -> Iterator[Any]:
+        """One rank's batches, each drawn under a seed of its own."""
+        rng.reseed("batches", self.seed, shard.epoch, shard.rank)
+        made = self.make(shard)
+        if not isinstance(made, Iterable) and not hasattr(made, "__getitem__"):
+            raise TypeError(
+                f"with_batches: the function must return an iterable of batches, but returned "
+                f"{type(made).__name__}. Return [] for a rank that has none."
+            )
+        _prepare_sampler(made, shard.epoch)
+        batches = watched(iter(made))
+        for index in itertools.count():
+            rng.reseed("batches", self.seed, shard.epoch, shard.rank, index)
+            if (batch := next(batches, _DRY)) is _DRY:
+                return
+            yield batch
+
+    def _read(
+        self, here: context.Scope, epoch: int, skip: int, most: int | None
+    ) -> Iterator[Share]:
+        group = here.run.group
+        batches = self.own_batches(Shard(group.rank, group.size, epoch, self.seed))
+        batches = itertools.islice(batches, skip, None)
+        live, empty = list(range(group.size)), ()
+        for index in itertools.count(skip):
+            batch = next(batches, _DRY)
+            counts = group.exchange("the next batch", b"%d" % _rows(here, batch))
+            before, live = live, [rank for rank, rows in enumerate(counts) if int(rows) >= 0]
+            if not live:
+                return
+            if live != before:
+                empty = borrow_empty(here, live[0], batch, None)
+            elif index == epoch == 0 and group.size > 1:
+                _warn_if_unsharded(here, batch)
+            total = sum(int(counts[rank]) for rank in live)
+            yield Share(empty, 0, total) if batch is _DRY else Share(batch, None, total)
+
+
+def _rows(here: context.Scope, batch: Any) -> int:
+    try:
+        return -1 if batch is _DRY else here.rows.count(batch)
+    except UnclearRows:
+        return 0  # This count is only for the progress bar.
+
+
+def _prepare_sampler(made: Any, epoch: int) -> None:
+    sampler = getattr(getattr(made, "batch_sampler", None), "sampler", None)
+    if sampler is None:
+        sampler = getattr(made, "sampler", None)
+    if isinstance(sampler, DistributedSampler):
+        rows = len(sampler.dataset)  # type: ignore[arg-type]
+        if sampler.total_size > rows:
+            raise ValueError(
+                f"with_batches: the DistributedSampler pads {rows} rows to {sampler.total_size}, "
+                "so some would count twice. Use sampler=shard.sampler(dataset) instead."
+            )
+        if sampler.epoch == 0:
+            sampler.set_epoch(epoch)
+
+
+def _warn_if_unsharded(here: context.Scope, batch: Any) -> None:
+    sums = [tree.fingerprint(leaf) for _, leaf in tree.leaves(batch)]
+    marks = here.run.group.exchange("the first batch", repr(sums).encode())
+    if len(set(marks)) == 1 and None not in sums and _rows(here, batch):
+        here.run.warn_once(
+            "with_batches: every rank has the same first batch, and each copy counts. Give each "
+            "rank its own rows, with shard.sampler(dataset), or use with_sharded_sampler."
+        )

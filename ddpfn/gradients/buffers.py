@@ -1,0 +1,179 @@
+"""Layers and buffers that look across rows: synchronise them, or reconcile them and warn."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from ddpfn.core import collectives, context
+from ddpfn.core.replica import Replica
+from ddpfn.util import torch_private, tree
+
+
+def _global_batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    x = input.float() if input.itemsize < 4 else input
+    shape = (1, -1) + (1,) * (x.ndim - 2)
+    var, mean = torch.var_mean(x, dim=[0, *range(2, x.ndim)], correction=0)
+    mine = torch.stack([torch.full_like(mean, x.numel() // x.shape[1]), mean, var])
+    counts, means, variances = collectives.gather(mine[None], "with_sync_batchnorm").unbind(1)
+    count = counts.sum(0)
+    if len(counts) == 1 and x.numel() == x.shape[1]:
+        raise ValueError(
+            "with_sync_batchnorm: the global batch has one value per channel, so it has no "
+            "variance. Drop the last batch, with drop_last=True."
+        )
+    mean = (counts * means).sum(0) / count
+    var = (counts * (variances + (means - mean) ** 2)).sum(0) / count
+    with torch.no_grad():
+        for running, now in ((running_mean, mean), (running_var, var * count / (count - 1))):
+            if running is not None:
+                running.lerp_(now.to(running.dtype), momentum)
+    scale = torch.rsqrt(var + eps) * (1 if weight is None else weight)
+    out = (x - mean.view(shape)) * scale.view(shape)
+    return (out if bias is None else out + bias.view(shape)).to(input.dtype)
+
+
+class _GlobalStatistics(TorchFunctionMode):
+    """Replaces only the functional call, so subclasses keep the rest of their `forward`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.batch_norm and kwargs.get("training"):
+            here = context.current()
+            if here.run.group.size > 1 or here.get("with_no_sync", 1) > 1:
+                return _global_batch_norm(*args, **kwargs)
+        return func(*args, **kwargs)
+
+
+@collectives.uncompiled
+def _synced_forward(forward: Any, *args: Any, **kwargs: Any) -> Any:
+    with _GlobalStatistics():
+        return forward(*args, **kwargs)
+
+
+class Statistics:
+    """The BatchNorm layers and the buffers of one replica."""
+
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        modules = replica.model.named_modules()
+        self._layers = {name: m for name, m in modules if isinstance(m, torch_private.BatchNorm)}
+        #: For each synchronised layer, the `forward` that the user had set on it, or None.
+        self._synced: dict[str, Any] = {}
+
+    def synchronise(self, wanted: bool) -> None:
+        for name, layer in self._layers.items():
+            torchs = isinstance(layer, nn.SyncBatchNorm)
+            if (wanted or torchs) and name not in self._synced:
+                self._synced[name] = own = vars(layer).get("forward")
+                # torch's SyncBatchNorm refuses CPU tensors, and knows nothing of empty ranks.
+                kind = torch_private.BatchNorm if torchs else type(layer)
+                forward = own or functools.partial(kind.forward, layer)
+                vars(layer)["forward"] = functools.partial(_synced_forward, forward)
+            elif not (wanted or torchs) and name in self._synced:
+                del vars(layer)["forward"]
+                if own := self._synced.pop(name):
+                    vars(layer)["forward"] = own
+
+    def local_layer(self) -> str | None:
+        """A layer that normalises by the statistics of its own slice of the batch."""
+        for name, layer in self._layers.items():
+            if name not in self._synced and (layer.training or layer.running_mean is None):
+                return name
+        return None
+
+    def _tracks(self, name: str) -> bool:
+        owner, _ = self._replica.buffer_owners[name]
+        return isinstance(owner, torch_private.BatchNorm) and owner.training
+
+    def changed(self, before: Mapping[str, Tensor]) -> int:
+        """A bit for each buffer that the forward has written to."""
+        bits = 0
+        for index, (name, now) in enumerate(self._replica.live_buffers().items()):
+            # Comparing waits for the device, so it is kept for buffers that may be constant.
+            if self._tracks(name) or not _equal(now, before[name]):
+                bits |= 1 << index
+        return bits
+
+    def reconciled(
+        self, before: dict[str, Tensor], bits: int, rows: int, here: context.Scope
+    ) -> dict[str, Tensor]:
+        """The new buffers, equal on all ranks: the mean by rows wherever ranks differ."""
+        live, group = self._replica.live_buffers(), here.run.group
+        names = [name for index, name in enumerate(live) if bits >> index & 1]
+        self._replica.keep_buffers({n: t for n, t in before.items() if n not in names})
+        if not names:
+            return before
+        new = {name: live[name] for name in names}
+        suspects = [name for name in names if not self._tracks(name)]
+        if group.size > 1:
+            parts = [torch.tensor([rows], device=live[names[0]].device), *new.values()]
+            mine = torch.cat(list(map(tree.raw_bytes, parts)))[None][:rows]
+            group.record("buffers", mine.nbytes)
+            table, _ = group.gather_rows("the buffers", mine)
+            weights, *columns = (
+                # A copy, since a view needs memory that is aligned for its dtype.
+                column.reshape(-1).clone().view(like.dtype).view(len(table), like.numel())
+                for column, like in zip(
+                    table.split([p.nbytes for p in parts], 1), parts, strict=True
+                )
+            )
+            for name, values in zip(names, columns, strict=True):
+                agreed = (values == values[:1]).all(0) | values[0].isnan()
+                merged = torch.where(agreed, values[0], _mean(values, weights))
+                new[name] = merged.view(new[name].shape)
+                if name in suspects and not agreed.all():
+                    _warn_buffer(here, name)
+        if suspects and here.get("with_no_sync", 1) > 1:
+            _warn_buffer(here, suspects[0])
+        return before | new
+
+
+def _mean(values: Tensor, weights: Tensor) -> Tensor:
+    """The weighted mean of the rows. That of integers is rounded up."""
+    if values.is_floating_point() or values.is_complex():
+        wide = values.to(torch.promote_types(values.dtype, torch.float64))
+        return ((weights * wide).sum(0) / weights.sum()).to(values.dtype)
+    # Only the differences pass through float64, which has too few digits for a large integer.
+    first = values[0].long()
+    gaps = (weights * (values.long() - first).double()).sum(0) / weights.sum()
+    return (first + gaps.ceil().long()).to(values.dtype)
+
+
+def _equal(a: Tensor, b: Tensor) -> bool:
+    if a.is_sparse:
+        return _equal(a.coalesce().values(), b.coalesce().values())
+    return torch.equal(a, b)
+
+
+def _warn_buffer(here: context.Scope, name: str) -> None:
+    if not here.get("with_virtual_ranks"):
+        here.run.warn_once(
+            f"The model writes to its buffer {name!r} in each forward, so the result depends on "
+            "how the batch is split; ranks take the mean of their values. Update it from "
+            "ddpfn.all_sum(...) and without with_no_sync, or fix the split: with_virtual_ranks(n).",
+            topic="buffers",
+        )
+
+
+def warn_local(here: context.Scope, layer: str) -> None:
+    if not here.get("with_virtual_ranks"):
+        here.run.warn_once(
+            f"BatchNorm layer {layer!r} sees only a slice of each batch, so the result depends on "
+            "the world size and the micro-batches. Add with_sync_batchnorm() (without "
+            "with_no_sync), or fix the split with with_virtual_ranks(n).",
+            topic="BatchNorm",
+        )

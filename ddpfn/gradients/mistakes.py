@@ -1,0 +1,75 @@
+"""Notice the slips in a loss function that would otherwise pass as a wrong number."""
+
+import dis
+import types
+from typing import Any
+
+from torch import nn
+
+from ddpfn.core import context
+from ddpfn.core.metrics import Sum
+from ddpfn.core.template import Template
+from ddpfn.util import pickling, tree
+
+NOT_THE_ARGUMENT = (
+    "The loss does not take its gradient from the model that loss_fn is given. Use that first "
+    "argument rather than a model from outside, and do not detach the loss. If the outside model "
+    "is meant as a fixed reference, call it under torch.no_grad(), or detach its weights."
+)
+
+
+def note_rows(error: Exception, batch: Any, size: int, rows: int, slices: int, ranks: int) -> None:
+    """A loss that worked on a whole batch may fail on `size` rows of it."""
+    if slices > 1:
+        cut = [path for path, leaf in tree.leaves(batch, "batch") if getattr(leaf, "ndim", 0)]
+        error.add_note(
+            f"loss_fn had {size} of this rank's {rows} rows. with_no_sync cut "
+            f"{', '.join(cut[:12]) or 'the batch'}{', ...' * (len(cut) > 12)} along the first "
+            "dimension. If one of these does not hold rows, say how to cut the batch with "
+            "ddpfn.with_rows(count, cut). Slices also keep the padding of the whole share."
+        )
+    elif ranks > 1 and size == 1:
+        error.add_note("loss_fn had one row, which was this rank's share of the batch.")
+
+
+def check_evaluation(fn: Any, template: Template) -> None:
+    """Without gradients there is no graph to look at, so this looks at the function's code."""
+    if not isinstance(fn, types.FunctionType) or not (code := fn.__code__).co_argcount:
+        return
+    local = (step.argval for step in dis.get_instructions(code) if "_FAST" in step.opname)
+    if code.co_varnames[0] in (*code.co_cellvars, *(name for _, name in tree.leaves([*local]))):
+        return
+    for name, held in pickling.parts(fn):
+        if isinstance(held, nn.Module) and any(map(template.is_original, held.parameters())):
+            raise ValueError(
+                f"eval_step: the function ignores the model that it is given, and uses the {name}, "
+                "which ddpfn never trains. Use its first argument."
+            )
+
+
+def check_count(here: context.Scope, batch: Any, count: float) -> None:
+    """Every slice gets a number in the batch whole, so it cannot be a slice's count."""
+    if count and here.run.first_time("the count of a slice"):
+        for path, leaf in tree.leaves(batch, "batch"):
+            single = type(leaf) in (int, float) or getattr(leaf, "shape", None) == ()
+            # A row of a list of labels is no such number.
+            if single and path.endswith("']") and path.count("[") <= 2 and leaf == count:
+                here.run.warn_once(
+                    f"with_no_sync: the loss's count equals {path}, which every slice gets whole. "
+                    "If that is a total over the batch's rows, the loss comes out too small: "
+                    "count inside the loss function, as with mask.sum()."
+                )
+
+
+def check_sum(here: context.Scope, loss: Sum | None) -> None:
+    """Look at the first `Sum` loss that made a collective. This is a collective too."""
+    run = here.run
+    if run.group.size > 1 and not run.replicated and run.first_time("a Sum after a collective"):
+        totals = [
+            t for t in run.group.gather_objects("checking the loss", loss and loss.compute()) if t
+        ]
+        if len(totals) > 1 and len(set(totals)) == 1:
+            run.warn_once(
+                "Every rank returned the same Sum as its loss, and ranks' Sums are added up. "
+                "Return a loss that is computed from all ranks' rows as a scalar tensor."
+            )

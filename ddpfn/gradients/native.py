@@ -1,0 +1,177 @@
+"""ddpfn's own engine, which also defines the interface that the wrapped one implements."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+from ddpfn.core import context
+from ddpfn.core.replica import Replica
+from ddpfn.gradients import graph
+from ddpfn.gradients.buckets import Buckets, settled
+from ddpfn.gradients.loss import Term
+
+Grads = dict[str, Tensor]
+
+
+@attrs.frozen
+class Forward:
+    """One slice's forward, and what a backward needs of it."""
+
+    terms: list[Term]
+    #: The tensors to run backward from, each with its weight in the total.
+    roots: list[tuple[Tensor, float]]
+    graph: graph.Graph | None
+    #: This slice adds nothing, so whatever reaches the parameters must be dropped.
+    muted: bool = False
+
+
+def zero_roots(term: Term, taps: list[Tensor], found: graph.Graph) -> list[Tensor]:
+    """Where a slice that adds nothing starts backward, to join that of the loss's collectives."""
+    if term.value is None or not term.value.requires_grad:
+        return taps
+    if (taps or found.opaque) and term.value.isfinite():
+        return [term.value]
+    return [tap for tap in taps if tap.grad_fn in found.nodes]  # Zero times NaN is not zero.
+
+
+def declared_sparse(replica: Replica) -> set[str]:
+    return {
+        name
+        for name, (owner, _) in replica.places.items()
+        if isinstance(owner, nn.Embedding | nn.EmbeddingBag) and owner.sparse
+    }
+
+
+class Engine:
+    """Runs the model directly, and sums its gradients through the group.
+
+    A set of parameters is an integer with one bit for each of `replica.trainable`.
+    """
+
+    #: Every rank must run the same number of forwards and backwards.
+    lockstep = False
+    #: Forwards communicate too, so ranks compare notes after each of them.
+    sharded = False
+
+    def __init__(self, replica: Replica, run: context.Run) -> None:
+        self.group = run.group
+        self._always_walks = not run.active or run.group.overlaps or replica.template.has_originals
+        self.params = replica.trainable
+        self.bits = {id(param): 1 << i for i, param in enumerate(self.params.values())}
+        self.everything = (1 << len(self.params)) - 1
+        self._sparse = declared_sparse(replica)
+        if isinstance(replica.optimizer, torch.optim.SparseAdam):
+            self._sparse = set(self.params)
+        self._plans: dict[int, Buckets] = {}
+        self._started: Buckets | None = None
+        #: Whether a graph has had a backward of its own, or leaves that are not the model's.
+        self._opaque = False
+        self._foreign: bool | None = None
+        #: What only slices that count nothing used. One process would give it a zero gradient.
+        self._masked = 0
+        self._untouched = True
+        self._narrow = {name: p for name, p in self.params.items() if p.itemsize < 4}
+        #: Their gradients so far, in float32: a half-precision sum loses its later terms.
+        self._wide: Grads = {}
+
+    def used_by(self, leaves: Iterable[Tensor]) -> int:
+        used = 0
+        for leaf in leaves:
+            used |= self.bits.get(id(leaf), 0)
+        return used
+
+    def footprint(self, forward: Forward | None) -> int:
+        """What must be equal on all ranks for this slice's backward to be safe."""
+        return 0
+
+    def begin(self) -> None:
+        """Drop what an earlier call left, even one that failed."""
+        self._started, self._masked, self._untouched, self._wide = None, 0, True, {}
+        for param in self.params.values():
+            param.grad = None
+
+    def round(self, last: bool) -> contextlib.AbstractContextManager[Any]:
+        """The context of one slice's forward and backward."""
+        return self._summing_wide(last) if self._narrow else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _summing_wide(self, last: bool) -> Iterator[None]:
+        while last and self._wide:
+            name, total = self._wide.popitem()
+            self._narrow[name].grad = total.to(self._narrow[name].dtype)
+        yield
+        for name, param in () if last else self._narrow.items():
+            if param.grad is not None:
+                grad, param.grad = param.grad.float(), None
+                self._wide[name] = grad + self._wide[name] if name in self._wide else grad
+
+    def forward(
+        self, call: Callable[[Any], Term], batch: Any, taps: list[Tensor], stands_in: bool
+    ) -> Forward:
+        term = call(batch)
+        if self._untouched and any(param.grad is not None for param in self.params.values()):
+            raise RuntimeError(
+                "loss_fn called backward() itself. Remove that, and return the loss."
+            )
+        self._untouched = False
+        values = [term.value] if term.value is not None and term.value.requires_grad else []
+        adds = term.count and not stands_in
+        # A walk costs a microsecond a node, and after the first it is seldom needed.
+        if adds and self._foreign is not None and not self._always_walks:
+            return Forward([term], [(value, term.weight) for value in values], None)
+        found = graph.walk(values)
+        if values:
+            self._foreign = self._foreign or any(id(leaf) not in self.bits for leaf in found.leaves)
+            self._opaque = self._opaque or found.opaque
+        if adds:
+            return Forward([term], [(value, term.weight) for value in values], found)
+        self._masked |= 0 if stands_in else self.used_by(found.leaves)
+        return Forward([term], [(root, 0.0) for root in zero_roots(term, taps, found)], found)
+
+    def backward(self, forward: Forward | None, factor: float, used: int | None) -> None:
+        """With `used`, this is the last backward, and reduction may start during it."""
+        if forward is None or not forward.roots or not self.params:
+            return
+        tensors = [root for root, _ in forward.roots]
+        seeds = [torch.full_like(root, weight * factor) for root, weight in forward.roots]
+        # `inputs` keeps gradients out of other modules, such as a teacher that the loss calls.
+        inputs = list(self.params.values()) if self._foreign and not self._opaque else None
+        overlap: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        if used is not None and self.group.overlaps and forward.graph is not None:
+            self._started = self._plan(used)
+            overlap = self._started.overlapping(forward.graph.leaves)
+        with overlap:
+            torch.autograd.backward(tensors, seeds, inputs=inputs)
+
+    def touched(self, predicted: int) -> int:
+        """The parameters that this rank's backwards did reach."""
+        return self._masked | self.used_by(p for p in self.params.values() if p.grad is not None)
+
+    def finish(self, used: int) -> Grads:
+        """The sum over ranks of the gradients of the `used` parameters."""
+        if self.group.size > 1:
+            grads = (self._started or self._plan(used)).finish()
+            grads = {name: grads[name] for name in self.params if name in grads}
+        else:
+            for name, param in self.params.items() if self._masked else ():
+                if param.grad is None and self.bits[id(param)] & self._masked:
+                    zeros = torch.zeros_like(param)
+                    param.grad = zeros.to_sparse(1) if name in self._sparse else zeros
+            grads = {n: settled(p) for n, p in self.params.items() if p.grad is not None}
+        self.begin()
+        return grads
+
+    def _plan(self, used: int) -> Buckets:
+        if used not in self._plans:
+            if len(self._plans) > 16:  # A mixture of experts can use a new set at each step.
+                self._plans.clear()
+            chosen = {name: p for name, p in self.params.items() if self.bits[id(p)] & used}
+            self._plans[used] = Buckets(chosen, self._sparse, self.group)
+        return self._plans[used]
+
+    def release(self) -> None:
+        """Called when a pass without a backward ends."""

@@ -1,0 +1,1 @@
+"""Run a function on each rank, and report how it ended. Nothing here knows of training."""

@@ -1,0 +1,182 @@
+"""A launched rank's process, from the fork to its last message."""
+
+import atexit
+import contextlib
+import ctypes
+import faulthandler
+import functools
+import gc
+import io
+import os
+import signal
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from ddpfn.comm.distributed import polite_threads
+from ddpfn.launch import failure, inherit, relay
+from ddpfn.launch.surroundings import Surroundings
+from ddpfn.launch.watchdog import Watchdog
+from ddpfn.run import world
+from ddpfn.run.loop import Host, Preempted
+from ddpfn.util import pickling, signals
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+#: Whether this process is a launched rank.
+inside = False
+
+
+class Files(NamedTuple):
+    """The descriptors that all ranks share with the caller."""
+
+    setup: int
+    job: int
+    store: int
+    result: int
+    stacks: int
+    stdout: int
+    stderr: int
+    #: A datagram socket for loader workers, whose messages would tear a rank's own.
+    asides: int
+
+
+class Setup(NamedTuple):
+    options: world.Options
+    surroundings: Surroundings
+    threads: int
+    saves: bool
+
+
+class _Line:
+    """The rank's end of its channel to the caller."""
+
+    def __init__(self, fd: int, asides: int) -> None:
+        self.channel, self._pid, self._lock = Connection(fd), os.getpid(), threading.RLock()
+        self._asides = asides
+
+    def send(self, *message: Any) -> None:
+        if os.getpid() != self._pid:
+            os.write(self._asides, pickling.dumps(message))
+            return
+        with self._lock:
+            self.channel.send_bytes(pickling.dumps(message))
+
+    def ask(self, *message: Any) -> Any:
+        self.send(*message)
+        return self.channel.recv()
+
+
+class _Input(io.TextIOBase):
+    """Reads the caller's input, so that a debugger works from a terminal or a notebook."""
+
+    def __init__(self, line: _Line, alone: bool) -> None:
+        self._line, self._alone = line, alone
+
+    def readline(self, size: int = -1) -> str:  # type: ignore[override]
+        if not self._alone:
+            raise RuntimeError(
+                "Several ranks cannot share one input, so breakpoint() and input() need world "
+                "size 1. To debug several ranks, use ddpfn.testing.simulate."
+            )
+        sys.stdout.flush()
+        return self._line.ask("input")
+
+
+def main(rank: int, setup: Setup, files: Files, channel: int) -> None:
+    global inside
+    inside, line, size = True, _Line(channel, files.asides), setup.options.size
+    terminated = threading.Event()
+    signal.signal(signal.SIGTERM, (lambda *_: terminated.set()) if setup.saves else signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+    os.environ.update(LOCAL_WORLD_SIZE=str(size), GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    sys.stdin = _Input(line, size == 1)
+    sys.stdout, sys.stderr = (
+        open(fd, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
+        for fd in (1, 2)
+    )
+    faulthandler.enable(all_threads=False)
+    faulthandler.register(signal.SIGUSR2, files.stacks)
+    # A TCPStore would listen on every interface.
+    store = dist.FileStore(f"/proc/self/fd/{files.store}", -1)
+    watchdog = Watchdog(dist.PrefixStore("ddpfn", store), rank, size, setup.options.timeout)
+    # Never closed: until the caller has the cause, the other ranks must not lose this one.
+    stack = contextlib.ExitStack()
+    try:
+        torch.set_num_threads(setup.threads)
+        # LLVM's OpenMP, which conda's torch uses, gives a forked process the server's cores again.
+        os.sched_setaffinity(0, setup.surroundings.cores)
+        device = setup.options.claim_device(rank)
+        _keep_freed_memory()
+        with warnings.catch_warnings(action="ignore"):  # The caller has had those of imports.
+            step, random, inheritance = pickling.read(files.job, mapped=True)
+            missed = inheritance.install(functools.partial(line.ask, "places"))
+        sender = relay.Sender(functools.partial(line.send, "remark"))
+        sender.install(setup.surroundings.log_levels)
+        inherit.warn(missed)
+        watchdog.wait_for_all()
+        with polite_threads(), _silenced():
+            dist.init_process_group(
+                setup.options.torch_backend, None, setup.options.limit, size, rank, store
+            )
+        host = Host(functools.partial(line.send, "update"), random, terminated.is_set)
+        try:
+            with signals.sparing_loader_workers(setup.saves):
+                result = world.run_rank(
+                    step, setup.options, device, dist.group.WORLD, watchdog, host, stack
+                )
+        finally:
+            # torch's handler raises when a loader worker dies, which would cut the report short.
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        if rank == 0:
+            with open(files.result, "wb", closefd=False) as file:
+                pickling.write(result, file)
+        _finish(line, "done")
+    except Preempted:
+        _finish(line, "preempted")
+    except BaseException as error:
+        if failure.lost_peer(error):
+            watchdog.give_up()
+        error = watchdog.explain(error) if failure.timed_out(error) else error
+        _finish(line, "failed", failure.describe(error, rank, watchdog.silent))
+
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """Some releases of gloo print a line for each rank that connects."""
+    sys.stdout.flush()
+    with open(os.dup(1), "wb") as stdout, open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+        try:
+            yield
+        finally:
+            os.dup2(stdout.fileno(), 1)
+
+
+def _keep_freed_memory() -> None:
+    """Each step frees what the next needs again, and glibc would hand it back to the kernel."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "mallopt") and not any(name.startswith("MALLOC_") for name in os.environ):
+        libc.mallopt(_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_TRIM_THRESHOLD, 256 << 20)
+
+
+def _finish(line: _Line, *message: Any) -> NoReturn:
+    """The process is killed rather than left to exit, which takes longer than a small run."""
+    if message[0] != "failed":
+        atexit._run_exitfuncs()
+    for file in gc.get_objects():
+        if type(file) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with contextlib.suppress(OSError, ValueError, RuntimeError):
+                file.flush()
+    ctypes.CDLL(None).fflush(None)
+    line.send(*message)
+    while True:
+        time.sleep(3600)

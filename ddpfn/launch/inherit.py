@@ -1,0 +1,211 @@
+"""Give a rank what constructors and set-up code have left in the caller's modules.
+
+A rank imports modules afresh. It would miss `config.LR = 0.1`, a patched method, and the registry
+that a Hugging Face model fills when it is built. The user's own data always travels with the step.
+For every other place that the step's code can read, a fingerprint travels, and the rank asks for
+the values that differ from its own.
+"""
+
+import argparse
+import collections
+import contextlib
+import dataclasses
+import enum
+import importlib
+import numbers
+import os
+import pickle
+import types
+import warnings
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import numpy as np
+import torch
+
+from ddpfn.launch import reach
+from ddpfn.launch.reach import MISSING, Place
+from ddpfn.util import pickling, tree
+
+_NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
+_DATA = (
+    *(type(None), numbers.Number, str, bytes, set, frozenset, os.PathLike, np.ndarray, np.generic),
+    *(torch.Tensor, torch.dtype, torch.device, torch.nn.Module, torch.utils.data.Dataset),
+    *(*_NAMESPACES, types.FunctionType),
+)
+_DEEPEST = 6
+
+
+class Survey:
+    """The caller's side. It is pickled after the step, and arrives as an `Inheritance`."""
+
+    def __init__(self) -> None:
+        #: The functions, classes and modules that the pickler has met.
+        self.met: list[Any] = []
+        self._values: dict[Place, Any] = {}
+
+    def __reduce__(self) -> Any:
+        found = reach.Reach(list(self.met))
+        self._values = found.values
+        data = {
+            place: value
+            for place, value in found.values.items()
+            if len(place) == 2 and reach.is_users(place[0]) and _is_data(value)
+        }
+        marks = {p: _mark(p, v) for p, v in found.values.items() if p[:2] not in data}
+        # A function goes by name, so only its fingerprint shows whether the right one arrived.
+        marks |= {p: _mark(p, v) for p, v in data.items() if isinstance(v, types.FunctionType)}
+        return Inheritance, (data, marks, found.assigned)
+
+    def pickles(self, places: dict[Place, bool]) -> dict[Place, bytes]:
+        """The values that a rank has asked for. Those that cannot be sent are left out.
+
+        With each place, the rank says whether it has a dict there, which needs only the entries.
+        """
+        found = {}
+        for place, has_dict in places.items():
+            value = self._values[place]
+            if has_dict and isinstance(value, dict):
+                all_or_none = reach.is_users(place[0])
+                value = {
+                    k: v for k, v in dict.items(value) if all_or_none or pickling.pickles((k, v))
+                }
+            with contextlib.suppress(Exception):
+                found[place] = pickling.dumps(value)
+        return found
+
+
+@attrs.frozen
+class Inheritance:
+    """The rank's side."""
+
+    _data: dict[Place, Any]
+    _marks: dict[Place, str]
+    _assigned: set[Place]
+
+    def install(self, ask: Callable[[dict[Place, bool]], dict[Place, bytes]]) -> list[Place]:
+        """Set the caller's values, and return the places that matter and still differ."""
+        for module in {place[0] for place in (*self._data, *self._marks)}:
+            with contextlib.suppress(ImportError):
+                importlib.import_module(module)
+        for place, value in self._data.items():
+            if not self._is_ours(place):
+                _fill(reach.find(place), value)
+                _set(place, value)  # The step may hold this very object.
+        stale: list[Place] = []
+        for place in self._marks:
+            inside = any(place[: len(outer)] == outer for outer in stale)
+            if not inside and not self._is_ours(place) and not self._agrees(place):
+                stale.append(place)
+        sent = ask({place: isinstance(reach.find(place), dict) for place in stale}) if stale else {}
+        missed = []
+        for place in stale:
+            try:
+                if not _fill(reach.find(place), value := pickle.loads(sent[place])):
+                    _set(place, value)
+                arrived = self._agrees(place) or not self._marks[place].startswith("function")
+            except Exception:
+                arrived = False
+            # What a library cannot pickle is its own handle, unless the user's code is in it.
+            if not arrived and (reach.is_users(place[0]) or self._marks[place].endswith("patch")):
+                missed.append(place)
+        return missed
+
+    def _agrees(self, place: Place) -> bool:
+        return _mark(place, reach.find(place)) == self._marks[place]
+
+    def _is_ours(self, place: Place) -> bool:
+        """Whether the step's code fills this global on first use, in each process for itself."""
+        fresh = reach.find(place[:2])
+        return place[:2] in self._assigned and (fresh is None or fresh is False or fresh is MISSING)
+
+
+def warn(missed: list[Place]) -> None:
+    if missed:
+        names = ", ".join(".".join(place) for place in missed[:5]) + ", ..." * (len(missed) > 5)
+        warnings.warn(
+            f"run_distributed: {names} was changed in this process, and the change cannot be sent "
+            "to the ranks, which import that module afresh. Make the change inside a function "
+            "that builds the state, with_state(function), which runs on every rank.",
+            stacklevel=1,
+        )
+
+
+def _is_data(value: Any) -> bool:
+    return all(isinstance(leaf, _DATA) for _, leaf in tree.leaves(value)) and pickling.pickles(
+        value
+    )
+
+
+def _mark(place: Place, value: Any) -> str:
+    """A fingerprint that is the same in every process that holds an equal value."""
+    if reach.is_opened(value, place):
+        return _describe(type(value), False, 0)
+    text = _describe(value, reach.is_users(place[0]), _DEEPEST)
+    if not text.startswith("function"):
+        return f"{zlib.crc32(text.encode(errors='replace')):x}"
+    foreign = reach.package(reach.home(getattr(value, "__func__", value))) != reach.package(
+        place[0]
+    )
+    return text + " patch" * foreign
+
+
+def _describe(value: Any, users: bool, depth: int) -> str:
+    if isinstance(value, classmethod | staticmethod):
+        value = value.__func__
+    if isinstance(value, types.FunctionType):
+        # torch wraps the methods of optimizers and modules when they are first used.
+        while reach.package(reach.home(value)) == "torch" and reach.home(_wrapped(value)):
+            value = _wrapped(value)
+    if isinstance(value, types.FunctionType):
+        return f"function {reach.home(value)}.{value.__code__.co_qualname}"
+    if isinstance(value, type):
+        return f"{value.__module__}.{value.__qualname__}"
+    if isinstance(value, enum.Enum | torch.dtype | torch.device | os.PathLike | complex):
+        return str(value)
+    if isinstance(value, str | int | float | None):
+        return repr(value)
+    with contextlib.suppress(Exception):
+        if (known := tree.checksum(value)) is not None:
+            return str(known)
+        if depth and (parts := reach.items(value)) is not None:
+            texts = [_describe(part, users, depth - 1) for part in parts]
+            return repr(sorted(texts) if isinstance(value, dict | set | frozenset) else texts)
+        if users:
+            return str(zlib.crc32(pickling.dumps(value)))
+    return type(value).__name__
+
+
+def _wrapped(fn: types.FunctionType) -> Any:
+    return vars(fn).get("__wrapped__")
+
+
+def _fill(present: Any, value: Any) -> bool:
+    """Change a container in place, since another module or a default argument may hold it too."""
+    record = isinstance(value, _NAMESPACES) or dataclasses.is_dataclass(type(value))
+    if present is value:
+        return True
+    if isinstance(present, dict) and isinstance(value, dict):
+        # Through the base class, since a registry's own methods may take other keys than it stores.
+        base = collections.OrderedDict if isinstance(present, collections.OrderedDict) else dict
+        base.clear(present)
+        for key, item in dict.items(value):
+            base.__setitem__(present, key, item)
+    elif type(present) is type(value) is list:
+        present[:] = value
+    elif type(present) is type(value) is set:
+        present.clear()
+        present.update(value)
+    elif type(present) is type(value) and record and not isinstance(value, enum.Enum):
+        for name, item in tree.attributes(value).items():
+            object.__setattr__(present, name, item)
+    else:
+        return False
+    return True
+
+
+def _set(place: Place, value: Any) -> None:
+    owner = reach.find(place[:-1])
+    (type if isinstance(owner, type) else object).__setattr__(owner, place[-1], value)

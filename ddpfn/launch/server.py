@@ -1,0 +1,140 @@
+"""The launch server: a clean process that imports torch once, and forks ranks when asked.
+
+The caller's own process is never forked, since its threads and devices would not survive that.
+For each launch the server forks a supervisor, which forks the ranks, reports how they end, and
+kills whatever is left when the caller hangs up. All sockets are unnamed pairs and all files are
+anonymous, so no other user can reach them and nothing stays behind.
+"""
+
+import atexit
+import contextlib
+import ctypes
+import gc
+import multiprocessing.util
+import os
+import pickle
+import select
+import shutil
+import signal
+import socket
+import struct
+import traceback
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from ddpfn.launch import child
+from ddpfn.util import torch_private
+
+#: From the supervisor: a rank, its process id, and its wait status or -1 if it has just begun.
+NOTICE = struct.Struct("iii")
+_POLL = 0.25
+_SET_PDEATHSIG, _SET_CHILD_SUBREAPER = 1, 36
+
+
+def main(fd: int, caller: int) -> NoReturn:
+    # A scheduler's SIGTERM is for the ranks, which unblock it once they can handle it.
+    signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGTERM])
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    torch_private.preload()
+    atexit._clear()
+    gc.freeze()  # Collections in the ranks would otherwise copy every page of these objects.
+    requests = socket.socket(fileno=fd)
+    while os.getppid() == caller:
+        if select.select([requests], [], [], _POLL)[0]:
+            _, fds, _, _ = socket.recv_fds(requests, 1, 1)
+            if not fds:
+                break
+            if os.fork() == 0:
+                requests.close()
+                _exit_after(_supervise, socket.socket(fileno=fds[0]))
+            os.close(fds[0])
+    # Supervisors take this process's end for the caller's, so it waits for those still at work.
+    with contextlib.suppress(ChildProcessError):
+        while os.getppid() == caller:
+            os.waitpid(-1, os.WNOHANG)
+            select.select([], [], [], 0.02)
+    os._exit(0)
+
+
+def _exit_after(function: Callable[..., None], *args: Any) -> NoReturn:
+    try:
+        function(*args)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+def _supervise(control: socket.socket) -> None:
+    server, libc = os.getppid(), ctypes.CDLL(None)
+    libc.prctl(_SET_CHILD_SUBREAPER, 1)  # Orphaned loader workers are then ours to reap.
+    wake, waker = os.pipe2(os.O_NONBLOCK)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(waker)
+    fds: list[int] = []
+    while (message := socket.recv_fds(control, 1, 1))[0] == b"+":
+        fds += message[1]
+    if not message[0]:
+        return
+    files, channels = child.Files(*fds[: len(child.Files._fields)]), fds[len(child.Files._fields) :]
+    with open(f"/proc/self/fd/{files.setup}", "rb") as file:
+        setup: child.Setup = pickle.load(file)
+    os.dup2(files.stdout, 1)
+    os.dup2(files.stderr, 2)
+    setup.surroundings.enter()
+    # Loader workers keep sockets in this folder, and cannot remove it when they are killed.
+    folder = multiprocessing.util.get_temp_dir()
+    ranks: dict[int, int] = {}
+    try:
+        for number, channel in enumerate(channels):
+            if (pid := os.fork()) == 0:
+                os.setpgid(0, 0)
+                libc.prctl(_SET_PDEATHSIG, signal.SIGKILL)
+                signal.set_wakeup_fd(-1)
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                for fd in (control.detach(), wake, waker, *channels[number + 1 :]):
+                    os.close(fd)
+                _exit_after(child.main, number, setup, files, channel)
+            ranks[pid] = number
+            os.setpgid(pid, pid)
+            os.close(channel)
+            control.send(NOTICE.pack(number, pid, -1))
+        while os.getppid() == server:
+            ready = select.select([control.fileno(), wake], [], [], _POLL)[0]
+            if control.fileno() in ready:
+                break
+            if ready:
+                os.read(wake, 4096)
+            _reap(ranks, control)
+    except ConnectionError:
+        pass
+    finally:
+        for pid in ranks:
+            _kill(pid)
+        for pid in ranks:
+            _collect(pid)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _kill(pid: int) -> None:
+    for kill in (os.killpg, os.kill):
+        with contextlib.suppress(ProcessLookupError):
+            kill(pid, signal.SIGKILL)
+
+
+def _collect(pid: int) -> int:
+    """Wait for a rank and for the rest of its process group. Returns the rank's status."""
+    status = os.waitpid(pid, 0)[1]
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            os.waitpid(-pid, 0)
+    return status
+
+
+def _reap(ranks: dict[int, int], control: socket.socket) -> None:
+    for pid in list(ranks):
+        # Until it is waited for, its id cannot pass to another process.
+        if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            _kill(pid)
+            number = ranks.pop(pid)
+            control.send(NOTICE.pack(number, pid, _collect(pid)))

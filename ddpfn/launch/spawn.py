@@ -1,0 +1,190 @@
+"""The caller's side of a launch: hand over the job, then relay what the ranks send."""
+
+import codecs
+import contextlib
+import os
+import pickle
+import resource
+import selectors
+import signal
+import socket
+import sys
+import time
+from multiprocessing.connection import Connection
+from typing import IO
+
+from ddpfn.core.step import Step
+from ddpfn.launch import client, failure, inherit, memory_file, relay
+from ddpfn.launch.child import Setup
+from ddpfn.launch.server import NOTICE
+from ddpfn.launch.surroundings import Surroundings
+from ddpfn.run.progress import Reporter
+from ddpfn.run.result import Result
+from ddpfn.run.world import Options
+from ddpfn.util import cores, pickling, rng, signals
+
+# How long an error that may be an echo waits for its cause, and the caller for the clean-up.
+_GRACE, _CLEAN_UP = 6.0, 2.0
+_MOST_RANKS = 1024
+
+
+def launch(step: Step, options: Options, reporter: Reporter) -> Result:
+    # Each rank takes two descriptors here, and has a connection to every other rank.
+    most = min(_MOST_RANKS, (resource.getrlimit(resource.RLIMIT_NOFILE)[0] - 64) // 2)
+    if options.size > most:
+        raise ValueError(
+            f"run_distributed: world_size must be at most {most} on one machine, got "
+            f"{options.size}. The limit is {_MOST_RANKS}, or less if `ulimit -n` is low."
+        )
+    with contextlib.ExitStack() as stack:
+        return _Launch(step, options, reporter, stack).run()
+
+
+class _Launch:
+    def __init__(
+        self, step: Step, options: Options, reporter: Reporter, stack: contextlib.ExitStack
+    ) -> None:
+        self._size, self._reporter, self._stack = options.size, reporter, stack
+        self._pids: dict[int, int] = {}
+        self._ended: dict[int, str] = {}
+        self._remarks = relay.Receiver()
+        self._echo: tuple[float, BaseException] | None = None
+        self._signalled: set[int] = set()
+        saves = bool(step.get("with_checkpoints"))
+        self._terminated = stack.enter_context(signals.noting_sigterm(saves))
+        setup, job, _, self._result, self._stacks = files = [self._file() for _ in range(5)]
+        try:
+            self._survey = inherit.Survey()
+            pickling.write((step, rng.save(), self._survey), job, self._survey.met)
+        except (TypeError, ValueError, RuntimeError, AttributeError, pickle.PickleError) as error:
+            raise TypeError(
+                f"run_distributed: the step cannot be sent to other processes, because "
+                f"{pickling.culprit(step)} ({error}). Create that object inside the function that "
+                "uses it."
+            ) from error
+        pickle.dump(Setup(options, Surroundings.here(), cores.per_rank(options.size), saves), setup)
+        setup.flush()
+        self._selector = stack.enter_context(selectors.DefaultSelector())
+        self._outputs: dict[int, tuple[str, codecs.IncrementalDecoder]] = {}
+        with contextlib.ExitStack() as theirs:
+            fds = [file.fileno() for file in files]
+            fds += [self._output(name, theirs) for name in ("stdout", "stderr")]
+            fds.append(self._open_asides(theirs))
+            fds += [self._channel(rank, theirs) for rank in range(options.size)]
+            self._control = stack.enter_context(client.connect())
+            stack.callback(self._hang_up)
+            with contextlib.suppress(ConnectionError):  # The server's end is reported below.
+                for fd in fds:
+                    socket.send_fds(self._control, [b"+"], [fd])
+                self._control.send(b".")
+        self._selector.register(self._control, selectors.EVENT_READ, self._on_notice)
+
+    def _file(self) -> IO[bytes]:
+        return self._stack.enter_context(memory_file.create())
+
+    def _output(self, name: str, theirs: contextlib.ExitStack) -> int:
+        read, write = os.pipe()
+        self._stack.callback(os.close, read)
+        theirs.callback(os.close, write)
+        os.set_blocking(read, False)
+        self._outputs[read] = name, codecs.getincrementaldecoder("utf-8")("backslashreplace")
+        self._selector.register(read, selectors.EVENT_READ, self._relay_output)
+        return write
+
+    def _open_asides(self, theirs: contextlib.ExitStack) -> int:
+        self._asides, other = socket.socketpair(type=socket.SOCK_DGRAM)
+        self._stack.enter_context(self._asides).setblocking(False)
+        self._selector.register(self._asides, selectors.EVENT_READ, self._relay_asides)
+        return theirs.enter_context(other).fileno()
+
+    def _channel(self, rank: int, theirs: contextlib.ExitStack) -> int:
+        ours, other = socket.socketpair()
+        channel = self._stack.enter_context(Connection(ours.detach()))
+        self._selector.register(
+            channel, selectors.EVENT_READ, lambda: self._on_message(rank, channel)
+        )
+        return theirs.enter_context(other).fileno()
+
+    def run(self) -> Result:
+        while len(self._ended) < self._size:
+            for key, _ in self._selector.select(0.05):
+                key.data()
+            if self._echo is not None and time.monotonic() > self._echo[0]:
+                raise self._echo[1]
+            if self._terminated() and 0 in self._pids.keys() - self._signalled:
+                self._signalled.add(0)  # It tells the others.
+                os.kill(self._pids[0], signal.SIGTERM)
+        self._hang_up()
+        self._relay_asides()
+        if "preempted" in self._ended.values() or self._terminated():
+            raise SystemExit(signals.EXIT_CODE)
+        return pickling.read(self._result.fileno(), mapped=False)
+
+    def _hang_up(self) -> None:
+        """Have the supervisor end the ranks, and wait until it has."""
+        with contextlib.suppress(OSError):
+            self._control.shutdown(socket.SHUT_WR)
+            self._control.settimeout(_CLEAN_UP if self._pids else 0.1)
+            while self._control.recv(NOTICE.size):
+                pass
+        self._relay_output()
+
+    def _relay_output(self) -> None:
+        for fd, (name, decoder) in self._outputs.items():
+            with contextlib.suppress(BlockingIOError):
+                if text := decoder.decode(os.read(fd, 1 << 20)):
+                    self._reporter.write(getattr(sys, name), text)
+
+    def _relay_asides(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                self._remarks(pickle.loads(self._asides.recv(1 << 20))[1])
+
+    def _on_notice(self) -> None:
+        notice = b""
+        with contextlib.suppress(ConnectionError):
+            notice = self._control.recv(NOTICE.size)
+        if not notice:
+            raise RuntimeError(f"ddpfn's launch process has ended.\n{client.last_words()}".strip())
+        rank, pid, status = NOTICE.unpack(notice)
+        if status == -1:
+            self._pids[rank] = pid
+        elif rank not in self._ended:
+            raise RuntimeError(f"Rank {rank} {signals.fate(os.waitstatus_to_exitcode(status))}")
+
+    def _on_message(self, rank: int, channel: Connection) -> None:
+        try:
+            data = channel.recv_bytes()
+        except (EOFError, OSError):  # The supervisor will say how it died.
+            self._selector.unregister(channel)
+            return
+        kind, *body = pickle.loads(data)
+        self._relay_output()
+        if kind == "update":
+            self._reporter(*body)
+        elif kind == "remark":
+            self._remarks(*body)
+        elif kind == "input":
+            channel.send(_read_line())
+        elif kind == "places":
+            channel.send(self._survey.pickles(*body))
+        elif kind == "failed":
+            self._on_failure(*body)
+        elif kind in ("done", "preempted"):
+            self._ended[rank] = kind
+
+    def _on_failure(self, failed: failure.Failure) -> None:
+        error = failed.exception()
+        for rank in failed.silent[:4]:
+            found = failure.whereabouts(rank, self._pids[rank], self._stacks.fileno())
+            error.args = (f"{error}\n{found}".rstrip(),)
+        if not failed.echo:
+            raise error
+        self._echo = self._echo or (time.monotonic() + _GRACE, error)
+
+
+def _read_line() -> str:
+    try:
+        return input() + "\n"
+    except (EOFError, OSError):  # As under pytest's capture.
+        return ""

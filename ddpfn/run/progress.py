@@ -1,0 +1,175 @@
+"""What a run shows while it goes: progress and log rows, both in the caller's process."""
+
+import bisect
+import os
+import sys
+import time
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TextIO
+
+import numpy as np
+from tqdm import tqdm
+
+from ddpfn.checkpoint import logged
+from ddpfn.checkpoint.record import Record
+from ddpfn.core import metrics
+from ddpfn.core.step import Step
+
+_LINE_EVERY = 30.0
+
+
+class Update(NamedTuple):
+    step: int
+    total: int | None
+    #: The rows done since this process began.
+    rows: int
+    latest: dict[str, Any]
+    log: list[dict[str, Any]]
+
+
+def numbers(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values that are single numbers, as Python's own."""
+    plain = {k: v.item() if getattr(v, "shape", None) == () else v for k, v in values.items()}
+    return {
+        key: value for key, value in plain.items() if isinstance(value, int | float | np.number)
+    }
+
+
+def log_rows(record: Record, after: int, every: int) -> list[dict[str, Any]]:
+    """One row for each step since `after` that is due, ended an epoch, or has logged values."""
+    rows = []
+    for step in range(after + 1, len(record.history) + 1):
+        epoch = bisect.bisect_left(record.epoch_ends, step)
+        ended = record.epoch_ends[epoch : epoch + 1] == [step]
+        at = bisect.bisect_left(record.logged_at, step)
+        if ended or step % every == 0 or record.logged_at[at : at + 1] == [step]:
+            values = record.history[step - 1]
+            whole = metrics.by_text(numbers(record.epochs[epoch]) if ended else {}, "with_logging")
+            row = {"step": step, "epoch": epoch} | {f"epoch_{k}": v for k, v in whole.items()}
+            if taken := row.keys() & values.keys():
+                raise ValueError(
+                    f"with_logging: {min(taken)!r} is a column of its own. Rename that metric."
+                )
+            rows.append({"step": step, "epoch": epoch} | values | row)
+    return rows
+
+
+def _last_step(sink: Any, otherwise: int) -> int:
+    try:
+        return sink._last_step()
+    except (AttributeError, OSError, ValueError, LookupError):
+        return otherwise
+
+
+class Reporter:
+    def __init__(self, step: Step, progress: bool | None) -> None:
+        logging, saves = step.get("with_logging"), step.get("with_checkpoints")
+        self._sinks = logging.sinks if logging else ()
+        self._folder = saves.folder if saves and logging else None
+        self._had: list[int] | None = None
+        self._start: int | None = None
+        self._shown = "PYTEST_CURRENT_TEST" not in os.environ if progress is None else progress
+        self._bar: Any = None
+        self._first: Update | None = None
+        self._unprinted: Update | None = None
+        self._began = self._printed = 0.0
+
+    def __enter__(self) -> "Reporter":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        elif self._unprinted is not None:
+            self._print_line(self._unprinted)
+
+    def write(self, stream: TextIO, text: str) -> None:
+        """Pass on the ranks' output without tearing the bar."""
+        if self._bar is not None:
+            self._bar.clear()
+        stream.write(text)
+        stream.flush()
+        if self._bar is not None and text.endswith("\n"):
+            self._bar.refresh()
+
+    def __call__(self, update: Update) -> None:
+        self._start = update.step if self._start is None else self._start
+        if update.log:
+            self._log(update.log)
+        if self._shown:
+            self._show(update)
+
+    def _log(self, rows: list[dict[str, Any]]) -> None:
+        """A resumed run offers its whole history, of which each sink gets what it has not had."""
+        if self._had is None:
+            self._had = self._rows_had()
+        for row in rows:
+            for number, sink in enumerate(self._sinks, 1):
+                if row["step"] > self._had[number - 1]:
+                    sink(dict(row))
+                    if self._folder is not None and row["step"] >= max(self._had):
+                        done = number if number < len(self._sinks) else logged.ALL
+                        logged.write(self._folder, row["step"], done)
+
+    def _rows_had(self) -> list[int]:
+        """For each sink, the step of the last row that it was given."""
+        if self._folder is None:
+            return [0] * len(self._sinks)
+        if (mark := logged.read(self._folder)) is not None:
+            logged.write(self._folder, *mark)  # On a full disk this fails before a sink writes.
+            return [mark[0] - (number >= mark[1]) for number in range(len(self._sinks))]
+        warnings.warn(
+            f"with_logging: the record in {self._folder} of what was logged is damaged. CSV and "
+            f"JSONLines go on from their last rows, and other sinks from step {self._start}.",
+            stacklevel=1,
+        )
+        return [_last_step(sink, self._start or 0) for sink in self._sinks]
+
+    def _show(self, update: Update) -> None:
+        now = time.monotonic()
+        if self._first is None:
+            self._first, self._began, self._printed = update, now, now
+            if update.step:
+                print(f"Resuming from the checkpoint of step {update.step}.", file=sys.stderr)
+            if update.step == update.total:
+                self._shown = False
+                return
+            notebook = type(sys.stdout).__module__.startswith(("ipykernel", "google.colab"))
+            if notebook or sys.stderr.isatty():
+                file = sys.stdout if notebook else sys.stderr
+                self._bar = tqdm(
+                    initial=update.step,
+                    total=update.total,
+                    unit="step",
+                    file=file,
+                    dynamic_ncols=True,
+                )
+        else:
+            self._unprinted = update
+        if self._bar is not None:
+            self._bar.set_postfix_str(self._figures(update), refresh=False)
+            self._bar.update(update.step - self._bar.n)
+        elif self._unprinted is not None and now - self._printed >= _LINE_EVERY:
+            self._print_line(self._unprinted)
+
+    def _figures(self, update: Update) -> str:
+        speed = update.rows / max(time.monotonic() - self._began, 1e-9)
+        values = [f"{key}={value:.4g}" for key, value in update.latest.items()]
+        return ", ".join([f"{speed:,.{int(speed < 100)}f} rows/s", *values])
+
+    def _print_line(self, update: Update) -> None:
+        assert self._first is not None
+        self._printed, self._unprinted = time.monotonic(), None
+        layout = (
+            "step {n}/{total} [{elapsed}<{remaining}" if update.total else "step {n} [{elapsed}"
+        )
+        line = tqdm.format_meter(
+            update.step,
+            update.total,
+            self._printed - self._began,
+            initial=self._first.step,
+            postfix=self._figures(update),
+            bar_format=layout + "{postfix}]",
+        )
+        print(line, file=sys.stderr, flush=True)

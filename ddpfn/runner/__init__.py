@@ -1,1 +1,0 @@
-"""The loop, launching, and failure reports."""

@@ -1,0 +1,24 @@
+"""Keep the module names that `torch.save` has written into users' files.
+
+A pickle names each class by its module. The first release had these modules, so a `TrainState` or a
+`Result` that was stored with it opens only while their names lead somewhere.
+"""
+
+import sys
+
+from ddpfn import run
+from ddpfn.core import metrics, state, template
+from ddpfn.core.metrics import foreign, values
+from ddpfn.run import result
+
+sys.modules.update(
+    {
+        "ddpfn.state": state,
+        "ddpfn.template": template,
+        "ddpfn.metrics": metrics,
+        "ddpfn.metrics.values": values,
+        "ddpfn.metrics.foreign": foreign,
+        "ddpfn.runner": run,
+        "ddpfn.runner.result": result,
+    }
+)

@@ -1,0 +1,68 @@
+"""Tensors that may be spread over ranks as DTensors."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ddpfn.util import torch_private
+
+
+def is_sharded(tensor: Any) -> bool:
+    # Not isinstance: importing DTensor takes longer than a small run.
+    return type(tensor) is not Tensor and hasattr(tensor, "full_tensor")
+
+
+def whole(tensor: Any) -> Tensor:
+    """A collective, if the tensor is sharded."""
+    if not is_sharded(tensor):
+        return tensor
+    full = tensor.full_tensor()
+    return full.wait() if hasattr(full, "wait") else full
+
+
+def local(tensor: Any) -> Tensor:
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def spread_like(param: Any, tensor: Any) -> Any:
+    """`tensor` sharded as `param` is, if it is a whole tensor of the same shape."""
+    if not is_sharded(param) or type(tensor) is not Tensor or tensor.shape != param.shape:
+        return tensor
+    from torch.distributed.tensor import distribute_tensor
+
+    # Every rank has the whole, so nothing need be sent.
+    copy = tensor.detach().clone()
+    return distribute_tensor(copy, param.device_mesh, param.placements, src_data_rank=None)
+
+
+def total_norm(grads: Iterable[Any]) -> Tensor:
+    """The 2-norm of all the gradients, sparse and sharded ones included."""
+    by_mesh: dict[Any, list[Tensor]] = {}
+    for grad in grads:
+        values = grad.coalesce().values() if grad.is_sparse else grad
+        if values.dtype == torch.float16:
+            values = values.float()  # Finite halves can have a norm that is not.
+        by_mesh.setdefault(grad.device_mesh if is_sharded(grad) else None, []).append(values)
+    norms = [whole(torch.nn.utils.get_total_norm(part)) for part in by_mesh.values()]
+    return norms[0] if len(norms) == 1 else torch.nn.utils.get_total_norm(norms)
+
+
+def scale_(grads: Iterable[Any], factor: float | Tensor) -> None:
+    dense = []
+    for grad in grads:
+        if grad.is_sparse:
+            grad.mul_(factor)
+        else:
+            dense.append(local(grad))
+    torch_private.scale_(dense, factor)
+
+
+def all_finite(grads: Iterable[Any]) -> bool:
+    """The norm is the quick test, but that of large, finite values can overflow."""
+    grads = list(grads)
+    if total_norm(grads).isfinite():
+        return True
+    values = (grad.coalesce().values() if grad.is_sparse else grad for grad in grads)
+    return all(whole((part * 0).sum()) == 0 for part in values)

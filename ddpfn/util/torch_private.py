@@ -1,0 +1,124 @@
+"""Every use of torch's private API, so that a new torch release has one file to break."""
+
+import contextlib
+import datetime
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+#: How the names begin of what torch keeps on an optimizer for itself, and is no part of its state.
+OPTIMIZER_BOOKKEEPING = ("_optimizer_", "_zero_grad", "_warned", "_opt_called", "_step_supports")
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def link_tables(source: nn.Module, target: nn.Module) -> None:
+    """Make `target` hold the very parameters, buffers and children of `source`."""
+    for name in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
+        vars(target)[name] = vars(source)[name]
+
+
+def version(tensor: Tensor) -> int:
+    """A counter that goes up with each in-place operation."""
+    return tensor._version
+
+
+def has_hooks(param: Tensor) -> bool:
+    return bool(param._backward_hooks or param._post_accumulate_grad_hooks)
+
+
+def hook_first(tensor: Tensor, hook: Callable[[Tensor], Any]) -> Any:
+    """Register a gradient hook that runs before those that the tensor has already."""
+    handle = tensor.register_hook(hook)
+    hooks: Any = tensor._backward_hooks
+    for key in [key for key in hooks if key != handle.id]:
+        hooks[key] = hooks.pop(key)
+    return handle
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    module = sys.modules["torch.optim.optimizer"]
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or module._global_optimizer_pre_hooks or module._global_optimizer_post_hooks)
+
+
+def global_hook_places() -> list[tuple[str, str]]:
+    """Where torch keeps the hooks that apply to every module, and to every optimizer."""
+    modules = ("torch.nn.modules.module", "torch.optim.optimizer")
+    return [(m, name) for m in modules for name in vars(sys.modules[m]) if name[:8] == "_global_"]
+
+
+def loader_workers(batches: Any) -> list[Any]:
+    """The processes behind a DataLoader's iterator. Any other iterator has none."""
+    of_loader = isinstance(batches, torch.utils.data.dataloader._MultiProcessingDataLoaderIter)
+    return list(batches._workers) if of_loader else []
+
+
+def mark_scheduled(optimizer: torch.optim.Optimizer) -> None:
+    """Stop a copied scheduler from warning that its optimizer has not stepped yet."""
+    step: Any = functools.partial(type(optimizer).step, optimizer)
+    step._wrapped_by_lr_sched = True
+    vars(optimizer).update(step=step, _opt_called=True)
+
+
+def is_reentrant(node: Any) -> bool:
+    """Whether a graph node runs a backward of its own, which hides parameters from a walk."""
+    return type(node).__name__ == "CheckpointFunctionBackward"
+
+
+def preload() -> None:
+    """Import what every optimizer imports on first use, which takes as long as torch itself."""
+    importlib.import_module("torch._dynamo")
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+@contextlib.contextmanager
+def gloo_timeouts(limit: datetime.timedelta) -> Iterator[None]:
+    """Put `limit` in place of torch's default, in the gloo groups that exist and in new ones."""
+    c10d, cpu = dist.distributed_c10d, torch.device("cpu")
+    default = c10d.default_pg_timeout
+    found = (group._get_backend(cpu) for group in c10d._world.pg_map if cpu in group._device_types)
+    gloo = (backend for backend in found if isinstance(backend, dist.ProcessGroupGloo))
+    changed = [backend for backend in gloo if backend.options._timeout == default]
+
+    def use(timeout: datetime.timedelta) -> None:
+        c10d.default_pg_timeout = timeout
+        for backend in changed:
+            backend._set_default_timeout(timeout)
+
+    use(limit)
+    try:
+        yield
+    finally:
+        use(default)
+
+
+def flatten(tensors: list[Any]) -> Tensor:
+    """The tensors end to end. It and `unflatten` loop in C++, at half the cost."""
+    return torch._utils._flatten_dense_tensors(tensors)
+
+
+def unflatten(flat: Tensor, like: list[Tensor]) -> list[Tensor]:
+    """Contiguous views of `flat`."""
+    return torch._utils._unflatten_dense_tensors(flat, like)
+
+
+def scale_(tensors: list[Tensor], factor: float | Tensor) -> None:
+    if tensors:
+        torch._foreach_mul_(tensors, factor)

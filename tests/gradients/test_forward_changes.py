@@ -1,0 +1,174 @@
+"""What a forward changes is kept in the state, or the run says that it is not."""
+
+import types
+
+import pytest
+import torch
+from support import (
+    F64,
+    assert_matches,
+    batches_of,
+    mlp,
+    mse,
+    plain,
+    rows,
+    run,
+    training,
+)
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+import ddpfn
+from ddpfn.testing import simulate
+
+DATA = rows(19)
+
+
+class Layer(nn.Module):
+    def __init__(self, act):
+        super().__init__()
+        self.act, self.count, self.kept, self.queue = act, 0, None, []
+        self.total, self.rng = torch.zeros((), dtype=F64), torch.Generator().manual_seed(0)
+        self.codebook = nn.Parameter(torch.ones(6, dtype=F64))
+        self.register_buffer("late", None)
+
+    def forward(self, x):
+        out = self.act(self, x)
+        return x * self.codebook if out is None else out
+
+
+def warm_up(self, x):
+    self.count += 1
+    return x * min(1, self.count / 9)
+
+
+def reversal(self, x):
+    self.count += 1
+    return x.detach() + (x - x.detach()) / self.count
+
+
+def recurrent(self, x):
+    out = x if self.kept is None else x + self.kept
+    self.kept = x.detach().mean(0)
+    return out
+
+
+def first_batch(self, x):
+    if self.late is None:
+        self.late = x.detach().mean(0)
+    return x - self.late
+
+
+def queue(self, x):
+    self.queue.append(x.detach().mean())
+    return x + sum(self.queue)
+
+
+def in_place(self, x):
+    return x + self.total.add_(x.detach().mean())
+
+
+def own_noise(self, x):
+    return x + torch.rand((), generator=self.rng)
+
+
+@pytest.mark.parametrize(
+    ("act", "name"),
+    [
+        (warm_up, "count"),
+        (reversal, "count"),
+        (recurrent, "kept"),
+        (first_batch, "late"),
+        (queue, "queue"),
+        (in_place, "total"),
+        (own_noise, "rng"),
+    ],
+)
+@pytest.mark.parametrize("world", [1, 3])
+def test_what_a_forward_carries_to_the_next_is_told_once(act, name, world):
+    with pytest.warns(UserWarning, match=f"carries '1.{name}' from one forward") as warned:
+        simulate(training(mlp(Layer(act)), DATA, 4), world)
+    assert sum("carries" in str(warning.message) for warning in warned) == 1
+
+
+class WarmUp(Layer):
+    forward = warm_up
+
+
+@pytest.mark.parametrize("wrapper", [DDP, fully_shard])
+def test_it_is_told_under_a_wrapper(wrapper):
+    with pytest.warns(UserWarning, match=r"carries '1\.count'"):
+        run(training(mlp(WarmUp(None)), DATA, 4, ddpfn.wrap_with(wrapper)), 2)
+
+
+def attention_map(self, x):
+    self.kept = x.softmax(-1)
+
+
+def statistics(self, x):
+    self.count += len(x)
+    self.queue.append(x.mean().item())
+
+
+def cache(self, x):
+    if len(x) > self.count:
+        self.count, self.kept = len(x), torch.ones(len(x), 1)
+    return x * self.kept[: len(x)]
+
+
+@pytest.mark.filterwarnings("error::UserWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("act", [attention_map, statistics, cache])
+def test_no_alarm_for_what_is_only_written_or_cached(act):
+    def make():
+        torch.manual_seed(0)
+        model = mlp(Layer(act))
+        nn.utils.weight_norm(model[0])
+        return model
+
+    result = simulate(training(make(), DATA, 4, ddpfn.with_no_sync(2)), 3)
+    expected = make()
+    expected[0].weight = expected[0].weight.detach()
+    assert_matches(result.state, plain(expected, batches_of(DATA, 4)))
+
+
+def test_a_parameter_that_a_forward_replaces_is_refused():
+    def replace(self, x):
+        self.codebook = nn.Parameter(0.9 * self.codebook.detach() + x.detach().mean(0))
+
+    with pytest.raises(RuntimeError, match=r"replaced the parameter '1\.codebook'.*buffer"):
+        simulate(training(mlp(Layer(replace)), DATA, 4), 1)
+
+
+@pytest.mark.parametrize(("world", "synced"), [(1, False), (3, True)])
+def test_a_batchnorm_layer_with_a_forward_on_the_instance(world, synced):
+    model = mlp(layer := nn.BatchNorm1d(6))
+    layer.forward = types.MethodType(lambda self, x: nn.BatchNorm1d.forward(self, x) * 2, layer)
+    result = simulate(training(model, DATA, 4, *[ddpfn.with_sync_batchnorm()] * synced), world)
+    assert_matches(result.state, plain(model, batches_of(DATA, 4)))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "value", [2**60 + 1, 1 + 2j, True, torch.tensor(0.1, dtype=torch.bfloat16)], ids=str
+)
+def test_a_buffer_that_a_forward_changes_keeps_its_bits(value):
+    def write(self, x):
+        self.mark.copy_(torch.as_tensor(value))
+
+    model = nn.Sequential(mlp(layer := Layer(write)).float()).to(F64)
+    layer.register_buffer("odd", torch.zeros(3, dtype=torch.uint8))
+    layer.register_buffer("mark", torch.zeros_like(torch.as_tensor(value)))
+    state = simulate(training(model, DATA, 4), 3).state
+    assert torch.equal(state.buffers["0.1.mark"], torch.as_tensor(value))
+
+
+@pytest.mark.parametrize("runner", [run, simulate], ids=["launched", "simulated"])
+def test_the_model_from_outside_is_refused_at_a_later_call(runner):
+    def loss(given, batch):
+        late = batch[0][0, 0] in DATA.tensors[0][12:, 0]
+        return mse(given, batch) + (mse(model, batch) if late else 0)
+
+    model = mlp()
+    with pytest.raises(ValueError, match="rather than a model from outside"):
+        runner(training(model, DATA, 4, loss=loss), 2)

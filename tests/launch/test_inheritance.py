@@ -1,0 +1,207 @@
+"""A real rank has what constructors and set-up code left in the caller, or the run says not."""
+
+import importlib
+import sys
+import textwrap
+
+import pytest
+import torch
+from support import (
+    asking,
+    assert_matches,
+    batches_of,
+    mlp,
+    plain,
+    report,
+    rows,
+    run,
+    training,
+)
+from torch import nn
+from torch.nn import functional as F
+
+import ddpfn
+
+pytestmark = pytest.mark.filterwarnings("error:run_distributed")
+
+
+@pytest.fixture
+def module(tmp_path, monkeypatch):
+    """Writes a module of the user's, and imports it."""
+    monkeypatch.syspath_prepend(tmp_path)
+    names = []
+
+    def make(name, text):
+        (tmp_path / f"{name}.py").write_text(textwrap.dedent(text))
+        importlib.invalidate_caches()
+        names.append(name)
+        return importlib.import_module(name)
+
+    yield make
+    for name in names:
+        del sys.modules[name]
+
+
+SETTINGS = """
+    import threading
+    import numpy as np
+
+    class Config:
+        depth = 1
+        def __init__(self):
+            self.scale, self.lock, self.inner = 1, threading.Lock(), Inner()
+
+    class Inner:
+        __slots__ = ("size",)
+
+    class Layer:
+        width, table = 1, {}
+        def __init__(self, name):
+            global LAST
+            LAST, self.table[name] = name, self.width
+        def method(self):
+            return "old"
+
+    config, UNSET, LAST, LATE, LEVEL = Config(), object(), None, None, 1
+    rng, OPTIONS = np.random.default_rng(), {'a': 1}
+
+    def set_level(level):
+        global LEVEL
+        LEVEL = level
+
+    def defaults(options=OPTIONS, b=UNSET):
+        return options['a'], len(OPTIONS), b is UNSET
+"""
+READER = """
+    import settings
+    from settings import config
+
+    def look():
+        import far
+        settings.set_level(settings.LEVEL)
+        return [
+            config.scale, config.depth, config.inner.size, config is settings.config,
+            settings.Layer.width, settings.Layer.table, settings.Layer.method(None),
+            settings.LAST, settings.LATE.scale, settings.LEVEL, settings.defaults(), far.VALUE,
+            settings.rng.bit_generator.state["state"],
+        ]
+"""
+
+
+def test_objects_class_attributes_patches_and_registries(module):
+    settings, far = module("settings", SETTINGS), module("far", "VALUE = 1")
+    reader = module("reader", READER)
+    settings.config.scale, settings.Config.depth, settings.config.inner.size = 0.1, 2, 3
+    settings.Layer.width, settings.Layer.method = 4, lambda self: "new"
+    settings.Layer("built")
+    settings.LATE = type("Late", (), {"scale": 5})()
+    settings.set_level(6)
+    settings.OPTIONS["a"], far.VALUE = 7, 8
+    expected = reader.look()
+    assert expected[:3] == [0.1, 2, 3] and asking(reader.look) == [expected] * 2
+
+
+def test_what_cannot_be_sent_is_told_with_the_way_out(module):
+    files = module("files", "LOG = None\ndef is_open(): return LOG is not None")
+    told = pytest.warns(UserWarning, match=r"files\.LOG was changed.*with_state\(function\)")
+    with open(files.__file__, "a") as files.LOG, told:
+        asking(files.is_open)
+
+
+def test_an_error_for_something_missing_points_to_with_state(monkeypatch):
+    monkeypatch.setattr(sys, "registered", 1, raising=False)
+    with pytest.raises(AttributeError) as caught:
+        asking(lambda: sys.registered)
+    assert "with_state(function)" in report(caught.value)
+
+
+def test_patches_and_global_hooks_in_torch(monkeypatch):
+    model, data = mlp(nn.ReLU()), rows(7)
+    monkeypatch.setattr(nn.Tanh, "forward", lambda self, x: x.sin())
+    monkeypatch.setattr(F, "relu", lambda x, inplace=False: x.abs())
+    with nn.modules.module.register_module_forward_hook(lambda module, args, out: out * 0.9):
+        assert_matches(run(training(model, data, 4), 1).state, plain(model, batches_of(data, 4)))
+
+
+def test_switches_of_the_interpreter_and_of_attention():
+    def look():
+        return sys.getrecursionlimit(), torch.backends.cuda.flash_sdp_enabled()
+
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(4321)
+    try:
+        with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+            assert asking(look) == [(4321, False)] * 2
+    finally:
+        sys.setrecursionlimit(limit)
+
+
+TINY = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "initializer_range": 0.5,
+}
+TEXT = {**TINY, "vocab_size": 20, "num_key_value_heads": 2}
+
+
+def test_hugging_face_models_keep_what_their_constructors_and_the_user_registered(monkeypatch):
+    """One launch for them all, since each rank takes seconds to import transformers."""
+    import peft
+    import transformers as hf
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    def damped(*args, **kwargs):
+        return sdpa_attention_forward(*args, **kwargs)[0] / 2, None
+
+    class Subclass(hf.LlamaModel):
+        pass
+
+    monkeypatch.setitem(hf.AttentionInterface._global_mapping, "damped", damped)
+    vision = hf.CLIPVisionConfig(**TINY, image_size=4, patch_size=4)
+    llava = hf.LlavaConfig(
+        vision_config=vision,
+        text_config=hf.LlamaConfig(**TEXT),
+        image_token_index=19,
+        image_seq_length=1,
+    )
+    lora = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    models = nn.ModuleList(
+        [
+            Subclass(hf.LlamaConfig(**TEXT, attn_implementation="damped")),
+            hf.MixtralForCausalLM(hf.MixtralConfig(**TEXT, router_aux_loss_coef=1.0)),
+            hf.LlavaForConditionalGeneration(llava),
+            peft.get_peft_model(hf.LlamaForCausalLM(hf.LlamaConfig(**TEXT)), lora),
+        ]
+    )
+
+    def loss(models, batch):
+        ids, pixels = batch
+        return (
+            models[0](ids, output_hidden_states=True).hidden_states[1].square().mean()
+            + models[1](ids, labels=ids, output_router_logits=True).loss
+            + models[2](ids, pixels, labels=ids).loss
+            + models[3](ids, labels=ids).loss
+        )
+
+    ids = torch.randint(19, (5, 6)).index_fill(1, torch.tensor([1]), 19)
+    data = torch.utils.data.TensorDataset(ids, torch.randn(5, 3, 4, 4))
+    result = run(training(models, data, 3, loss=loss), 1)
+    assert_matches(result.state, plain(models, batches_of(data, 3), loss), 1e-5)
+
+
+@pytest.mark.vision
+def test_a_timm_model_and_timms_own_switches():
+    import timm
+
+    def loss(model, batch):
+        return model(batch[0]).square().mean()
+
+    sizes = {"img_size": 8, "patch_size": 4, "embed_dim": 8, "depth": 1, "num_heads": 2}
+    model = timm.create_model("vit_tiny_patch16_224", num_classes=2, **sizes).double()
+    data = torch.utils.data.TensorDataset(torch.randn(7, 3, 8, 8, dtype=torch.float64))
+    result = run(training(model, data, 4, ddpfn.with_no_sync(2), loss=loss), 2)
+    assert_matches(result.state, plain(model, batches_of(data, 4), loss))
+    with timm.layers.set_layer_config(exportable=True):
+        assert asking(lambda: timm.layers.use_fused_attn()) == [False, False]

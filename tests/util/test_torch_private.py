@@ -1,0 +1,53 @@
+"""The parts of torch's private API that ddpfn uses."""
+
+import warnings
+
+import pytest
+import torch
+from support import (
+    adamw,
+    mlp,
+)
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+import ddpfn
+from ddpfn.util import torch_private
+
+
+def test_the_private_api_that_we_use_is_still_there():
+    model, shell = mlp(nn.BatchNorm1d(6)), nn.Module()
+    weight = model[0].weight
+    assert isinstance(model[1], torch_private.BatchNorm)
+    assert torch_private.parameter_table(model[0])["weight"] is weight
+    assert torch_private.buffer_table(model[1])["running_mean"] is model[1].running_mean
+    torch_private.link_tables(model, shell)
+    assert shell.state_dict().keys() == model.state_dict().keys()
+    assert not torch_private.has_hooks(weight)
+    weight.register_hook(print)
+    assert torch_private.has_hooks(weight)
+    order, leaf = [], torch.ones((), requires_grad=True)
+    leaf.register_hook(lambda _: order.append("theirs"))
+    torch_private.hook_first(leaf, lambda _: order.append("ours"))
+    leaf.backward()
+    assert order == ["ours", "theirs"]
+    ones = torch.ones(2)
+    assert torch_private.flatten([torch.eye(2)[:, :1], torch.ones(1)]).tolist() == [1, 0, 1]
+    assert torch_private.unflatten(torch.arange(3), [torch.ones(2, 1), torch.ones(())])[1] == 2
+    torch_private.scale_([ones], 3)
+    assert ones.tolist() == [3, 3] and torch_private.version(ones.add_(1)) > 0
+    redone = torch.utils.checkpoint.checkpoint(torch.sin, weight, use_reentrant=True)
+    assert torch_private.is_reentrant(redone.grad_fn) and not torch_private.is_reentrant(
+        weight.sin().grad_fn
+    )
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer := adamw([weight]), 1)
+    torch_private.mark_scheduled(optimizer)
+    with warnings.catch_warnings(action="error"):
+        scheduler.step()
+    assert not torch_private.has_step_hooks(optimizer)
+    with register_optimizer_step_post_hook(print):
+        assert torch_private.has_step_hooks(optimizer)
+    assert not any(key.startswith("_") for key in ddpfn.core.optim._data(optimizer))
+    torch_private.preload()
+    with pytest.raises(ValueError, match="not been initialized"):
+        torch_private.default_store()
