@@ -3,21 +3,18 @@
 from ddpfn import logs, stored_names, testing  # noqa: F401
 from ddpfn.checkpoint.weights import load_weights
 from ddpfn.core.collectives import all_gather, all_sum, rank, world_size
+from ddpfn.core.hook import Moment
 from ddpfn.core.metrics import Gather, Max, Mean, Min, Sum
 from ddpfn.core.state import TrainState
 from ddpfn.core.step import Step, compose
 from ddpfn.data.self_sharded import Shard
 from ddpfn.gradients.api import eval_step, grad, train_step
 from ddpfn.run.api import run_distributed
-from ddpfn.run.hooks import Moment
 from ddpfn.run.result import Result
 from ddpfn.transforms.compute import (
     with_allreduce_metrics,
-    with_autocast,
-    with_compile,
     with_donation,
     with_no_sync,
-    with_skip_nonfinite,
     with_sync_batchnorm,
     wrap_with,
 )
@@ -28,6 +25,13 @@ from ddpfn.transforms.hooks import (
     with_hook,
     with_schedule,
     with_validation,
+)
+from ddpfn.transforms.inside import (
+    with_autocast,
+    with_compile,
+    with_loss,
+    with_skip_nonfinite,
+    with_update,
 )
 from ddpfn.transforms.run import (
     with_checkpoints,
@@ -69,6 +73,7 @@ __all__ = [
     "with_early_stopping",
     "with_hook",
     "with_logging",
+    "with_loss",
     "with_mesh",
     "with_no_sync",
     "with_rows",
@@ -77,6 +82,7 @@ __all__ = [
     "with_skip_nonfinite",
     "with_state",
     "with_sync_batchnorm",
+    "with_update",
     "with_validation",
     "with_virtual_ranks",
     "world_size",

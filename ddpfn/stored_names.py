@@ -5,15 +5,18 @@ A pickle names each class by its module. The first release had these modules, so
 """
 
 import sys
+import types
 
 from ddpfn import run
-from ddpfn.core import metrics, state, template
+from ddpfn.core import metrics, ownership, state, template
 from ddpfn.core.metrics import foreign, values
 from ddpfn.run import result
 
+_state = types.ModuleType("ddpfn.state")
+vars(_state).update(TrainState=state.TrainState, _Lease=ownership.Lease)
 sys.modules.update(
     {
-        "ddpfn.state": state,
+        "ddpfn.state": _state,
         "ddpfn.template": template,
         "ddpfn.metrics": metrics,
         "ddpfn.metrics.values": values,

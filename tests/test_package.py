@@ -36,9 +36,10 @@ def test_the_example_runs_from_an_installed_package(tmp_path, source):
 ORDER = [
     "util",
     "comm",
+    "launch",
     "core",
     "checkpoint data gradients",
-    "run launch",
+    "run",
     "transforms",
     "testing logs stored_names",
     "__init__",
@@ -53,7 +54,7 @@ def test_imports_run_down_the_layers():
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("ddpfn"):
                 names = node.module.split(".")[1:2] or [alias.name for alias in node.names]
-                wrong += [(path.name, n) for n in names if n != part and height[n] > height[part]]
+                wrong += [(path.name, n) for n in names if n != part and height[n] >= height[part]]
     assert wrong == []
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ddpfn.core import metrics, state
+from ddpfn.core import metrics, state, walks
 from ddpfn.core.state import TrainState
 from ddpfn.util import tree
 
@@ -45,10 +45,10 @@ class Codec:
     """Takes every class that it may need to build from the state that the run starts from."""
 
     def __init__(self, start: Any) -> None:
-        self._models = list({state.template_of(s): s for s in state.states_in(start)}.values())
-        self._models = [state.evolved(s, **dict.fromkeys(state.FIELDS)) for s in self._models]
+        self._models = list({walks.template_of(s): s for s in walks.states_in(start)}.values())
+        self._models = [walks.evolved(s, **dict.fromkeys(state.FIELDS)) for s in self._models]
         self._shapes: dict[str, Any] = {}
-        self._learn(state.opened(start))
+        self._learn(walks.opened(start))
 
     @staticmethod
     def order_of_models(data: Any) -> list[str]:
@@ -123,8 +123,8 @@ class Codec:
             return {"metric": [value.kind, inner(value.fields)]}
         if kind is TrainState:
             for number, known in enumerate(self._models):
-                if state.template_of(known) is state.template_of(value):
-                    return {"TrainState": [number, inner(state.fields_of(value))]}
+                if walks.template_of(known) is walks.template_of(value):
+                    return {"TrainState": [number, inner(walks.fields_of(value))]}
         elif type(self._shapes.get(name)) is kind:
             return {"object": [name, pairs(tree.children(value))]}
         raise Unsavable(
@@ -154,7 +154,7 @@ class Codec:
         if tag == "TrainState":
             if body[0] >= len(self._models):  # Only its fields are wanted, or it will be refused.
                 return body[1]
-            return state.evolved(self._models[body[0]], **body[1])
+            return walks.evolved(self._models[body[0]], **body[1])
         if tag == "object":
             shape = self._shapes.get(body[0])
             return dict(body[1]) if shape is None else tree.rebuild(copy.copy(shape), body[1])

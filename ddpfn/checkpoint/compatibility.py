@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ddpfn.core import optim, state
+from ddpfn.core import optim, walks
 from ddpfn.core.state import TrainState
 from ddpfn.util import tree
 
@@ -20,8 +20,8 @@ def _refuse(checkpoint: Path, difference: str) -> ValueError:
 
 def models(start: Any) -> dict[str, Any]:
     """What a saved state does not show about itself."""
-    states = state.states_in(start)
-    templates = [state.template_of(one) for one in states]
+    states = walks.states_in(start)
+    templates = [walks.template_of(one) for one in states]
     return {
         "list of state seeds": [one.seed for one in states],
         "list of models": [template.name for template in templates],
@@ -30,22 +30,18 @@ def models(start: Any) -> dict[str, Any]:
     }
 
 
-def _states_by_path(value: Any) -> dict[str, TrainState]:
-    return {at: one for at, one in tree.leaves(value, "state") if isinstance(one, TrainState)}
-
-
 def with_models_in(order: list[str], start: Any) -> Any:
     """A stand-in for `start` whose states come in the `order` of their paths."""
-    found = _states_by_path(start)
+    found = walks.states_by_path(start)
     if order == list(found) or set(order) != found.keys():
         return start
-    others = state.map_states(lambda _: None, start)
+    others = walks.map_states(lambda _: None, start)
     return [*(found[path] for path in order), others]
 
 
 def groups(start: Any) -> dict[str, list[list[str]]]:
     """For each state's path, the names of the parameters in each of its optimizer's groups."""
-    return {at: state.template_of(one).groups() for at, one in _states_by_path(start).items()}
+    return {at: walks.template_of(one).groups() for at, one in walks.states_by_path(start).items()}
 
 
 def same_groups(checkpoint: Path, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
@@ -97,7 +93,7 @@ def identities(
 
 
 def hyperparameters(start: Any) -> dict[str, Any]:
-    saved = [one.opt_state for one in state.states_in(start) if one.opt_state]
+    saved = [one.opt_state for one in walks.states_in(start) if one.opt_state]
     parts = (tree.leaves([one[key] for one in saved], key) for key in ("groups", "schedulers"))
     return {path: value for part in parts for path, value in part if type(value) in (int, float)}
 
@@ -139,7 +135,7 @@ def fitted(checkpoint: Path, saved: Any, start: Any) -> Any:
             {name: optim.laid_out_like(tensor, theirs[name]) for name, tensor in ours.items()}
             for ours, theirs in ((start.params, saved.params), (start.buffers, saved.buffers))
         )
-        return state.evolved(saved, params=params, buffers=buffers)
+        return walks.evolved(saved, params=params, buffers=buffers)
     if isinstance(start, Tensor) and isinstance(saved, Tensor):
         # An empty tensor is how a list that grows begins.
         if start.numel() and (problem := difference({"state": saved}, {"state": start})):
@@ -148,7 +144,7 @@ def fitted(checkpoint: Path, saved: Any, start: Any) -> Any:
     ours, theirs = dict(tree.children(start) or ()), tree.children(saved)
     known = dict(theirs or ())
     for key, child in ours.items():
-        if key not in known and (isinstance(child, Tensor) or state.states_in(child)):
+        if key not in known and (isinstance(child, Tensor) or walks.states_in(child)):
             raise _refuse(checkpoint, f"its state lacks {key!r}")
     if theirs is None:
         if isinstance(start, TrainState):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ddpfn.checkpoint import folder
 from ddpfn.checkpoint.codec import Stored
-from ddpfn.core import state
+from ddpfn.core import walks
 from ddpfn.util import dtensor, tree
 
 
@@ -34,7 +34,7 @@ class Files:
         """Give each tensor of a value that all ranks hold to one of them. A collective."""
         loads = [0] * self._size
         # By path, since ranks may have built their dicts in different orders.
-        leaves = sorted(tree.leaves(state.opened(value)), key=lambda leaf: leaf[0])
+        leaves = sorted(tree.leaves(walks.opened(value)), key=lambda leaf: leaf[0])
         for number, (_, leaf) in enumerate(leaves):
             if isinstance(leaf, Tensor) and not leaf.is_sparse:
                 owner = loads.index(min(loads))

@@ -7,28 +7,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import attrs
 from torch import Tensor
 
 from ddpfn.checkpoint import compatibility, folder, logged
 from ddpfn.checkpoint.codec import Codec, Stored, Unsavable
 from ddpfn.checkpoint.files import Files, reading
-from ddpfn.checkpoint.record import Record
-from ddpfn.core import context, metrics, state
+from ddpfn.checkpoint.record import Position, Record, Values
+from ddpfn.core import context, metrics, walks
+from ddpfn.core.settings import Checkpoints
 from ddpfn.util import dtensor
 
-_POSITION = ("step", "epoch", "batch", "idle", "epoch_ends", "logged_at", "stopped_by")
 # It stands for the finished epochs in state.json, until their cached text takes its place.
 _EPOCHS = "\0finished epochs"
-
-
-@attrs.frozen
-class Checkpoints:
-    """The arguments of `with_checkpoints`."""
-
-    folder: Path
-    every: int | str
-    keep: int
 
 
 class Store:
@@ -137,12 +127,18 @@ class Store:
             self._history = bytearray((checkpoint / "history.jsonl").read_bytes())
             history = [decode(json.loads(line)) for line in self._history.splitlines()]
         self._encoded = len(history)
-        return loaded, Record(**fields, history=history, memory=memory)
+        position = Position(*(fields.pop(name) for name in Position._fields))
+        stopped_by, closing = fields.pop("stopped_by"), fields.pop("closing")
+        return loaded, Record(position, Values(history, **fields), memory, stopped_by, closing)
 
     def rehearse(self, value: Any, record: Record) -> None:
         """Fail now, not hours from now, if something cannot be saved."""
         self._check_resumable(value)
-        parts = {"state": value, "metrics": _dormant(record.partial), "memory": record.memory}
+        parts = {
+            "state": value,
+            "metrics": _dormant(record.values.partial),
+            "memory": record.memory,
+        }
         for path, part in parts.items():
             self._codec.encode(part, lambda _: Stored("", ""), path)
 
@@ -161,8 +157,8 @@ class Store:
         files = Files(world.rank, world.size)
         parts = {"state": value, "memory": record.memory}
         if best is not None:
-            parts["best"] = state.map_states(lambda one: state.evolved(one, opt_state=None), best)
-        parts = state.with_all_slots(parts, self._run, files.place)
+            parts["best"] = walks.map_states(lambda one: walks.evolved(one, opt_state=None), best)
+        parts = walks.with_all_slots(parts, self._run.group, files.place)
         files.deal(parts)
         digests, problem = {}, None
         texts = self._texts(parts, record, files) if world.rank == 0 else {}
@@ -176,15 +172,15 @@ class Store:
             try:
                 if problem is None:
                     every = {name: sha for part, *_ in outcomes for name, sha in part.items()}
-                    self._publish(record.step, every, any(nan for *_, nan in outcomes))
+                    self._publish(record.position.step, every, any(nan for *_, nan in outcomes))
             except OSError as error:
                 problem = str(error)
             folder.discard_draft(root)
         # It also keeps a quick rank from writing the next draft into this one.
         if problem := world.gather_objects("publishing a checkpoint", problem)[0]:
             raise OSError(
-                f"with_checkpoints: could not save step {record.step} in {root}: {problem}. "
-                "Earlier checkpoints are intact, and a rerun resumes from the newest."
+                f"with_checkpoints: could not save step {record.position.step} in {root}: "
+                f"{problem}. Earlier checkpoints are intact, and a rerun resumes from the newest."
             )
 
     def _publish(self, step: int, digests: dict[str, str], has_nan: bool) -> None:
@@ -203,18 +199,23 @@ class Store:
 
     def _texts(self, parts: dict[str, Any], record: Record, files: Files) -> dict[str, Any]:
         encode = functools.partial(self._codec.encode, put=files.place)
-        for row in record.history[self._encoded :]:
+        for row in record.values.history[self._encoded :]:
             self._history += json.dumps(encode(row, path="history")).encode() + b"\n"
-        self._encoded = len(record.history)
+        self._encoded = len(record.values.history)
         epochs = self._finished_epochs(record, files)
         parts = parts | {
             "identity": self._identity,
             "hyperparameters": self._hyperparameters,
-            "position": {name: getattr(record, name) for name in _POSITION},
+            "position": {
+                **record.position._asdict(),
+                "epoch_ends": record.values.epoch_ends,
+                "logged_at": record.values.logged_at,
+                "stopped_by": record.stopped_by,
+            },
             "metrics": {
-                "partial": _dormant(record.partial),
+                "partial": _dormant(record.values.partial),
                 "epochs": _EPOCHS,
-                "logged": self._savable(record.logged),
+                "logged": self._savable(record.values.logged),
                 "closing": record.closing and self._savable(record.closing),
             },
         }
@@ -230,7 +231,7 @@ class Store:
 
         for key, tensor in self._epoch_tensors.items():
             files.keep(key, tensor)
-        for values in record.epochs[len(self._epochs) :]:
+        for values in record.values.epochs[len(self._epochs) :]:
             encoded = self._codec.encode(self._savable(values), put, "metrics")
             self._epochs.append(json.dumps(encoded))
         return f"[{', '.join(self._epochs)}]"
@@ -251,7 +252,7 @@ class Store:
 
 
 def _has_nan(value: Any) -> bool:
-    params = (param for one in state.states_in(value) for param in one.params.values())
+    params = (param for one in walks.states_in(value) for param in one.params.values())
     return any(dtensor.local(param).isnan().any() for param in params)
 
 

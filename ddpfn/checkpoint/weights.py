@@ -14,6 +14,7 @@ from ddpfn.checkpoint import compatibility, folder
 from ddpfn.checkpoint.codec import Codec
 from ddpfn.checkpoint.files import reading
 from ddpfn.core import state
+from ddpfn.core.hook import BEST
 from ddpfn.util import checks, tree
 
 M = TypeVar("M", bound=nn.Module)
@@ -36,7 +37,7 @@ def load_weights(
         elif "best" in data:
             saved = Codec(None).decode(data["best"], get)
         else:
-            saved = Codec(None).decode(data["memory"], get).get("with_best_state", {}).get("state")
+            saved = Codec(None).decode(data["memory"], get).get(BEST, {}).get("state")
             if saved is None:
                 raise ValueError(
                     f"load_weights: {checkpoint} has no best state. A run keeps one only with "

@@ -3,19 +3,16 @@
 import hashlib
 import pickle
 import time
-import traceback
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ddpfn.util import pickling, tree
+from ddpfn.util import frames, pickling, tree
 
 Wait = Callable[[], object]
 _NARROW_TERMS = 8
-_LIBRARIES = tuple(f"{Path(file).parents[n]}/" for file, n in ((__file__, 1), (torch.__file__, 0)))
 
 
 class PeerLost(ConnectionError):
@@ -39,17 +36,6 @@ def name_ranks(ranks: Iterable[int]) -> str:
 def where(tensor: Tensor) -> str:
     """For the name of a call: each kind of device has a backend of its own."""
     return "" if tensor.is_cpu else f" on {tensor.device.type}"
-
-
-def position() -> str:
-    """The innermost line of user code on this thread's stack."""
-    for frame, line in traceback.walk_stack(None):
-        file = frame.f_code.co_filename
-        if frame.f_globals.get("__name__") == "ddpfn.run.loop":
-            break
-        if not file.startswith(_LIBRARIES) and not file.endswith("contextlib.py"):
-            return f" at {file}:{line}"
-    return ""
 
 
 class Group:
@@ -111,7 +97,7 @@ class Group:
 
     def _disagreement(self, call: str) -> str:
         sides: dict[bytes, list[int]] = {}
-        mine = f"{call}{position()}, in step {self.step}".encode(errors="replace")
+        mine = f"{call}{frames.innermost_user_line()}, in step {self.step}".encode(errors="replace")
         for rank, side in enumerate(self.swap(mine)):
             sides.setdefault(side, []).append(rank)
         lines = "".join(f"\n  {name_ranks(r)}: {side.decode()}" for side, r in sides.items())

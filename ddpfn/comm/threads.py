@@ -42,7 +42,14 @@ class _Abandoned(BaseException):
     """Unwinds a rank after another has failed."""
 
 
+class RankThread(threading.Thread):
+    """A thread that is a rank, whose stack a stall report shows in place of the main thread's."""
+
+
 class ThreadGroup(Group):
+    # Sums are sent during backward, as they are over a network, so that `simulate` runs that path.
+    overlaps = True
+
     def __init__(self, hub: "Hub", rank: int) -> None:
         self.rank, self.size = rank, hub.size
         self.turn = threading.Semaphore(0)
@@ -96,7 +103,7 @@ class Hub:
                 self._pass_on(group, leaving=True)
 
         threads = [
-            threading.Thread(target=work, name=f"ddpfn rank {g.rank}", args=(g,), daemon=True)
+            RankThread(target=work, name=f"ddpfn rank {g.rank}", args=(g,), daemon=True)
             for g in self._groups
         ]
         self._live = list(self._groups)

@@ -81,17 +81,17 @@ def gather(tensor: Tensor, name: str) -> Tensor:
     return _tapped(here, joined)
 
 
-def _enter(name: str) -> tuple[context.Scope, bool]:
+def _enter(name: str) -> tuple[context.Context, bool]:
     """The scope, and whether this rank's rows are another's too and so must add nothing."""
     here = context.current()
-    muted = here.run.replicated and here.run.group.rank > 0
+    muted = here.call.replicated and here.run.group.rank > 0
     if here.slice is not None:
         here.slice.before_collective(name)
         muted = muted or here.slice.lender is not None
     return here, muted
 
 
-def _tapped(here: context.Scope, result: Tensor) -> Tensor:
+def _tapped(here: context.Context, result: Tensor) -> Tensor:
     if here.slice is not None and result.requires_grad:
         here.slice.taps.append(result)
     return result

@@ -1,75 +1,74 @@
-"""What a running step can see: its settings, its group and its run, in one context variable."""
+"""What a running step can see. It is frozen, and one context variable holds it."""
 
 import contextvars
 import warnings
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
 import attrs
 import torch
 from torch import Tensor
 
 from ddpfn.comm.group import Group
-from ddpfn.core.rows import Rows
+from ddpfn.core.metrics import Ledger
+from ddpfn.core.settings import Settings
 
-_STRUCTURAL = Rows()
-_CPU = torch.device("cpu")
+if TYPE_CHECKING:
+    from ddpfn.core.step import BuiltIn
+
+T = TypeVar("T")
+#: What a step may do, and a transform may need it to: `grad`, any forward, `apply_gradients`.
+Action = Literal["grad", "model", "update"]
+NO_SETTINGS = Settings()
+
+
+class Kept:
+    """Objects that last for a run, such as working copies of models, found by class and key."""
+
+    def __init__(self) -> None:
+        self._objects: dict[tuple[type, Hashable], Any] = {}
+
+    def get(self, kind: type[T], key: Hashable, make: Callable[[], T]) -> T:
+        if (kind, key) not in self._objects:
+            self._objects[kind, key] = make()
+        return self._objects[kind, key]
+
+    def all(self, kind: type[T]) -> list[T]:
+        return [value for (known, _), value in self._objects.items() if known is kind]
 
 
 @attrs.frozen(eq=False)
-class Setting:
-    """What one built-in transform records. `origin` tells a carried setting from a second one.
+class OnMesh:
+    """What `with_mesh` has made on this rank."""
 
-    Attributes:
-        name: The key that readers look up.
-        value: What they find. None switches the transform off, in the steps inside too.
-        text: The call that made it, for printing.
-        for_run: Whether the runner reads it, rather than the step while it is called.
-    """
-
-    name: str
-    value: Any
-    text: str
-    for_run: bool = False
-    #: The same in a copy with another value, which stands in for the original.
-    origin: object = attrs.Factory(object)
+    #: The data dimension as a process group, and as a mesh if it is one.
+    process_group: Any
+    data_mesh: Any
+    #: Shards a model in place.
+    shard: Callable[[Any], Any] | None
 
 
-@attrs.define(eq=False)
+@attrs.frozen(eq=False)
 class Run:
-    """What lasts from step to step on one rank. A direct call has an inactive one."""
+    """One rank's place in a run. A direct call has one that is not active."""
 
     active: bool = False
     #: The ranks that share out each batch.
     group: Group = attrs.Factory(Group)
     #: All ranks. It is larger than `group` under model parallelism.
     world: Group = attrs.Factory(lambda self: self.group, takes_self=True)
-    device: torch.device = _CPU
-    #: Every rank sees the whole batch.
-    replicated: bool = False
+    device: torch.device = torch.device("cpu")  # noqa: RUF009
     #: Each rank ran the user's script for itself, as under torchrun, so their steps may differ.
     separate: bool = False
-    #: No user code can hold on to a state or its gradients.
-    exclusive: bool = False
-    #: Steps since the state's own count last moved; it keeps evaluation batches' noise apart.
-    idle: int = 0
-    #: From `with_mesh`: how to shard a model, and the data dimension as a mesh and as a group.
-    parallelize: Callable[[Any], Any] | None = None
-    data_mesh: Any = None
-    process_group: Any = None
+    mesh: OnMesh | None = None
     #: Wait for all ranks, however long they take. For start-up, which `timeout` does not cover.
     wait_for_all: Callable[[], object] = lambda: None
-    #: The working modules, by their templates.
-    replicas: dict[Any, Any] = attrs.Factory(dict)
-    #: The features that some step has used: "grad", "model" and "update".
-    used: set[str] = attrs.Factory(set)
-    #: The settings of steps that were called from behind a plain function.
-    hidden: dict[str, Setting] = attrs.Factory(dict)
-    topics: set[str] = attrs.Factory(set)
+    kept: Kept = attrs.Factory(Kept)
+    _topics: set[str] = attrs.Factory(set)
 
     def first_time(self, topic: str) -> bool:
-        first = topic not in self.topics
-        self.topics.add(topic)
+        first = topic not in self._topics
+        self._topics.add(topic)
         return first
 
     def warn_once(self, message: str, topic: str = "") -> None:
@@ -77,24 +76,47 @@ class Run:
             warnings.warn(message, stacklevel=2)
 
 
-@attrs.define(eq=False)
+class Usage:
+    """Which transforms have had something to act on, so that an idle one can be refused."""
+
+    def __init__(self, transforms: tuple["BuiltIn", ...] = ()) -> None:
+        self._used = dict.fromkeys(transforms, False)
+
+    def expect(self, transform: "BuiltIn") -> None:
+        self._used.setdefault(transform, False)
+
+    def note(self, settings: Settings, *actions: Action) -> None:
+        for transform in settings.transforms:
+            if transform.needs in actions:
+                self._used[transform] = True
+
+    def check(self) -> None:
+        for transform, used in self._used.items():
+            if transform.needs and not used:
+                raise transform.idle()
+
+
+@attrs.frozen(eq=False)
 class Call:
-    """What lasts for one call of the outermost step."""
+    """One call of the outermost step. Outside any, `usage` is None."""
 
     batch: Any = None
     #: How many rows the sampler loaded into `batch`.
     loaded: int | None = None
-    #: The rows that all ranks were given.
-    total: int | None = None
-    #: Metrics that are global already, and must not be merged over ranks again.
-    merged: list[tuple[str, Any]] = attrs.Factory(list)
-    #: The updates that all the states in the step's argument have had.
+    #: Every rank has the whole batch.
+    replicated: bool = False
+    #: No user code runs in the step other than its loss, so none can hold a state or gradients.
+    sealed: bool = False
+    #: The updates that the step's states have had, and the steps since that number last grew.
+    #: Together they give each step random numbers of its own.
     clock: int = 0
-    skipped: bool = False
+    idle: int = 0
+    usage: Usage | None = None
+    ledger: Ledger = attrs.Factory(Ledger)
 
 
 class Slice(Protocol):
-    """The slice of a batch that a loss function is running on."""
+    """The slice of a share that a loss function is running on."""
 
     #: The rank whose rows these are, if this rank has none and only stands in.
     lender: int | None
@@ -104,48 +126,45 @@ class Slice(Protocol):
     def before_collective(self, name: str) -> None: ...
 
 
-@attrs.define(eq=False)
-class Scope:
+@attrs.frozen(eq=False)
+class Context:
     """A `with` block makes it the current one."""
 
-    settings: Mapping[str, Setting] = attrs.Factory(dict)
+    settings: Settings = NO_SETTINGS
     run: Run = attrs.Factory(Run)
-    call: Call | None = None
+    call: Call = attrs.Factory(Call)
     slice: Slice | None = None
-    _token: Any = attrs.field(default=None, init=False)
+    #: The code that is running is inside the wraps of `with_update`.
+    updating: bool = False
+    _tokens: list[Any] = attrs.field(factory=list, init=False)
 
-    def __enter__(self) -> "Scope":
-        self._token = _current.set(self)
+    def __enter__(self) -> "Context":
+        self._tokens.append(_current.set(self))
         return self
 
     def __exit__(self, *_: object) -> None:
-        _current.reset(self._token)
+        _current.reset(self._tokens.pop())
 
-    def get(self, name: str, default: Any = None) -> Any:
-        setting = self.settings.get(name)
-        return default if setting is None or setting.value is None else setting.value
-
-    @property
-    def rows(self) -> Rows:
-        return self.get("with_rows", _STRUCTURAL)
+    def note(self, *actions: Action) -> None:
+        if self.call.usage is not None:
+            self.call.usage.note(self.settings, *actions)
 
     @property
     def collated(self) -> bool:
         """Whether the user's own function makes the batches, which may then be lists of rows."""
-        source = self.get("data")
-        return source is not None and source.collated
+        return self.settings.data is not None and self.settings.data.collated
 
     def count(self, batch: Any) -> int:
-        if (call := self.call) is None:
-            return self.rows.count(batch)
+        """The rows of `batch`."""
+        call = self.call
         known = batch is call.batch
         if not known and type(batch) is type(call.batch) is list and self.collated:
             known = len(batch) == len(call.batch) == call.loaded  # A transform has mapped over it.
-        return self.rows.count(batch, call.loaded if known else None)
+        return self.settings.rows.count(batch, call.loaded if known else None)
 
 
-_current: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("ddpfn", default=None)
+_current: contextvars.ContextVar[Context | None] = contextvars.ContextVar("ddpfn", default=None)
 
 
-def current() -> Scope:
-    return _current.get() or Scope()
+def current() -> Context:
+    return _current.get() or Context()

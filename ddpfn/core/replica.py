@@ -29,7 +29,6 @@ def _place(model: nn.Module, name: str) -> Place:
 
 class Replica:
     def __init__(self, template: Template) -> None:
-        self.template = template
         self.model, self.optimizer, self._scheduler = template.build()
         self._chain = optim.schedulers(self._scheduler)
         self._modes = [(module, module.training) for module in self.model.modules()]
@@ -39,8 +38,6 @@ class Replica:
         self._note_params()
         groups = getattr(self.optimizer, "param_groups", ())
         self._groups = [[self.names[id(p)] for p in group["params"]] for group in groups]
-        #: Ranks compare it before they reduce, so that two models' gradients never mix.
-        self.description = ""
         self.buffers = dict(self.model.named_buffers())
         #: Under all their names, where a tensor is tied.
         self.all_places = [
@@ -60,8 +57,6 @@ class Replica:
         self.owner_step: Callable[[], Any] | None = None
         #: Something else relies on the parameters' memory, so states are copied in and out.
         self.pinned = False
-        #: Set by `ddpfn.gradients`, which keeps its per-model objects here.
-        self.engines: dict[str, Any] = {}
         self._params_from: Tensors | None = None
         self._buffers_from: dict[str, Tensor] = {}
         self._opt_from: optim.OptState | None = None
@@ -243,25 +238,28 @@ class Replica:
         grads: Tensors,
         in_place: bool,
         schedule: bool,
+        sealed: bool,
     ) -> tuple[dict[str, Tensor], optim.OptState]:
-        """One optimizer step. Without `in_place`, no argument is changed."""
+        """One optimizer step. Without `in_place`, no argument is changed.
+
+        `sealed` says that no user code has seen the arguments since the last step.
+        """
         if not in_place:
             saved = optim.copied(saved, params, None)
             if not self.pinned:
                 params = {n: t.clone() if n in self.trainable else t for n, t in params.items()}
         schedule = schedule and self._scheduler is not None
-        exclusive = context.current().run.exclusive
-        adam = exclusive and not self.pinned and type(self.optimizer) in _ADAMS
+        adam = sealed and not self.pinned and type(self.optimizer) in _ADAMS
         adam = adam and not torch_private.has_step_hooks(self.optimizer)
         if adam and optim.step_fused_adam(saved, self._groups, params, grads):
             if schedule:
                 self._bind_optimizer(saved)
                 self._scheduler.step()
             return params, self._read_optimizer() if schedule else saved
-        self.bind_params(params, trusted=exclusive)
+        self.bind_params(params, trusted=sealed)
         self._bind_optimizer(saved)
         # Some optimizers use the gradient as scratch space.
-        safe = exclusive or type(self.optimizer) in _ADAMS
+        safe = sealed or type(self.optimizer) in _ADAMS
         kept = [(param, param.grad) for param in self.trainable.values()]
         try:
             for name, param in self.trainable.items():
@@ -305,9 +303,10 @@ class Replica:
         return self._read_optimizer()
 
 
-def replica_for(template: Template, run: context.Run) -> Replica:
+def kept_for(template: Template, run: context.Run) -> context.Kept:
     """One for each rank of a run, else one for each thread: a module is not safe to share."""
-    cache, key = (run.replicas, template) if run.active else (template.cache, "replica")
-    if key not in cache:
-        cache[key] = Replica(template)
-    return cache[key]
+    return run.kept if run.active else template.kept
+
+
+def replica_for(template: Template, run: context.Run) -> Replica:
+    return kept_for(template, run).get(Replica, template, lambda: Replica(template))

@@ -81,6 +81,12 @@ class Rows:
         except _TwoReadings:
             return [(batch, rows)]  # It is a small batch, and left whole it gives the same answer.
 
+    def share(self, batch: Any, rank: int, size: int) -> tuple[Any, int]:
+        """One rank's share of a global batch, and its rows."""
+        start, stop = even_parts(rows := self.count(batch), size)[rank]
+        share = self.cut(batch, rows, start, stop) if stop > start else self.empty(batch, rows)
+        return share, stop - start
+
     def empty(self, batch: Any, loaded: int | None) -> Any:
         """`batch` with no rows, or `()` for a kind of batch that cannot be empty."""
         try:

@@ -1,25 +1,20 @@
 """`TrainState`: a frozen snapshot of a model, its optimizer and its scheduler."""
 
-import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import attrs
 import torch
 from torch import Tensor, nn
 
-from ddpfn.core import context, optim
+from ddpfn.core import context, metrics, optim
+from ddpfn.core.ownership import Lease
 from ddpfn.core.replica import Replica, replica_for
+from ddpfn.core.settings import Update
 from ddpfn.core.template import Template
 from ddpfn.util import checks, dtensor, tree
 
 FIELDS = ("params", "buffers", "opt_state", "step", "extras", "seed", "loss_scale")
-
-
-class _Lease:
-    """Shared by the states that hold the same tensors, so that a donation ends them all."""
-
-    spent = False
 
 
 @attrs.frozen(eq=False, repr=False, kw_only=True)
@@ -48,9 +43,7 @@ class TrainState(tree.Leaf):
     seed: int = 0
     loss_scale: tuple[float, int] | None = None
     _template: Template
-    _lease: _Lease = attrs.Factory(_Lease)
-    # A run made these tensors and no one else holds them, so an update may overwrite them.
-    _owned: bool = False
+    _lease: Lease = attrs.Factory(Lease)
     # Each rank holds only some parameters' optimizer slots.
     _partial: bool = False
 
@@ -116,12 +109,12 @@ class TrainState(tree.Leaf):
         for name, old in (("params", self._params), ("buffers", self._buffers)):
             if name in fields:
                 _check_like(f"TrainState.replace: {name}", fields[name], old, complete=True)
-                new, donating = fields[name], bool(context.current().get("with_donation"))
+                new, donating = fields[name], context.current().settings.donation
                 fields[name] = {key: _kept(new[key], t, donating) for key, t in old.items()}
-        owned = self._owned and not fields.keys() & {"params", "opt_state"}
-        if owned and "extras" in fields:
-            owned = _memory(fields["extras"]).isdisjoint(_memory((self._params, self._opt_state)))
-        return attrs.evolve(self, **fields, owned=owned)
+        aliased = "extras" in fields and not _memory(fields["extras"]).isdisjoint(_memory(self))
+        if aliased or fields.keys() & {"params", "opt_state"}:
+            self._lease.expose()
+        return attrs.evolve(self, **fields)
 
     def apply_gradients(self, grads: Mapping[str, Tensor]) -> "TrainState":
         """The state after one step of the optimizer, then one of the scheduler.
@@ -129,38 +122,45 @@ class TrainState(tree.Leaf):
         A parameter that is absent from `grads` does not move.
         """
         here = context.current()
-        replica = self._replica(here, "apply_gradients")
-        return adopted(self, replica)._updated(grads, here, replica)
+        self._replica(here, "apply_gradients")
+        here.note("update")
+        wraps = here.settings.update_wraps
+        if here.updating or not wraps:
+            return self._updated(grads, here)
+        update = here.run.kept.get(_Wrapped, wraps, lambda: _Wrapped(wraps)).update
+        with context.Context(here.settings, here.run, here.call, updating=True):
+            state, values = metrics.unpack(update(self, grads), "An update")
+        if not isinstance(state, TrainState):
+            raise TypeError(
+                f"with_update: an update returned a {type(state).__name__} as its state."
+            )
+        here.call.ledger.hold(values)
+        return state
 
-    def _updated(
-        self, grads: Mapping[str, Tensor], here: context.Scope, replica: Replica
-    ) -> "TrainState":
-        assert self._opt_state is not None
-        trainable = {name: self._params[name] for name in replica.trainable}
+    def _updated(self, grads: Mapping[str, Tensor], here: context.Context) -> "TrainState":
+        replica = self._replica(here, "apply_gradients")
+        old, settings = adopted(self, replica), here.settings
+        assert old._opt_state is not None
+        trainable = {name: old._params[name] for name in replica.trainable}
         _check_like("apply_gradients: grads", grads, trainable, complete=False)
-        here.run.used.add("update")
-        if observer := here.get("observer"):
-            grads = observer(grads)
-        if here.get("with_skip_nonfinite") and not dtensor.all_finite(grads.values()):
-            assert here.call is not None
-            here.call.skipped = True
-            return self
-        donating = here.run.active and (here.run.exclusive or bool(here.get("with_donation")))
-        in_place = donating and self._owned
-        self._lease.spent = in_place
-        schedule = not (self._template.needs_metric or here.get("with_schedule"))
-        params, saved = replica.update(self._params, self._opt_state, grads, in_place, schedule)
+        if settings.spy is not None:
+            grads = settings.spy(grads)
+        in_place, lease = old._lease.for_update(here)
+        schedule = not (old._template.needs_metric or settings.schedule)
+        params, saved = replica.update(
+            old._params, old._opt_state, grads, in_place, schedule, here.call.sealed
+        )
         # Spelled out, since attrs.evolve is a measurable part of a small step.
-        return type(self)(
+        return type(old)(
             params=params,
-            buffers=self._buffers,
+            buffers=old._buffers,
             opt_state=saved,
-            step=self.step + 1,
-            extras=self.extras,
-            seed=self.seed,
-            loss_scale=self.loss_scale,
-            template=self._template,
-            owned=donating,
+            step=old.step + 1,
+            extras=old.extras,
+            seed=old.seed,
+            loss_scale=old.loss_scale,
+            template=old._template,
+            lease=lease,
             partial=replica.partitions_slots,
         )
 
@@ -177,7 +177,7 @@ class TrainState(tree.Leaf):
         saved = replica.step_scheduler(self._opt_state, *args)
         return attrs.evolve(self, opt_state=saved, partial=replica.partitions_slots)
 
-    def _replica(self, here: context.Scope, where: str) -> Replica:
+    def _replica(self, here: context.Context, where: str) -> Replica:
         if self.opt_state is None:
             raise ValueError(
                 f"{where}: this state has no optimizer. Pass one to TrainState.create."
@@ -201,6 +201,15 @@ class TrainState(tree.Leaf):
         return f"TrainState({self._template.name}, {optimizer}, step={self.step}{donated})"
 
 
+class _Wrapped:
+    """The optimizer's update inside the wraps of `with_update`, which are applied once a run."""
+
+    def __init__(self, wraps: tuple[Callable[[Update], Update], ...]) -> None:
+        self.update: Update = checks.wrapped(
+            "with_update", wraps, lambda state, grads: (state.apply_gradients(grads), {})
+        )
+
+
 def _kept(new: Tensor, old: Tensor, donating: bool) -> Tensor:
     """A copy if `new` has gaps that an optimizer cannot write to, or may be donated elsewhere."""
     if new is old:
@@ -209,9 +218,15 @@ def _kept(new: Tensor, old: Tensor, donating: bool) -> Tensor:
     return new.detach() if shareable else new.detach().clone()
 
 
-def _memory(values: Any) -> set[int]:
-    tensors = (dtensor.local(t) for _, t in tree.leaves(opened(values)) if isinstance(t, Tensor))
-    return {t.untyped_storage().data_ptr() for t in tensors if not t.is_sparse}
+def _memory(value: Any) -> set[int]:
+    """The addresses of the tensors in `value` that an update could overwrite."""
+    found = set()
+    for _, leaf in tree.leaves(value):
+        if isinstance(leaf, TrainState):
+            found |= _memory((leaf._params, leaf._opt_state))
+        elif isinstance(leaf, Tensor) and not leaf.is_sparse:
+            found.add(dtensor.local(leaf).untyped_storage().data_ptr())
+    return found
 
 
 def _check_like(what: str, given: Any, known: Mapping[str, Tensor], complete: bool) -> None:
@@ -231,111 +246,6 @@ def _check_like(what: str, given: Any, known: Mapping[str, Tensor], complete: bo
             raise ValueError(
                 f"{what}[{name!r}] has shape {tuple(tensor.shape)}, not {tuple(known[name].shape)}."
             )
-
-
-def template_of(state: TrainState) -> Template:
-    return state._template
-
-
-def fields_of(state: TrainState) -> dict[str, Any]:
-    return {name: getattr(state, name) for name in FIELDS}
-
-
-def evolved(state: TrainState, **fields: Any) -> TrainState:
-    """`replace` without its checks, for values that ddpfn made."""
-    return attrs.evolve(state, **fields)
-
-
-def states_in(value: Any) -> list[TrainState]:
-    if isinstance(value, TrainState):
-        return [value]
-    return [leaf for _, leaf in tree.leaves(value) if isinstance(leaf, TrainState)]
-
-
-def map_states(fn: Callable[[TrainState], Any], value: Any) -> Any:
-    return tree.map_leaves(lambda v: fn(v) if isinstance(v, TrainState) else v, value)
-
-
-def opened(value: Any) -> Any:
-    """`value` with each `TrainState` as a dict of its fields, so that a walk sees them."""
-    return map_states(lambda state: opened(fields_of(state)), value)
-
-
-def map_tensors(fn: Callable[[Tensor], Any], value: Any) -> Any:
-    """Map every tensor, those inside states too. `fn` may be a collective."""
-
-    def visit(leaf: Any) -> Any:
-        if isinstance(leaf, TrainState):
-            fields = map_tensors(fn, fields_of(leaf))
-            return attrs.evolve(leaf, **fields, lease=_Lease(), owned=False)
-        return fn(leaf) if isinstance(leaf, Tensor) else leaf
-
-    return in_one_order(visit, value)
-
-
-def private_copy(value: Any, device: torch.device | None = None) -> Any:
-    """A copy on `device` that shares no tensor with `value`, so a run may update it in place."""
-
-    def visit(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            return leaf.detach().to(device, copy=True).requires_grad_(leaf.requires_grad)
-        if not isinstance(leaf, TrainState):
-            return leaf
-        fields = private_copy({**fields_of(leaf), "opt_state": None}, device)
-        if leaf.opt_state is not None:
-            fields["opt_state"] = optim.copied(leaf.opt_state, fields["params"], device)
-        return attrs.evolve(leaf, **fields, lease=_Lease(), owned=True)
-
-    return tree.map_leaves(visit, value)
-
-
-def disowned(value: Any) -> Any:
-    """`value` made safe to keep: the next update will copy it rather than overwrite it."""
-    return map_states(lambda state: attrs.evolve(state, owned=False), value)
-
-
-def snapshot(value: Any) -> Any:
-    """A copy that later changes to `value` do not reach. States are frozen, and so are shared."""
-    return tree.map_leaves(lambda v: v if isinstance(v, TrainState) else copy.deepcopy(v), value)
-
-
-def replicated_leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """The leaves that every rank should hold alike, with paths such as `state.params['bias']`."""
-    for at, leaf in tree.leaves(value, path):
-        if isinstance(leaf, TrainState):
-            for name, field in fields_of(leaf).items():
-                if name == "opt_state" and leaf._partial:
-                    field = {**field, "slots": {}}
-                yield from replicated_leaves(field, f"{at}.{name}")
-        elif not dtensor.is_sharded(leaf):
-            yield at, leaf
-
-
-def in_one_order(fn: Callable[[Any], Any], value: Any) -> Any:
-    """Map the leaves in the order of their paths, which is the same on every rank.
-
-    Ranks may have built their dicts in different orders, so a collective needs this one.
-    """
-    leaves = list(tree.leaves(value))
-    order = sorted(range(len(leaves)), key=lambda index: leaves[index][0])
-    mapped = {index: fn(leaves[index][1]) for index in order}
-    results = (mapped[index] for index in range(len(leaves)))
-    return tree.map_leaves(lambda _: next(results), value)
-
-
-def with_all_slots(value: Any, run: context.Run, lend: Callable[[Tensor], Any]) -> Any:
-    """Fill in the optimizer slots that other ranks hold, as `lend` passes them. A collective."""
-
-    def visit(state: Any) -> Any:
-        if not isinstance(state, TrainState) or not state._partial or state.opt_state is None:
-            return state
-        own = tree.map_tensors(lend, state.opt_state["slots"])
-        parts = run.group.gather_objects("the optimizer's partitions", own)
-        found = {name: slots for part in parts for name, slots in part.items()}
-        slots = {name: found[name] for name in state.params if name in found}
-        return attrs.evolve(state, opt_state={**state.opt_state, "slots": slots}, partial=False)
-
-    return in_one_order(visit, value)
 
 
 def adopted(state: TrainState, replica: Replica) -> TrainState:

@@ -1,22 +1,107 @@
-"""`Step` and `compose`: a step function with the settings that transforms recorded on it."""
+"""`Step` and `compose`: a step function, with the settings that transforms have given it."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+import enum
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import attrs
 
-from ddpfn.core import context, metrics
-from ddpfn.core.context import Setting
-from ddpfn.core.state import states_in
-from ddpfn.util import rng
+from ddpfn.core import context, metrics, virtual, walks
+from ddpfn.core.context import Action, Call, Context, Usage
+from ddpfn.core.metrics import Metrics, unpack
+from ddpfn.core.settings import LossFn, Settings, Update
+from ddpfn.util import frames, rng
 
 StepFn = Callable[[Any, Any], tuple[Any, Any]]
 Transform = Callable[[StepFn], StepFn]
+_CALLS = {
+    "grad": "ddpfn.grad",
+    "model": "ddpfn.grad or ddpfn.eval_step",
+    "update": "apply_gradients",
+}
 
-#: Transforms that act only through `grad`, and so would be ignored by a step without it.
-NEED_GRAD = ("with_no_sync", "wrap_with")
-NEED_MODEL = ("with_autocast", "with_compile", "with_sync_batchnorm")
+
+class Reach(enum.Enum):
+    """Which code sees a transform's setting."""
+
+    #: The step that it is applied to, and no closure round that step.
+    INSIDE = enum.auto()
+    #: The closures that `compose` puts round that step too.
+    WHOLE_STEP = enum.auto()
+    #: The run, so it must not be hidden inside a plain function.
+    RUN = enum.auto()
+
+
+@attrs.frozen(eq=False, repr=False)
+class BuiltIn:
+    """A transform that changes the settings, and may put `wrap` round the step's function."""
+
+    text: str
+    change: Callable[[Settings], Settings] = lambda settings: settings
+    #: A step can have only one transform with each key. With no key, it can have many.
+    key: str | None = None
+    reach: Reach = Reach.INSIDE
+    #: What the step must do for this transform to have any effect.
+    needs: Action | None = None
+    wrap: Transform | None = None
+    #: Whether it lets code of the user's see states or gradients.
+    unseals: bool = False
+
+    def __call__(self, step: StepFn) -> "Step":
+        inner = as_step(step, self.text)
+        _refuse_a_second(self, inner.transforms)
+        if self.needs == "grad" and inner.trains is False:
+            raise self.idle()
+        applied = self if self.key else attrs.evolve(self)  # Each use counts, even of one object.
+        return Step(
+            inner.fn if self.wrap is None else self.wrap(inner.fn),
+            (*inner.text, self.text),
+            (*inner.transforms, applied),
+            (*inner.in_force, applied),
+            inner.sealed and not self.unseals,
+            inner.trains,
+        )
+
+    def idle(self) -> ValueError:
+        return ValueError(
+            f"{self.text} would do nothing, because the step never "
+            f"calls {_CALLS[str(self.needs)]}. Remove it, or build the step with "
+            "ddpfn.train_step(loss_fn) or ddpfn.grad(loss_fn)."
+        )
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+def on_loss(wrap: Callable[[LossFn], LossFn], text: str, key: str | None = None) -> BuiltIn:
+    def change(settings: Settings) -> Settings:
+        return attrs.evolve(settings, loss_wraps=(wrap, *settings.loss_wraps))
+
+    return BuiltIn(text, change, key, needs="model")
+
+
+def on_update(wrap: Callable[[Update], Update], text: str, key: str | None = None) -> BuiltIn:
+    def change(settings: Settings) -> Settings:
+        return attrs.evolve(settings, update_wraps=(wrap, *settings.update_wraps))
+
+    return BuiltIn(text, change, key, needs="update")
+
+
+def _refuse_a_second(new: BuiltIn, present: tuple[BuiltIn, ...]) -> None:
+    for old in present:
+        if new.key is not None and old.key == new.key:
+            raise ValueError(
+                f"{new.text} is applied to a step that already has {old.text}. Keep one of them."
+            )
+
+
+def _applied(transforms: tuple[BuiltIn, ...], settings: Settings) -> Settings:
+    """`settings` changed by `transforms`, which are further inside than those that it has."""
+    for transform in reversed(transforms):
+        settings = transform.change(settings)
+    return attrs.evolve(settings, transforms=(*transforms, *settings.transforms))
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -29,110 +114,73 @@ class Step:
     fn: StepFn
     #: How to print it: the step, then each transform.
     text: tuple[str, ...]
-    #: What the built-in transforms recorded, those behind closures too.
-    settings: Mapping[str, Setting] = attrs.Factory(dict)
+    #: Its built-in transforms, innermost first, and those of them that hold for all of `fn`.
+    transforms: tuple[BuiltIn, ...] = ()
+    in_force: tuple[BuiltIn, ...] = ()
     #: No user code runs in it, other than a loss function.
-    built_in: bool = False
+    sealed: bool = False
     #: Whether it calls `grad`, where that is known.
     trains: bool | None = None
+    settings: Settings = attrs.Factory(
+        lambda self: _applied(self.in_force, context.NO_SETTINGS), takes_self=True
+    )
 
-    def __call__(self, state: Any, batch: Any) -> tuple[Any, metrics.Metrics]:
+    def __call__(self, state: Any, batch: Any) -> tuple[Any, Metrics]:
         outer = context.current()
-        settings = self._inside(outer)
-        if outer.call is not None:
-            if settings is outer.settings:
+        settings = self._settings_inside(outer)
+        if outer.call.usage is not None:  # Another step has called this one.
+            with Context(settings, outer.run, outer.call, outer.slice, outer.updating):
                 return unpack(self.fn(state, batch))
-            with context.Scope(settings, outer.run, outer.call, outer.slice):
-                return unpack(self.fn(state, batch))
-        run = outer.run if outer.run.active else context.Run()
-        with context.Scope(settings, run, context.Call(batch)) as here:
-            if (spread := here.get("with_virtual_ranks")) and not run.active:
-                return spread.call(self, state, batch)
-            with contextlib.nullcontext() if self.built_in else rng.preserved():
-                result = enter(self, here, state, batch)
-            check_used(here, self)
-            return result
+        if settings.virtual is not None and not outer.run.active:
+            return virtual.call(settings, state, batch, self._call_directly)
+        with contextlib.nullcontext() if self.sealed else rng.preserved():
+            here = Context(settings, outer.run, Call(replicated=outer.call.replicated))
+            return self._call_directly(here, state, batch)
 
-    def _inside(self, outer: context.Scope) -> Mapping[str, Setting]:
-        new = {}
-        for name, setting in self.settings.items():
-            known = outer.settings.get(name)
-            if known is None:
-                if setting.for_run and outer.run.active:
-                    raise ValueError(
-                        f"{setting.text} is hidden inside a plain function, where the run cannot "
-                        "see it. Apply your own transform in ddpfn.compose(step, ...), which "
-                        "carries settings across it. To validate, use with_validation."
-                    )
-                new[name] = setting
-                if outer.call is not None:
-                    outer.run.hidden[name] = setting
-            elif known.origin is not setting.origin and known.value is not None:
-                raise _twice(known, setting)
-        return {**outer.settings, **new} if new else outer.settings
+    def throughout(self) -> Settings:
+        """The settings of its innermost function, where all its transforms are in force."""
+        return _applied(self.transforms, context.NO_SETTINGS)
 
-    def get(self, name: str, default: Any = None) -> Any:
-        return context.Scope(self.settings).get(name, default)
+    def _settings_inside(self, outer: Context) -> Settings:
+        if outer.call.usage is None and not outer.run.active:
+            return self.settings
+        new = tuple(one for one in self.in_force if one not in outer.settings.transforms)
+        for transform in new:
+            _refuse_a_second(transform, outer.settings.transforms)
+            if transform.reach is Reach.RUN and outer.run.active:
+                raise ValueError(
+                    f"{transform.text} is hidden inside a plain function, where the run cannot "
+                    "see it. Apply your own transform in ddpfn.compose(step, ...), which "
+                    "carries settings across it. To validate, use with_validation."
+                )
+            if outer.call.usage is not None:
+                outer.call.usage.expect(transform)
+        return _applied(new, outer.settings) if new else outer.settings
+
+    def _call_directly(self, outer: Context, state: Any, batch: Any) -> tuple[Any, Metrics]:
+        usage = Usage(self.transforms)
+        call = attrs.evolve(outer.call, batch=batch, clock=walks.clock(state), usage=usage)
+        result = enter(self, Context(outer.settings, outer.run, call), state)
+        usage.check()
+        return result
 
     def __repr__(self) -> str:
         return self.text[0] if len(self.text) == 1 else f"compose({', '.join(self.text)})"
 
 
-def enter(step: Step, here: context.Scope, state: Any, batch: Any) -> tuple[Any, metrics.Metrics]:
-    """Run `step` as the outermost one, inside `here`. It leaves the random generators changed."""
-    assert here.call is not None
-    if not step.built_in:
-        states = states_in(state)
-        clock = (states[0].seed, sum(s.step for s in states)) if states else (0, 0)
-        here.call.clock = clock[1]
-        rng.reseed("step", *clock, here.run.idle, here.run.group.rank)
-    state, values = unpack(step.fn(state, batch))
-    return state, metrics.settle(values, lambda: here.count(batch), "step", here.call.merged)
-
-
-def _twice(first: Setting, second: Setting) -> ValueError:
-    return ValueError(
-        f"{second.text} is applied to a step that already has {first.text}. Keep one of them."
-    )
-
-
-def unpack(result: Any) -> tuple[Any, Any]:
-    if not (isinstance(result, tuple | list) and len(result) == 2):
-        size = f" of {len(result)}" if isinstance(result, tuple | list) else ""
-        raise TypeError(
-            f"A step must return (state, metrics), but returned a {type(result).__name__}{size}. "
-            "Return {} for no metrics. To make a step from a loss, use ddpfn.train_step(loss_fn)."
-        )
-    if not isinstance(result[1], Mapping):
-        raise TypeError(
-            "A step must return (state, metrics) with metrics a dict, but they were a "
-            f"{type(result[1]).__name__}. Return {{}} for no metrics."
-        )
-    return result[0], result[1]
-
-
-def check_used(here: context.Scope, step: Step) -> None:
-    """Refuse a transform that had nothing to act on."""
-    settings = {**here.run.hidden, **step.settings}
-    for names, feature, lack in (
-        (NEED_GRAD, "grad", "calls ddpfn.grad"),
-        (NEED_MODEL, "model", "calls ddpfn.grad or ddpfn.eval_step"),
-        (("with_skip_nonfinite",), "update", "calls apply_gradients"),
-    ):
-        for name in names:
-            if context.Scope(settings).get(name) is not None and feature not in here.run.used:
-                raise _unused(settings[name], lack)
-
-
-def _unused(setting: Setting, lack: str) -> ValueError:
-    return ValueError(
-        f"{setting.text} would do nothing, because the step never {lack}. Remove it, or build "
-        "the step with ddpfn.train_step(loss_fn) or ddpfn.grad(loss_fn)."
-    )
+def enter(step: Step, here: Context, state: Any) -> tuple[Any, Metrics]:
+    """Run `step` as the outermost one, on the batch of `here`. It reseeds the generators."""
+    call = here.call
+    if not step.sealed:
+        seed = next((one.seed for one in walks.states_in(state)), 0)
+        rng.reseed("step", seed, call.clock, call.idle, here.run.group.rank)
+    with here:
+        state, values = unpack(step.fn(state, call.batch))
+        return state, metrics.settle(values, lambda: here.count(call.batch), "step", call.ledger)
 
 
 def name_of(value: Any) -> str:
-    if isinstance(value, Step | Setter):
+    if isinstance(value, Step | BuiltIn):
         return repr(value)
     return getattr(value, "__name__", type(value).__name__)
 
@@ -140,42 +188,18 @@ def name_of(value: Any) -> str:
 def as_step(step: Any, where: str) -> Step:
     if isinstance(step, Step):
         return step
-    if not callable(step) or isinstance(step, Setter):
+    if not callable(step) or isinstance(step, BuiltIn):
         raise TypeError(
             f"{where}: expected a step, (state, batch) -> (state, metrics), got {name_of(step)}."
         )
     return Step(step, (name_of(step),))
 
 
-@attrs.frozen(repr=False)
-class Setter:
-    """A built-in transform: it records a setting, and may put `wrap` round the function."""
-
-    setting: Setting
-    wrap: Transform | None = None
-
-    def __call__(self, step: StepFn) -> Step:
-        inner, new = as_step(step, self.setting.text), self.setting
-        if new.name in inner.settings:
-            raise _twice(inner.settings[new.name], new)
-        if new.name in NEED_GRAD and inner.trains is False:
-            raise _unused(new, "calls ddpfn.grad")
-        return attrs.evolve(
-            inner,
-            fn=inner.fn if self.wrap is None else self.wrap(inner.fn),
-            text=(*inner.text, new.text),
-            settings={**inner.settings, new.name: new},
-        )
-
-    def __repr__(self) -> str:
-        return self.setting.text
-
-
 def compose(step: StepFn, *transforms: Transform) -> Step:
     """Apply transforms to a step. The first is innermost.
 
-    A transform is any function `step -> step`. The settings of built-in transforms are carried
-    across your own, so either kind can stand anywhere.
+    A transform is any function `step -> step`. What a run needs from the built-in ones, such as
+    its data and its state, is carried across your own, so those can stand anywhere.
 
     Examples:
         >>> compose(ddpfn.train_step(loss_fn), ddpfn.with_no_sync(4))
@@ -186,12 +210,14 @@ def compose(step: StepFn, *transforms: Transform) -> Step:
         name = name_of(transform)
         if not callable(transform):
             raise TypeError(f"compose: expected a transform, step -> step, got a {name}.")
-        if str(getattr(transform, "__module__", "")).startswith("ddpfn.transforms"):
+        if inspect.isfunction(transform) and frames.is_ours(transform.__code__.co_filename):
             raise TypeError(f"compose: {name} makes a transform when called. Write {name}(...).")
         made = as_step(transform(result), f"compose: the result of {name}")
-        for key in result.settings.keys() & made.settings.keys():
-            if result.settings[key] is not made.settings[key]:
-                raise _twice(result.settings[key], made.settings[key])
-        settings = {**result.settings, **made.settings}
-        result = attrs.evolve(made, text=(*result.text, name), settings=settings)
+        # A closure hides the transforms of the step that it wraps.
+        hidden = tuple(one for one in result.transforms if one not in made.transforms)
+        for one in made.transforms:
+            _refuse_a_second(one, hidden)
+        carried = tuple(one for one in hidden if one.reach is not Reach.INSIDE)
+        every, in_force = hidden + made.transforms, carried + made.in_force
+        result = Step(made.fn, (*result.text, name), every, in_force, made.sealed, made.trains)
     return result

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ddpfn.core import optim
+from ddpfn.core.context import Kept
 from ddpfn.util import dtensor, pickling, torch_private, tree
 
 
@@ -54,19 +55,14 @@ class Template:
         groups = getattr(optimizer, "param_groups", ())
         return [[names[id(param)] for param in group["params"]] for group in groups]
 
-    @property
-    def has_originals(self) -> bool:
-        """Whether the model that the user passed in is in this process, where a loss can use it."""
-        return bool(self._originals) or not self._sent.isdisjoint(pickling.all_sent())
-
     def is_original(self, tensor: Tensor) -> bool:
         """Whether this is a parameter of the very model that the user passed in."""
         return self._originals.get(id(tensor)) is tensor or pickling.sent_as(tensor) in self._sent
 
     @property
-    def cache(self) -> dict[Any, Any]:
+    def kept(self) -> Kept:
         """Where this thread keeps its working copy between direct calls."""
-        return vars(self._local)
+        return vars(self._local).get("kept") or vars(self._local).setdefault("kept", Kept())
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_local": None, "_originals": None, "_sent": set(self._originals)}

@@ -2,17 +2,17 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sized
-from typing import Any
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
+from typing import Any, Self
 
 import attrs
 from torch.utils.data import DistributedSampler
 
 from ddpfn.core import context
 from ddpfn.core.rows import UnclearRows
+from ddpfn.core.source import Reader, Share
 from ddpfn.data.loader import watched
-from ddpfn.data.sharded import permutation
-from ddpfn.data.source import Reader, Share, borrow_empty
+from ddpfn.data.sharded import borrow_empty, permutation
 from ddpfn.util import checks, rng, tree
 
 _DRY = object()
@@ -64,7 +64,10 @@ class Batches:
     def identity(self, world_size: int) -> dict[str, Any]:
         return {"source": "with_batches", "data seed": self.seed, "world size": world_size}
 
-    def reader(self, here: context.Scope) -> Reader:
+    def lasting(self, epochs: int | None, steps: int | None) -> Self:
+        return attrs.evolve(self, epochs=epochs, steps=steps)
+
+    def reader(self, here: context.Context) -> Reader:
         return functools.partial(self._read, here)
 
     def own_batches(self, shard: Shard) -> Iterator[Any]:
@@ -85,8 +88,8 @@ class Batches:
             yield batch
 
     def _read(
-        self, here: context.Scope, epoch: int, skip: int, most: int | None
-    ) -> Iterator[Share]:
+        self, here: context.Context, epoch: int, skip: int, most: int | None
+    ) -> Generator[Share, None, None]:
         group = here.run.group
         batches = self.own_batches(Shard(group.rank, group.size, epoch, self.seed))
         batches = itertools.islice(batches, skip, None)
@@ -105,9 +108,9 @@ class Batches:
             yield Share(empty, 0, total) if batch is _DRY else Share(batch, None, total)
 
 
-def _rows(here: context.Scope, batch: Any) -> int:
+def _rows(here: context.Context, batch: Any) -> int:
     try:
-        return -1 if batch is _DRY else here.rows.count(batch)
+        return -1 if batch is _DRY else here.settings.rows.count(batch)
     except UnclearRows:
         return 0  # This count is only for the progress bar.
 
@@ -127,7 +130,7 @@ def _prepare_sampler(made: Any, epoch: int) -> None:
             sampler.set_epoch(epoch)
 
 
-def _warn_if_unsharded(here: context.Scope, batch: Any) -> None:
+def _warn_if_unsharded(here: context.Context, batch: Any) -> None:
     sums = [tree.fingerprint(leaf) for _, leaf in tree.leaves(batch)]
     marks = here.run.group.exchange("the first batch", repr(sums).encode())
     if len(set(marks)) == 1 and None not in sums and _rows(here, batch):

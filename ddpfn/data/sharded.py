@@ -3,8 +3,8 @@
 import copy
 import itertools
 import zlib
-from collections.abc import Iterator, Mapping, Sized
-from typing import Any
+from collections.abc import Generator, Iterator, Mapping, Sized
+from typing import Any, Self
 
 import attrs
 import torch
@@ -13,16 +13,23 @@ from torch.utils.data import IterableDataset
 
 from ddpfn.comm.group import Group, name_ranks
 from ddpfn.core import context
+from ddpfn.core.source import Reader, Share
 from ddpfn.data import agreement
 from ddpfn.data.fetch import Fetch, Key, collate
 from ddpfn.data.loader import loader
-from ddpfn.data.source import Reader, Share, borrow_empty
 from ddpfn.util import rng, tree
 from ddpfn.util.cuts import even_parts
 
 
 def is_stream(dataset: Any) -> bool:
     return isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
+
+
+def borrow_empty(here: context.Context, lender: int, batch: Any, loaded: int | None) -> Any:
+    """A batch like the lender's, with no rows. A collective."""
+    group = here.run.group
+    mine = here.settings.rows.empty(batch, loaded) if group.rank == lender else None
+    return group.gather_objects("lending an empty batch", mine)[lender]
 
 
 def permutation(size: int, seed: int, epoch: int) -> Tensor:
@@ -73,13 +80,16 @@ class Sharded:
             "drop_last": self.drop_last,
         }
 
-    def reader(self, here: context.Scope) -> Reader:
+    def lasting(self, epochs: int | None, steps: int | None) -> Self:
+        return attrs.evolve(self, epochs=epochs, steps=steps)
+
+    def reader(self, here: context.Context) -> Reader:
         return (_Stream if is_stream(self.dataset) else _Indexed)(self, here)
 
     def bounds(self, rows: int, group: Group) -> tuple[int, int]:
         return (0, rows) if self.replicate else even_parts(rows, group.size)[group.rank]
 
-    def share(self, here: context.Scope, batch: Any, total: int) -> Share:
+    def share(self, here: context.Context, batch: Any, total: int) -> Share:
         start, stop = self.bounds(total, here.run.group)
         if total < here.run.group.size and not self.replicate:
             empty = borrow_empty(here, 0, batch, stop - start)
@@ -98,7 +108,7 @@ class _Keys:
 
 
 class _Indexed:
-    def __init__(self, source: Sharded, here: context.Scope) -> None:
+    def __init__(self, source: Sharded, here: context.Context) -> None:
         self._source, self._here, self._keys = source, here, _Keys()
         self._fetch = Fetch(source.dataset, source.seed, source.options.get("collate_fn"))
         self._loader = None
@@ -114,7 +124,7 @@ class _Indexed:
             unused = {"sampler size": None, "data seed": source.shuffle and source.seed}
             agreement.check_settings(here.run.world, source.identity(1) | unused)
 
-    def __call__(self, epoch: int, skip: int, most: int | None) -> Iterator[Share]:
+    def __call__(self, epoch: int, skip: int, most: int | None) -> Generator[Share, None, None]:
         source, size = self._source, self._source.batch_size
         # One batch more than will be used shows that the epoch was cut short.
         order = self._order(epoch, None if most is None else (skip + most + 1) * size)
@@ -175,7 +185,7 @@ class _Chunks(IterableDataset[Any]):
         for position in itertools.count():
             rng.reseed("row", source.seed, self._epoch, position)
             # A stream that splits itself by ddpfn.rank() must give all of its rows here.
-            with context.Scope():
+            with context.Context():
                 rows = iter(source.dataset) if rows is None else rows
                 try:
                     row = next(rows)
@@ -199,10 +209,10 @@ class _Chunks(IterableDataset[Any]):
 
 
 class _Stream:
-    def __init__(self, source: Sharded, here: context.Scope) -> None:
+    def __init__(self, source: Sharded, here: context.Context) -> None:
         self._source, self._here = source, here
 
-    def __call__(self, epoch: int, skip: int, most: int | None) -> Iterator[Share]:
+    def __call__(self, epoch: int, skip: int, most: int | None) -> Generator[Share, None, None]:
         source, group = self._source, self._here.run.group
         if hasattr(source.dataset, "set_epoch"):
             source.dataset.set_epoch(epoch)

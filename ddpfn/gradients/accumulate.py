@@ -7,40 +7,59 @@ or for a wrapper, it replays a borrowed slice that adds nothing.
 """
 
 import contextlib
-from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ddpfn.core import context, metrics
-from ddpfn.core.replica import Replica
+from ddpfn.core.context import Context
 from ddpfn.core.rows import UnclearRows, own_dicts, to_device
-from ddpfn.core.state import TrainState, template_of
+from ddpfn.core.settings import LossFn
+from ddpfn.core.state import TrainState, adopted
+from ddpfn.core.walks import evolved, template_of
 from ddpfn.gradients import loss, mistakes
-from ddpfn.gradients.buffers import Statistics, warn_local
+from ddpfn.gradients.buffers import warn_local
 from ddpfn.gradients.loss import Kind, Term
 from ddpfn.gradients.native import Engine, Forward, Grads
 from ddpfn.gradients.notes import Note, mixed_kinds
+from ddpfn.gradients.worker import Worker
 from ddpfn.util import dtensor, rng
+
+
+def run_pass(
+    fn: LossFn, state: TrainState, batch: Any, here: Context, worker: Worker, scale: float | None
+) -> tuple[TrainState, Grads, metrics.Metrics]:
+    """The state with its new buffers, the global gradient, and this rank's metrics.
+
+    The loss is multiplied by `scale` during backward. With None, it is only evaluated.
+    """
+    engine = worker.engine(state, here, train=scale is not None)
+    state = adopted(state, worker.replica)
+    once = Pass(worker.wrapped(fn, here), state, batch, here, worker, engine, scale is not None)
+    buffers, grads = once.run(scale or 1.0)
+    return (
+        state if buffers is state.buffers else evolved(state, buffers=buffers),
+        grads,
+        once.metrics,
+    )
 
 
 class Pass:
     def __init__(
         self,
-        fn: Callable[[Any, Any], Any],
+        fn: LossFn,
         state: TrainState,
         data: Any,
-        here: context.Scope,
-        replica: Replica,
+        here: Context,
+        worker: Worker,
         engine: Engine,
         train: bool,
     ) -> None:
         self._fn, self._state, self._here, self._train = fn, state, here, train
-        self._replica, self._engine, self._group = replica, engine, here.run.group
-        self._statistics: Statistics = replica.engines["statistics"]
-        self._micro: int = here.get("with_no_sync", 1) if train else 1
-        self._call = f"{'grad' if train else 'eval_step'} on {replica.description}"
+        self._replica, self._engine, self._group = worker.replica, engine, here.run.group
+        self._statistics, self._leftovers = worker.statistics, worker.leftovers
+        self._micro = here.settings.micro_batches if train and not here.settings.plain else 1
+        self._call = f"{'grad' if train else 'eval_step'} on {worker.name}"
         self._unclear: UnclearRows | None = None
         try:
             self._rows = here.count(data)
@@ -48,10 +67,8 @@ class Pass:
             if self._micro > 1:
                 raise
             self._rows, self._unclear = 1, error  # It matters only if a scalar needs a weight.
-        self._slices = here.rows.slices(data, self._rows, self._micro, here.collated)
+        self._slices = here.settings.rows.slices(data, self._rows, self._micro, here.collated)
         self._spare = self._slices[0] if self._slices else None
-        call = here.call
-        self._global_rows = call.total if call and data is call.batch else None
         self._opened = False
         self._kind, self._certain = Kind.NONE, True
         self._seen, self._count, self._used = 0, 0.0, 0
@@ -118,8 +135,7 @@ class Pass:
                 return size
 
             try:
-                with _autocast(here, state):
-                    result = self._fn(self._replica.model, own_dicts(given))
+                result = self._fn(self._replica.model, own_dicts(given))
             except Exception as error:
                 if not self._unclear:
                     mistakes.note_rows(
@@ -135,8 +151,8 @@ class Pass:
         self.lender = self._borrowed_from if stands_in else None
         self.taps = []
         # A teacher's own step never moves, and its noise must.
-        step = state.step if self._train or not here.call else max(state.step, here.call.clock)
-        rng.reseed("loss", state.seed, step, here.run.idle, self._group.rank, index)
+        step = state.step if self._train else max(state.step, here.call.clock)
+        rng.reseed("loss", state.seed, step, here.call.idle, self._group.rank, index)
         forward = self._engine.forward(call, data, self.taps, stands_in)
         if not stands_in:
             self._tally(forward)
@@ -145,9 +161,9 @@ class Pass:
     def _recount(self, data: Any, rows: int) -> int:
         """The rows of a batch that a wrapper has rebuilt or scattered."""
         try:
-            return self._here.rows.count(data, rows)
+            return self._here.settings.rows.count(data, rows)
         except UnclearRows:
-            return self._here.rows.count(data)
+            return self._here.settings.rows.count(data)
 
     def _tally(self, forward: Forward) -> None:
         for term in forward.terms:
@@ -158,26 +174,25 @@ class Pass:
             self._kind = term.kind
             self._count += term.count
             metrics.merge_into(self.metrics, term.metrics)
-        if forward.graph is None or forward.graph.opaque:
-            self._certain = False
-        if forward.graph is not None:
-            self._used |= self._engine.used_by(forward.graph.leaves)
-            if any(map(template_of(self._state).is_original, forward.graph.leaves)):
-                raise ValueError(mistakes.NOT_THE_ARGUMENT)
+        self._certain = self._certain and not forward.graph.opaque
+        self._used |= self._engine.used_by(forward.graph.leaves)
+        foreign = (leaf for leaf in forward.graph.leaves if id(leaf) not in self._engine.bits)
+        if any(map(template_of(self._state).is_original, foreign)):
+            raise ValueError(mistakes.NOT_THE_ARGUMENT)
 
     def run(self, scale: float = 1.0) -> tuple[dict[str, Tensor], Grads]:
         """The new buffers, and the gradient on the global batch."""
         engine, replica, state = self._engine, self._replica, self._state
-        replica.bind_params(state.params, trusted=self._here.run.exclusive)
+        replica.bind_params(state.params, trusted=self._here.call.sealed)
         replica.bind_buffers(state.buffers)
         replica.restore_modes()
-        self._statistics.synchronise(bool(self._here.get("with_sync_batchnorm")))
+        self._statistics.synchronise(self._here.settings.sync_batchnorm)
         engine.begin()
-        replica.engines["leftovers"].before_pass()
+        self._leftovers.before_pass()
         with (
             contextlib.nullcontext() if self._train else replica.evaluating(state.params),
             replica.guarding(state.params),
-            context.Scope(self._here.settings, self._here.run, self._here.call, self),
+            context.Context(self._here.settings, self._here.run, self._here.call, self),
         ):
             total, estimate = self._rounds(scale)
             layer = self._statistics.local_layer()
@@ -208,13 +223,13 @@ class Pass:
     def _check_leftovers(self) -> None:
         def trial(model: Any) -> tuple[Tensor | None, Any]:
             data, rows = self._slices[0]
-            with _autocast(self._here, self._state):
-                result = self._fn(model, own_dicts(data))
+            result = self._fn(model, own_dicts(data))
             term = loss.read(result, lambda: rows, self._train)
             return term.value, metrics.scalars(term.metrics)
 
-        leftovers = self._replica.engines["leftovers"]
-        leftovers.after_pass(trial if self._slices else None, self._state, self._train, self._here)
+        self._leftovers.after_pass(
+            trial if self._slices else None, self._state, self._train, self._here
+        )
 
     def _rounds(self, scale: float) -> tuple[Note, float]:
         """Run every slice. Returns the ranks' total, and what the gradients were divided by."""
@@ -229,8 +244,6 @@ class Pass:
             last = index == rounds - 1
             with engine.round(last), self._guarding_buffers(index):
                 forward = self._forward(index)
-                if last and (known := self._foreseen(estimate if index else None)):
-                    return self._meet_after_backward(forward, scale, known, first=not index)
                 if index == 0 or last or engine.sharded:
                     notes = self._meet(forward, buffers=last)
                     if any(note.asks for note in notes):  # Their loss has made a collective.
@@ -247,34 +260,9 @@ class Pass:
                 del forward
         if self._train and not total.certain:
             self._used = engine.touched(self._used) if self._slices else 0
-            total = self._with_all_used(total)
+            # Some rank could not see before its backward which parameters that would reach.
+            total = total._replace(used=Note.total(self._meet()).used)
         return total, estimate
-
-    def _with_all_used(self, total: Note) -> Note:
-        """Meet again, since some rank could not see before its backward what it would use."""
-        return total._replace(used=Note.total(self._meet()).used)
-
-    def _foreseen(self, estimate: float | None) -> float | None:
-        """The estimate, if this rank's last backward needs nothing else from the others."""
-        if not self._train or self._talks or self._engine.lockstep or self._group.overlaps:
-            return None
-        return estimate or (self._global_rows if self._kind == Kind.SCALAR else None)
-
-    def _meet_after_backward(
-        self, forward: Forward | None, scale: float, estimate: float, first: bool
-    ) -> tuple[Note, float]:
-        """Ranks then wait for each other once a step, and can say exactly what they used."""
-        self._engine.backward(forward, scale / estimate, None)
-        self._used, self._certain = self._engine.touched(self._used), True
-        total = Note.total(notes := self._meet(forward, buffers=True))
-        if total.asks:  # Their loss has made a collective and this one has not, which this reports.
-            self._open(notes)
-            self._meet()
-        if first and (agreed := total.estimate()) != estimate:  # A step changed its batch.
-            grads = [p.grad for p in self._engine.params.values() if p.grad is not None]
-            dtensor.scale_(grads, estimate / agreed)
-            estimate = agreed
-        return total if total.certain else self._with_all_used(total), estimate
 
     def _guarding_buffers(self, index: int) -> contextlib.AbstractContextManager[Any]:
         """A stand-in must leave no trace in the buffers."""
@@ -287,7 +275,7 @@ class Pass:
 
     def _check_rows(self, total: Note) -> int:
         """How many times the ranks together ran each row. A wrapper may have scattered them."""
-        seen, rows, replicated = total.seen, total.rows, self._here.run.replicated
+        seen, rows, replicated = total.seen, total.rows, self._here.call.replicated
         if seen == rows:
             return self._group.size if replicated else 1
         if not replicated or seen != self._rows:
@@ -301,11 +289,3 @@ class Pass:
         )
         self.metrics = metrics.merge_ranks(parts, replicated=False)
         return 1
-
-
-def _autocast(here: context.Scope, state: TrainState) -> contextlib.AbstractContextManager[Any]:
-    dtype = here.get("with_autocast")
-    if dtype is None:
-        return contextlib.nullcontext()
-    device = next((p.device for p in state.params.values()), here.run.device)
-    return torch.autocast(device.type, dtype)

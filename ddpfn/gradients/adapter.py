@@ -2,24 +2,16 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
-import attrs
 from torch import Tensor, nn
 
 from ddpfn.core import context
 from ddpfn.core.replica import Replica
+from ddpfn.core.settings import Wrap
 from ddpfn.core.step import name_of
 from ddpfn.util import torch_private
-
-
-@attrs.frozen(eq=False)
-class Wrap:
-    """The arguments of `wrap_with`."""
-
-    wrapper: Callable[..., Any]
-    keywords: Mapping[str, Any]
 
 
 class Shell(nn.Module):
@@ -105,10 +97,10 @@ def _offers(wrap: Wrap, replica: Replica, run: context.Run) -> dict[str, Any]:
     """The arguments that ddpfn supplies to a wrapper that names them."""
     wanted = inspect.signature(wrap.wrapper).parameters
     offers = {"optimizer": replica.optimizer}
-    if run.process_group is not None:
-        groups = {"process_group": run.process_group, "group": run.process_group}
-        if run.data_mesh is not None:
-            groups |= {"mesh": run.data_mesh}
+    if (mesh := run.mesh) is not None:
+        groups = {"process_group": mesh.process_group, "group": mesh.process_group}
+        if mesh.data_mesh is not None:
+            groups |= {"mesh": mesh.data_mesh}
         takes_any = any(p.kind is p.VAR_KEYWORD for p in wanted.values())
         if not groups.keys() & wanted.keys():
             if not takes_any:
@@ -116,6 +108,6 @@ def _offers(wrap: Wrap, replica: Replica, run: context.Run) -> dict[str, Any]:
                     f"wrap_with: {name_of(wrap.wrapper)} would reduce over all ranks, not over "
                     "with_mesh's data group. Give it an argument named process_group or mesh."
                 )
-            return {"process_group": run.process_group}
+            return {"process_group": mesh.process_group}
         offers |= groups
     return {name: value for name, value in offers.items() if name in wanted}

@@ -1,7 +1,6 @@
 """`grad`, `train_step` and `eval_step`."""
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,18 +8,16 @@ import torch
 
 from ddpfn.core import context
 from ddpfn.core.metrics import Metrics
-from ddpfn.core.replica import Replica, replica_for
-from ddpfn.core.state import TrainState, adopted, evolved, template_of
-from ddpfn.core.step import Step, name_of
+from ddpfn.core.settings import LossFn, Update
+from ddpfn.core.state import TrainState
+from ddpfn.core.step import BuiltIn, Step, name_of, on_update
+from ddpfn.core.walks import evolved, template_of
 from ddpfn.gradients import mistakes
-from ddpfn.gradients.accumulate import Pass
-from ddpfn.gradients.buffers import Statistics
-from ddpfn.gradients.leftovers import Leftovers
-from ddpfn.gradients.native import Engine, Grads
-from ddpfn.gradients.wrapped import WrappedEngine
+from ddpfn.gradients.accumulate import run_pass
+from ddpfn.gradients.native import Grads
+from ddpfn.gradients.worker import Worker
 from ddpfn.util import checks, dtensor, rng
 
-LossFn = Callable[[Any, Any], Any]
 # As in torch.amp.GradScaler: the first scale, and the updates between doublings.
 _FIRST_SCALE, _GROWTH_INTERVAL = 2.0**16, 2000
 _LEAST_SCALE = 2.0**-8
@@ -47,28 +44,23 @@ def grad(loss_fn: LossFn) -> Callable[[TrainState, Any], tuple[TrainState, Grads
 
     def gradient(state: TrainState, batch: Any) -> tuple[TrainState, Grads, Metrics]:
         here = context.current()
-        here.run.used.add("grad")
-        state, replica, engine = _prepare(state, here, "grad")
-        fn = _compiled(loss_fn, here, replica)
-        half = here.get("with_autocast") == torch.float16
-        scale, calm = state.loss_scale or (_FIRST_SCALE, 0) if half else (1.0, 0)
-        # Leaving a device's backward thread out keeps the scope visible to recomputation.
+        here.note("grad", "model")
+        worker = Worker.of(state, here, "grad")
+        scaling = here.settings.loss_scaling
+        scale, calm = state.loss_scale or (_FIRST_SCALE, 0) if scaling else (1.0, 0)
+        # Leaving a device's backward thread out keeps the context visible to recomputation.
         with _isolated(here), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
             while True:
-                attempt = Pass(fn, state, batch, here, replica, engine, train=True)
-                buffers, grads = attempt.run(scale)
-                checked = half or here.get("with_skip_nonfinite")
-                finite = not checked or dtensor.all_finite(grads.values())
-                if finite or not half or scale <= _LEAST_SCALE:
+                state_after, grads, metrics = run_pass(loss_fn, state, batch, here, worker, scale)
+                finite = not scaling or dtensor.all_finite(grads.values())
+                if finite or scale <= _LEAST_SCALE:
                     break
                 # Where an overflow strikes depends on the split, so skipping the batch would too.
                 scale, calm = scale / 2, 0
-        if half and finite:
+        if scaling and finite:
             grown = (scale * 2, 0) if calm + 1 >= _GROWTH_INTERVAL else (scale, calm + 1)
-            state = evolved(state, loss_scale=grown)
-        if buffers is not state.buffers and (finite or not here.get("with_skip_nonfinite")):
-            state = evolved(state, buffers=buffers)
-        return state, grads, attempt.metrics
+            state_after = evolved(state_after, loss_scale=grown)
+        return state_after, grads, metrics
 
     return gradient
 
@@ -92,12 +84,26 @@ def train_step(loss_fn: LossFn, *, max_grad_norm: float | None = None) -> Step:
 
     def step(state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
         state, grads, metrics = gradient(state, batch)
-        if max_grad_norm is not None and grads:
-            factor = (max_grad_norm / (dtensor.total_norm(grads.values()) + 1e-6)).clamp(max=1.0)
-            dtensor.scale_(grads.values(), factor)
         return state.apply_gradients(grads), metrics
 
-    return Step(step, (f"train_step({name_of(loss_fn)})",), built_in=True, trains=True)
+    text = f"train_step({name_of(loss_fn)})"
+    clip = () if max_grad_norm is None else (_clipping(max_grad_norm, text),)
+    return Step(step, (text,), clip, clip, sealed=True, trains=True)
+
+
+def _clipping(most: float, text: str) -> BuiltIn:
+    def wrap(update: Update) -> Update:
+        def clipped(state: TrainState, grads: Grads) -> tuple[Any, Any]:
+            if grads:
+                factor = (most / (dtensor.total_norm(grads.values()) + 1e-6)).clamp(max=1.0)
+                if not context.current().call.sealed:  # A wrap of the user's may still need them.
+                    grads = {name: grad.clone() for name, grad in grads.items()}
+                dtensor.scale_(grads.values(), factor)
+            return update(state, grads)
+
+        return clipped
+
+    return on_update(wrap, text)
 
 
 def eval_step(fn: LossFn) -> Step:
@@ -115,70 +121,16 @@ def eval_step(fn: LossFn) -> Step:
 
     def step(state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
         here = context.current()
-        bound, replica, engine = _prepare(state, here, "eval_step")
+        here.note("model")
+        worker = Worker.of(state, here, "eval_step")
         if here.run.first_time(f"eval_step {id(getattr(fn, '__code__', None))}"):
             mistakes.check_evaluation(fn, template_of(state))
-        once = Pass(_compiled(fn, here, replica), bound, batch, here, replica, engine, train=False)
         with _isolated(here), torch.no_grad():
-            once.run()
-        return state, once.metrics
+            return state, run_pass(fn, state, batch, here, worker, scale=None)[2]
 
-    return Step(step, (f"eval_step({name_of(fn)})",), built_in=True, trains=False)
+    return Step(step, (f"eval_step({name_of(fn)})",), sealed=True, trains=False)
 
 
-def _isolated(here: context.Scope) -> contextlib.AbstractContextManager[Any]:
+def _isolated(here: context.Context) -> contextlib.AbstractContextManager[Any]:
     """Keep the caller's random state, unless the caller is the loop and draws nothing."""
-    return contextlib.nullcontext() if here.run.exclusive else rng.preserved()
-
-
-def _compiled(fn: LossFn, here: context.Scope, replica: Replica) -> LossFn:
-    options = here.get("with_compile")
-    if options is None:
-        return fn
-    key = f"compiled {getattr(fn, '__qualname__', '')}"
-    if replica.engines.get(key, ())[:2] != (fn, options):
-        replica.engines[key] = (fn, options, torch.compile(fn, **options))
-    return replica.engines[key][2]
-
-
-def _prepare(state: Any, here: context.Scope, where: str) -> tuple[TrainState, Replica, Engine]:
-    if not isinstance(state, TrainState):
-        raise TypeError(
-            f"{where}: the state must be a TrainState, got {type(state).__name__}. Build it with "
-            "TrainState.create(model, optimizer), and give it to a run with with_state(state)."
-        )
-    if here.slice is not None:
-        raise RuntimeError(
-            f"{where}: call it in the step, not inside a loss function. There, use "
-            "torch.autograd.grad, or state.to_module() for another model."
-        )
-    run = here.run
-    run.used.add("model")
-    replica = replica_for(template_of(state), run)
-    engines = replica.engines
-    if not engines:
-        replica.bind_params(state.params)
-        replica.bind_buffers(state.buffers)
-        layout = [(n, p.shape, p.stride(), p.dtype) for n, p in replica.trainable.items()]
-        replica.description = f"{template_of(state).name} #{len(run.replicas)}"
-        replica.description += f" (layout {rng.mix(layout):x})"
-        if run.parallelize is not None:
-            replica.detach_from_state()
-            replica.rewire(functools.partial(run.parallelize, replica.model), "with_mesh")
-        engines.update(statistics=Statistics(replica), own=Engine(replica, run))
-        engines.update(leftovers=Leftovers(replica))
-    wrap = here.get("wrap_with") if run.active else None
-    if where == "grad":
-        if wrap is not None and "wrapped" not in engines:
-            replica.bind_params(adopted(state, replica).params)
-            replica.bind_buffers(state.buffers)
-            engines["wrapped"] = WrappedEngine(replica, run, wrap)
-        if "wrapped" in engines and engines["wrapped"].wrap is not wrap:
-            raise ValueError(
-                "wrap_with: a model has one wrapper for a whole run, but this one is also trained "
-                "under another, or none. Put one wrap_with round the whole step."
-            )
-    engine = engines.get("wrapped")
-    if engine is None or not (where == "grad" or engine.sharded):
-        engine = engines["own"]
-    return adopted(state, replica), replica, engine
+    return contextlib.nullcontext() if here.call.sealed else rng.preserved()

@@ -53,7 +53,7 @@ class _GlobalStatistics(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is F.batch_norm and kwargs.get("training"):
             here = context.current()
-            if here.run.group.size > 1 or here.get("with_no_sync", 1) > 1:
+            if here.run.group.size > 1 or here.settings.micro_batches > 1:
                 return _global_batch_norm(*args, **kwargs)
         return func(*args, **kwargs)
 
@@ -109,7 +109,7 @@ class Statistics:
         return bits
 
     def reconciled(
-        self, before: dict[str, Tensor], bits: int, rows: int, here: context.Scope
+        self, before: dict[str, Tensor], bits: int, rows: int, here: context.Context
     ) -> dict[str, Tensor]:
         """The new buffers, equal on all ranks: the mean by rows wherever ranks differ."""
         live, group = self._replica.live_buffers(), here.run.group
@@ -137,7 +137,7 @@ class Statistics:
                 new[name] = merged.view(new[name].shape)
                 if name in suspects and not agreed.all():
                     _warn_buffer(here, name)
-        if suspects and here.get("with_no_sync", 1) > 1:
+        if suspects and here.settings.micro_batches > 1:
             _warn_buffer(here, suspects[0])
         return before | new
 
@@ -159,8 +159,8 @@ def _equal(a: Tensor, b: Tensor) -> bool:
     return torch.equal(a, b)
 
 
-def _warn_buffer(here: context.Scope, name: str) -> None:
-    if not here.get("with_virtual_ranks"):
+def _warn_buffer(here: context.Context, name: str) -> None:
+    if not here.settings.virtual:
         here.run.warn_once(
             f"The model writes to its buffer {name!r} in each forward, so the result depends on "
             "how the batch is split; ranks take the mean of their values. Update it from "
@@ -169,8 +169,8 @@ def _warn_buffer(here: context.Scope, name: str) -> None:
         )
 
 
-def warn_local(here: context.Scope, layer: str) -> None:
-    if not here.get("with_virtual_ranks"):
+def warn_local(here: context.Context, layer: str) -> None:
+    if not here.settings.virtual:
         here.run.warn_once(
             f"BatchNorm layer {layer!r} sees only a slice of each batch, so the result depends on "
             "the world size and the micro-batches. Add with_sync_batchnorm() (without "

@@ -15,8 +15,9 @@ from torch import Tensor, nn
 
 from ddpfn.core import context
 from ddpfn.core.replica import Replica
-from ddpfn.core.state import TrainState, template_of
+from ddpfn.core.state import TrainState
 from ddpfn.core.template import copy_model
+from ddpfn.core.walks import template_of
 from ddpfn.gradients import probe
 from ddpfn.util import dtensor, rng, torch_private, tree
 
@@ -42,7 +43,7 @@ class Leftovers:
             self._first = self._marks()
 
     def after_pass(
-        self, trial: Trial | None, state: TrainState, train: bool, here: context.Scope
+        self, trial: Trial | None, state: TrainState, train: bool, here: context.Context
     ) -> None:
         """A rank without rows has no `trial`. A collective."""
         self._passes[train] += 1
@@ -96,7 +97,7 @@ class Leftovers:
         computed = getattr(getattr(module, key, None), "grad_fn", None) is not None
         return not computed and any(s.opname == "LOAD_ATTR" and s.argval == key for s in steps)
 
-    def _matter(self, trial: Trial, state: TrainState, train: bool, here: context.Scope) -> bool:
+    def _matter(self, trial: Trial, state: TrainState, train: bool, here: context.Context) -> bool:
         fresh, working = Replica(template_of(state)), self._replica
         fresh.bind_params(state.params)
         fresh.bind_buffers(state.buffers)
@@ -123,7 +124,7 @@ def _mark(leaf: Any) -> Any:
 
 
 def _outcome(
-    trial: Trial, replica: Replica, state: TrainState, train: bool, here: context.Scope
+    trial: Trial, replica: Replica, state: TrainState, train: bool, here: context.Context
 ) -> Tensor:
     """The loss, the metrics and a sample of the gradient, from a copy that is then thrown away."""
     params = {
@@ -135,7 +136,7 @@ def _outcome(
     model = copy_model(replica.model, params | buffers)
     if not train:
         model.eval()
-    with context.Scope(here.settings, context.Run()), rng.preserved():
+    with context.Context(here.settings, context.Run()), rng.preserved():
         rng.reseed("trial")
         loss, values = trial(model)
         parts = [torch.as_tensor(v, dtype=torch.float64).reshape(1) for v in values.values()]

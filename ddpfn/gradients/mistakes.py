@@ -47,7 +47,7 @@ def check_evaluation(fn: Any, template: Template) -> None:
             )
 
 
-def check_count(here: context.Scope, batch: Any, count: float) -> None:
+def check_count(here: context.Context, batch: Any, count: float) -> None:
     """Every slice gets a number in the batch whole, so it cannot be a slice's count."""
     if count and here.run.first_time("the count of a slice"):
         for path, leaf in tree.leaves(batch, "batch"):
@@ -61,10 +61,14 @@ def check_count(here: context.Scope, batch: Any, count: float) -> None:
                 )
 
 
-def check_sum(here: context.Scope, loss: Sum | None) -> None:
+def check_sum(here: context.Context, loss: Sum | None) -> None:
     """Look at the first `Sum` loss that made a collective. This is a collective too."""
     run = here.run
-    if run.group.size > 1 and not run.replicated and run.first_time("a Sum after a collective"):
+    if (
+        run.group.size > 1
+        and not here.call.replicated
+        and run.first_time("a Sum after a collective")
+    ):
         totals = [
             t for t in run.group.gather_objects("checking the loss", loss and loss.compute()) if t
         ]

@@ -24,7 +24,7 @@ class Forward:
     terms: list[Term]
     #: The tensors to run backward from, each with its weight in the total.
     roots: list[tuple[Tensor, float]]
-    graph: graph.Graph | None
+    graph: graph.Graph
     #: This slice adds nothing, so whatever reaches the parameters must be dropped.
     muted: bool = False
 
@@ -59,7 +59,6 @@ class Engine:
 
     def __init__(self, replica: Replica, run: context.Run) -> None:
         self.group = run.group
-        self._always_walks = not run.active or run.group.overlaps or replica.template.has_originals
         self.params = replica.trainable
         self.bits = {id(param): 1 << i for i, param in enumerate(self.params.values())}
         self.everything = (1 << len(self.params)) - 1
@@ -70,7 +69,7 @@ class Engine:
         self._started: Buckets | None = None
         #: Whether a graph has had a backward of its own, or leaves that are not the model's.
         self._opaque = False
-        self._foreign: bool | None = None
+        self._foreign = False
         #: What only slices that count nothing used. One process would give it a zero gradient.
         self._masked = 0
         self._untouched = True
@@ -120,9 +119,6 @@ class Engine:
         self._untouched = False
         values = [term.value] if term.value is not None and term.value.requires_grad else []
         adds = term.count and not stands_in
-        # A walk costs a microsecond a node, and after the first it is seldom needed.
-        if adds and self._foreign is not None and not self._always_walks:
-            return Forward([term], [(value, term.weight) for value in values], None)
         found = graph.walk(values)
         if values:
             self._foreign = self._foreign or any(id(leaf) not in self.bits for leaf in found.leaves)
@@ -141,7 +137,7 @@ class Engine:
         # `inputs` keeps gradients out of other modules, such as a teacher that the loss calls.
         inputs = list(self.params.values()) if self._foreign and not self._opaque else None
         overlap: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
-        if used is not None and self.group.overlaps and forward.graph is not None:
+        if used is not None and self.group.overlaps:
             self._started = self._plan(used)
             overlap = self._started.overlapping(forward.graph.leaves)
         with overlap:

@@ -11,8 +11,9 @@ from torch.nn import functional as F
 
 from ddpfn.core import context
 from ddpfn.core.replica import Replica
+from ddpfn.core.settings import Wrap
 from ddpfn.gradients import graph, probe
-from ddpfn.gradients.adapter import Wrap, Wrapper
+from ddpfn.gradients.adapter import Wrapper
 from ddpfn.gradients.buckets import Buckets, settled
 from ddpfn.gradients.loss import Term
 from ddpfn.gradients.native import Engine, Forward, Grads, zero_roots
@@ -75,7 +76,7 @@ class WrappedEngine(Engine):
         hook = unit.register_forward_pre_hook(learn)
 
     def footprint(self, forward: Forward | None) -> int:
-        if not self.sharded or forward is None or forward.graph is None:
+        if not self.sharded or forward is None:
             return 0
         return hash(
             frozenset(self._units.get(id(leaf), -1) for leaf in forward.graph.leaves) - {-1}
@@ -110,7 +111,7 @@ class WrappedEngine(Engine):
             self._sync_next = False
             if finish := wrapper.offers("finish_grad_sync"):
                 finish()
-            self._take(copy=not last or not self._run.exclusive or bool(self._homes))
+            self._take(copy=not last or not context.current().call.sealed or bool(self._homes))
 
     def _take(self, copy: bool) -> None:
         """Move reduced gradients out of the wrapper's reach, so that none is reduced twice."""
@@ -172,7 +173,7 @@ class WrappedEngine(Engine):
                     yield picked.sum().real
 
     def backward(self, forward: Forward | None, factor: float, used: int | None) -> None:
-        assert forward is not None and forward.graph is not None
+        assert forward is not None
         self._fresh, hooks = False, []
         if forward.muted or self._probing or forward.graph.opaque:
             watched = {id(t): t for t in (*forward.graph.leaves, *self._plain.values())}

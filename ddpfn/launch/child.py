@@ -22,10 +22,9 @@ import torch.distributed as dist
 
 from ddpfn.comm.distributed import polite_threads
 from ddpfn.launch import failure, inherit, relay
+from ddpfn.launch.process import Options, Preempted, Process
 from ddpfn.launch.surroundings import Surroundings
 from ddpfn.launch.watchdog import Watchdog
-from ddpfn.run import world
-from ddpfn.run.loop import Host, Preempted
 from ddpfn.util import pickling, signals
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
@@ -48,10 +47,9 @@ class Files(NamedTuple):
 
 
 class Setup(NamedTuple):
-    options: world.Options
+    options: Options
     surroundings: Surroundings
     threads: int
-    saves: bool
 
 
 class _Line:
@@ -93,7 +91,10 @@ def main(rank: int, setup: Setup, files: Files, channel: int) -> None:
     global inside
     inside, line, size = True, _Line(channel, files.asides), setup.options.size
     terminated = threading.Event()
-    signal.signal(signal.SIGTERM, (lambda *_: terminated.set()) if setup.saves else signal.SIG_DFL)
+    signal.signal(
+        signal.SIGTERM,
+        (lambda *_: terminated.set()) if setup.options.handles_sigterm else signal.SIG_DFL,
+    )
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     os.environ.update(LOCAL_WORLD_SIZE=str(size), GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
@@ -116,7 +117,7 @@ def main(rank: int, setup: Setup, files: Files, channel: int) -> None:
         device = setup.options.claim_device(rank)
         _keep_freed_memory()
         with warnings.catch_warnings(action="ignore"):  # The caller has had those of imports.
-            step, random, inheritance = pickling.read(files.job, mapped=True)
+            fn, inheritance = pickling.read(files.job, mapped=True)
             missed = inheritance.install(functools.partial(line.ask, "places"))
         sender = relay.Sender(functools.partial(line.send, "remark"))
         sender.install(setup.surroundings.log_levels)
@@ -126,12 +127,13 @@ def main(rank: int, setup: Setup, files: Files, channel: int) -> None:
             dist.init_process_group(
                 setup.options.torch_backend, None, setup.options.limit, size, rank, store
             )
-        host = Host(functools.partial(line.send, "update"), random, terminated.is_set)
+        tell = functools.partial(line.send, "message")
+        process = Process(
+            setup.options, device, dist.group.WORLD, watchdog, tell, terminated.is_set, stack
+        )
         try:
-            with signals.sparing_loader_workers(setup.saves):
-                result = world.run_rank(
-                    step, setup.options, device, dist.group.WORLD, watchdog, host, stack
-                )
+            with signals.sparing_loader_workers(setup.options.handles_sigterm):
+                result = fn(process)
         finally:
             # torch's handler raises when a loader worker dies, which would cut the report short.
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)

@@ -16,7 +16,7 @@ _READ_AT_IMPORT = re.compile(
     r"(PYTHON|TORCH|PYTORCH|CUDA|LD_|MALLOC_|GLIBC_|[GK]?O?MP_|MKL_|OPENBLAS|ATEN_|ONEDNN|DNNL)"
 )
 _PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[3:]; from ddpfn.launch import server; "
+    f"import sys; sys.path[:] = sys.argv[3:]; from {__package__} import server; "
     "server.main(int(sys.argv[1]), int(sys.argv[2]))"
 )
 

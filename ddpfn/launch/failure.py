@@ -12,6 +12,8 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from ddpfn.comm.group import PeerLost, Stalled
+from ddpfn.launch import watchdog
+from ddpfn.util import frames
 from ddpfn.util.exceptions import Packed, summary
 
 
@@ -52,13 +54,6 @@ def describe(error: BaseException, rank: int, silent: list[int]) -> Failure:
     if isinstance(error, SystemExit):
         error, cause = RuntimeError(f"Rank {rank} called sys.exit({error.code!r})."), error
         error.__cause__ = cause
-    if isinstance(error, AttributeError | KeyError | NameError | ImportError) and re.search(
-        r"in step 1\.|before its first step|outside its steps", " ".join(notes)
-    ):
-        notes.append(
-            "A rank is a fresh process. If this needs something that was registered or set up in "
-            "yours, do that inside with_state(function), which runs on every rank."
-        )
     notes.append(f"On rank {rank}:\n{''.join(traceback.format_exception(error)).rstrip()}")
     return Failure(Packed.of(error), notes, lost_peer(error), silent)
 
@@ -75,6 +70,8 @@ def whereabouts(rank: int, pid: int, stacks: int) -> str:
             before, text = text, os.pread(stacks, 1 << 16, start).decode(errors="replace")
             if text and text == before:
                 break
-    ours = ("launch/child.py", "run/loop.py")
-    stack = "\n".join(part for part in text.split("\n\n") if any(name in part for name in ours))
+    # The dump has a paragraph for each thread. Those of interest have entered ddpfn's code.
+    threads = (part for part in text.split("\n\n") if watchdog.__file__ not in part)
+    files = ((part, re.findall(r'File "(.*)"', part)) for part in threads)
+    stack = "\n".join(part for part, names in files if any(map(frames.is_ours, names)))
     return stack and f"The stack of rank {rank}, innermost first:\n{stack}"

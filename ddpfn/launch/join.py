@@ -4,21 +4,17 @@ import atexit
 import contextlib
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from ddpfn.comm.distributed import polite_threads
-from ddpfn.core.step import Step
 from ddpfn.launch import startup
 from ddpfn.launch.failure import lost_peer, timed_out
+from ddpfn.launch.process import Options, Preempted, Process, own_gloo
 from ddpfn.launch.watchdog import Watchdog
-from ddpfn.run import world
-from ddpfn.run.loop import Host, Preempted
-from ddpfn.run.progress import Reporter
-from ddpfn.run.result import Result
 from ddpfn.util import rng, signals, torch_private
 from ddpfn.util.exceptions import summary
 
@@ -32,7 +28,7 @@ def size() -> int | None:
     return None
 
 
-def _fresh(store: Any, rank: int, options: world.Options) -> Any:
+def _fresh(store: Any, rank: int, options: Options) -> Any:
     """A part of the store that nothing has used. A store outlives runs, and torchrun's restarts.
 
     Each rank asks under a new name, and rank 0 answers every name that it sees, old ones too.
@@ -64,16 +60,18 @@ def _leave() -> None:
         dist.destroy_process_group()
 
 
-def join(step: Step, options: world.Options, reporter: Reporter) -> Result:
+def join(
+    fn: Callable[[Process], Any], options: Options, on_message: Callable[[Any], object]
+) -> Any:
+    """Call `fn` as this process's rank, and tell the other ranks if it fails."""
     existing = dist.is_initialized()
     current = torch.cuda.current_device() if existing and options.device.type == "cuda" else 0
     local = os.environ.get("LOCAL_RANK", current)
     # A launcher that made the group may have chosen a device too.
     device = options.claim_device(current or int(local))
     with contextlib.ExitStack() as stack:
-        saves = bool(step.get("with_checkpoints"))
-        terminated = stack.enter_context(signals.noting_sigterm(saves))
-        stack.enter_context(signals.sparing_loader_workers(saves))
+        terminated = stack.enter_context(signals.noting_sigterm(options.handles_sigterm))
+        stack.enter_context(signals.sparing_loader_workers(options.handles_sigterm))
         if existing:
             rank = dist.get_rank()
             store = _fresh(torch_private.default_store(), rank, options)
@@ -89,11 +87,10 @@ def join(step: Step, options: world.Options, reporter: Reporter) -> Result:
             atexit.register(_leave)
         watchdog = Watchdog(store, rank, options.size, options.timeout)
         stack.callback(watchdog.stop)
-        messages = world.own_gloo([list(range(options.size))], options, stack)
+        messages = own_gloo([list(range(options.size))], options, stack)
         stack.enter_context(rng.preserved())
-        host = Host(reporter, rng.save(), terminated)
         try:
-            result = world.run_rank(step, options, device, messages, watchdog, host, stack)
+            result = fn(Process(options, device, messages, watchdog, on_message, terminated, stack))
         except Preempted:
             raise SystemExit(signals.EXIT_CODE) from None
         except BaseException as error:
@@ -101,7 +98,6 @@ def join(step: Step, options: world.Options, reporter: Reporter) -> Result:
             raise
     if terminated():
         raise SystemExit(signals.EXIT_CODE)
-    assert result is not None
     return result
 
 

@@ -10,25 +10,36 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import IO
+from typing import IO, Any, TextIO
 
-from ddpfn.core.step import Step
 from ddpfn.launch import client, failure, inherit, memory_file, relay
 from ddpfn.launch.child import Setup
+from ddpfn.launch.process import Options, Process
 from ddpfn.launch.server import NOTICE
 from ddpfn.launch.surroundings import Surroundings
-from ddpfn.run.progress import Reporter
-from ddpfn.run.result import Result
-from ddpfn.run.world import Options
-from ddpfn.util import cores, pickling, rng, signals
+from ddpfn.util import cores, pickling, signals
 
 # How long an error that may be an echo waits for its cause, and the caller for the clean-up.
 _GRACE, _CLEAN_UP = 6.0, 2.0
 _MOST_RANKS = 1024
 
 
-def launch(step: Step, options: Options, reporter: Reporter) -> Result:
+class Unsendable(Exception):
+    """The function cannot be pickled. The cause says why."""
+
+
+def launch(
+    fn: Callable[[Process], Any],
+    options: Options,
+    on_message: Callable[[Any], object],
+    write: Callable[[TextIO, str], object],
+) -> Any:
+    """Call `fn` in a fresh process for each rank, and return what it returns on rank 0.
+
+    A rank's exception is raised here. `write` passes the ranks' output on to a stream.
+    """
     # Each rank takes two descriptors here, and has a connection to every other rank.
     most = min(_MOST_RANKS, (resource.getrlimit(resource.RLIMIT_NOFILE)[0] - 64) // 2)
     if options.size > most:
@@ -37,32 +48,32 @@ def launch(step: Step, options: Options, reporter: Reporter) -> Result:
             f"{options.size}. The limit is {_MOST_RANKS}, or less if `ulimit -n` is low."
         )
     with contextlib.ExitStack() as stack:
-        return _Launch(step, options, reporter, stack).run()
+        return _Launch(fn, options, on_message, write, stack).run()
 
 
 class _Launch:
     def __init__(
-        self, step: Step, options: Options, reporter: Reporter, stack: contextlib.ExitStack
+        self,
+        fn: Callable[[Process], Any],
+        options: Options,
+        on_message: Callable[[Any], object],
+        write: Callable[[TextIO, str], object],
+        stack: contextlib.ExitStack,
     ) -> None:
-        self._size, self._reporter, self._stack = options.size, reporter, stack
+        self._size, self._tell, self._write, self._stack = options.size, on_message, write, stack
         self._pids: dict[int, int] = {}
         self._ended: dict[int, str] = {}
         self._remarks = relay.Receiver()
         self._echo: tuple[float, BaseException] | None = None
         self._signalled: set[int] = set()
-        saves = bool(step.get("with_checkpoints"))
-        self._terminated = stack.enter_context(signals.noting_sigterm(saves))
+        self._terminated = stack.enter_context(signals.noting_sigterm(options.handles_sigterm))
         setup, job, _, self._result, self._stacks = files = [self._file() for _ in range(5)]
         try:
             self._survey = inherit.Survey()
-            pickling.write((step, rng.save(), self._survey), job, self._survey.met)
+            pickling.write((fn, self._survey), job, self._survey.met)
         except (TypeError, ValueError, RuntimeError, AttributeError, pickle.PickleError) as error:
-            raise TypeError(
-                f"run_distributed: the step cannot be sent to other processes, because "
-                f"{pickling.culprit(step)} ({error}). Create that object inside the function that "
-                "uses it."
-            ) from error
-        pickle.dump(Setup(options, Surroundings.here(), cores.per_rank(options.size), saves), setup)
+            raise Unsendable(str(error)) from error
+        pickle.dump(Setup(options, Surroundings.here(), cores.per_rank(options.size)), setup)
         setup.flush()
         self._selector = stack.enter_context(selectors.DefaultSelector())
         self._outputs: dict[int, tuple[str, codecs.IncrementalDecoder]] = {}
@@ -105,7 +116,7 @@ class _Launch:
         )
         return theirs.enter_context(other).fileno()
 
-    def run(self) -> Result:
+    def run(self) -> Any:
         while len(self._ended) < self._size:
             for key, _ in self._selector.select(0.05):
                 key.data()
@@ -133,7 +144,7 @@ class _Launch:
         for fd, (name, decoder) in self._outputs.items():
             with contextlib.suppress(BlockingIOError):
                 if text := decoder.decode(os.read(fd, 1 << 20)):
-                    self._reporter.write(getattr(sys, name), text)
+                    self._write(getattr(sys, name), text)
 
     def _relay_asides(self) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -160,8 +171,8 @@ class _Launch:
             return
         kind, *body = pickle.loads(data)
         self._relay_output()
-        if kind == "update":
-            self._reporter(*body)
+        if kind == "message":
+            self._tell(*body)
         elif kind == "remark":
             self._remarks(*body)
         elif kind == "input":

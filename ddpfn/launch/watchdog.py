@@ -15,7 +15,9 @@ from typing import Any
 import torch.distributed as dist
 
 from ddpfn.comm.group import Group, PeerLost, name_ranks
+from ddpfn.comm.threads import RankThread
 from ddpfn.launch import startup
+from ddpfn.util import frames
 
 
 def _frames() -> dict[int, FrameType]:
@@ -150,14 +152,13 @@ class Watchdog:
             self._answered = number
 
     def _stack(self) -> str:
-        frames = _frames()
-        virtual = [t for t in threading.enumerate() if t.name.startswith("ddpfn rank")]
-        stacks = [
-            traceback.extract_stack(frames.get(t.ident or 0)) for t in virtual or [self._main]
+        tops = _frames()
+        virtual: list[threading.Thread] = [
+            t for t in threading.enumerate() if isinstance(t, RankThread)
         ]
-        stack = next((s for s in stacks if not s[-1].filename.endswith("/threading.py")), stacks[0])
-        ours = [i for i, frame in enumerate(stack) if frame.filename.endswith("run/loop.py")]
-        return "".join(traceback.format_list(stack[max(ours, default=0) :]))
+        stacks = [traceback.extract_stack(tops.get(t.ident or 0)) for t in virtual or [self._main]]
+        stack = next((s for s in stacks if s[-1].filename != threading.__file__), stacks[0])
+        return frames.from_entry(stack)
 
     def _roll_call(self) -> dict[int, dict[str, Any]]:
         number = self._store.add("roll call", 1)

@@ -1,18 +1,20 @@
 """`run_distributed`."""
 
+import functools
 import numbers
 import sys
 
+import attrs
 import torch
 
 from ddpfn.core import context
 from ddpfn.core.step import StepFn, as_step
-from ddpfn.launch import child, join
-from ddpfn.launch.spawn import launch
+from ddpfn.launch import child, join, process
+from ddpfn.launch.spawn import Unsendable, launch
 from ddpfn.run import plan, world
 from ddpfn.run.progress import Reporter
 from ddpfn.run.result import Result
-from ddpfn.util import checks
+from ddpfn.util import checks, pickling, rng
 
 _WHERE = "run_distributed"
 # 30 years. torch counts deadlines in nanoseconds, which overflow from about eight times this.
@@ -70,6 +72,17 @@ def run_distributed(
         raise NotImplementedError(
             f"{_WHERE} starts processes only on Linux. Use torchrun, or ddpfn.testing.simulate."
         )
-    options = world.choose(size, existing is not None, device, backend, timeout)
-    with Reporter(composed, progress) as reporter:
-        return (join.join if options.joined else launch)(composed, options, reporter)
+    options = process.choose(size, existing is not None, device, backend, timeout)
+    options = attrs.evolve(options, handles_sigterm=composed.settings.checkpoints is not None)
+    job = functools.partial(world.run_rank, composed, rng.save())
+    with Reporter(composed.settings, progress) as reporter:
+        if options.joined:
+            return join.join(job, options, reporter)
+        try:
+            return launch(job, options, reporter, reporter.write)
+        except Unsendable as error:
+            raise TypeError(
+                f"{_WHERE}: the step cannot be sent to other processes, because "
+                f"{pickling.culprit(composed)} ({error}). Create that object inside the function "
+                "that uses it."
+            ) from error.__cause__

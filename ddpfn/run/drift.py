@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ddpfn.comm.group import Group, name_ranks
-from ddpfn.core import state
+from ddpfn.core import walks
 from ddpfn.util import tree
 
 
@@ -23,7 +23,7 @@ def difference(value: Any, world: Group, path: str = "state") -> str | None:
     """Which leaf differs between ranks. A collective."""
     if world.size == 1:
         return None
-    sums = {at: tree.fingerprint(leaf) for at, leaf in state.replicated_leaves(value, path)}
+    sums = {at: tree.fingerprint(leaf) for at, leaf in walks.replicated_leaves(value, path)}
     digest = hashlib.blake2b(repr(sorted(sums.items())).encode(), digest_size=8).digest()
     if len(set(world.exchange("comparing replicas", digest))) == 1:
         return None
@@ -47,7 +47,7 @@ def equalised(value: Any, world: Group) -> Any:
     """`value` with rank 0's tensors. Any other difference is an error."""
     if difference(value, world) is None:
         return value
-    paths = sorted(at for at, _ in state.replicated_leaves(value, "state"))
+    paths = sorted(at for at, _ in walks.replicated_leaves(value, "state"))
     if len(set(world.exchange("comparing the starting states", repr(paths).encode()))) == 1:
 
         def first(tensor: Tensor) -> Tensor:
@@ -55,7 +55,7 @@ def equalised(value: Any, world: Group) -> Any:
             theirs = world.gather_rows("copying rank 0's starting state", rows)[0][0]
             return tensor.detach().clone().copy_(theirs).requires_grad_(tensor.requires_grad)
 
-        value = state.map_tensors(first, value)
+        value = walks.map_tensors(first, value)
     if problem := difference(value, world):
         raise Drift(f"with_state: ranks must start from one state, but {problem}.")
     return value

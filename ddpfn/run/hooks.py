@@ -1,128 +1,56 @@
-"""Functions that the loop calls between steps."""
+"""Call a run's hooks, and keep what they remember."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import attrs
-from torch import Tensor
 
-from ddpfn.checkpoint.record import Record
-from ddpfn.core.state import TrainState, disowned
+from ddpfn.checkpoint.record import Position, Record
+from ddpfn.core.context import Run
+from ddpfn.core.hook import BEST, Hook, Moment, Requests
+from ddpfn.core.replica import Replica
 from ddpfn.core.step import Step, StepFn
-from ddpfn.util import checks, tree
-
-
-@attrs.define(eq=False)
-class _Effects:
-    logged: dict[str, Any] = attrs.Factory(dict)
-    #: None, or whether a rerun should go on.
-    stop: bool | None = None
-
-
-@attrs.frozen(eq=False)
-class Moment:
-    """What a hook sees of the run, and can do to it.
-
-    Attributes:
-        step: The steps done so far.
-        epoch: The epoch that the last step was in, counted from 0.
-        metrics: Global values, equal on all ranks: the epoch's if it has just ended, else the
-            last step's scalars; and what other hooks have just logged.
-        memory: This hook's own dict. It lasts for the run and is saved in checkpoints.
-    """
-
-    step: int
-    epoch: int
-    metrics: Mapping[str, Any]
-    memory: dict[str, Any]
-    _evaluate: Callable[[StepFn, Any], dict[str, Any]] = attrs.field(repr=False)
-    _effects: _Effects = attrs.field(repr=False)
-
-    def evaluate(self, step: StepFn, state: Any) -> dict[str, Any]:
-        """Run a step that has its own data, and return its global metrics. All ranks must."""
-        return self._evaluate(step, state)
-
-    def log(self, values: Mapping[str, Any]) -> None:
-        """Add computed values to the history, the epoch and the logs. Rank 0's are kept."""
-        self._effects.logged.update(values)
-
-    def stop(self, *, resume: bool = False) -> None:
-        """End the run here, on all ranks, even if only one asks.
-
-        Args:
-            resume: Let a rerun from a checkpoint go on. Otherwise the run counts as finished.
-        """
-        self._effects.stop = checks.flag("stop", "resume", resume)
-
-
-@attrs.frozen(eq=False)
-class Hook:
-    fn: Callable[[Any, Moment], Any]
-    #: The name of its memory.
-    key: str
-    text: str
-    #: When it runs: every so many steps, each "epoch", or when metric `on` has a new value.
-    every: int | str | None = None
-    on: str | None = None
-    #: It only measures, and so runs before those that act.
-    measures: bool = False
-    #: It may hold on to the state, which the next update must then not overwrite.
-    keeps_state: bool = True
-    #: The step that it evaluates, for `assert_equivalent` to check.
-    validates: Step | None = None
-
-
-def is_due(every: int | str | None, step: int, epoch_ended: bool) -> bool:
-    return epoch_ended if every == "epoch" else isinstance(every, int) and step % every == 0
-
-
-def _check_is_state(new: Any, old: Any, hook: Hook) -> None:
-    """A lambda returns whatever its last call does, such as the count from `file.write`."""
-    kinds = (TrainState, Tensor, Mapping, list | tuple)
-    same_kind = all(isinstance(new, kind) == isinstance(old, kind) for kind in kinds)
-    before, after = (
-        {path for path, leaf in tree.leaves(one) if isinstance(leaf, TrainState | Tensor)}
-        for one in (old, new)
-    )
-    if before and (not same_kind or before.isdisjoint(after)):
-        raise TypeError(
-            f"{hook.text} returned a {type(new).__name__} that is not a state like the "
-            f"{type(old).__name__} that it was given. Return a new state, or None to keep it."
-        )
 
 
 class Hooks:
     """One rank's hooks, in an order that does not depend on where built-in ones were composed."""
 
     def __init__(
-        self,
-        step: Step,
-        evaluate: Callable[[StepFn, Any], dict[str, Any]],
-        share: Callable[[str, Any], list[Any]],
+        self, step: Step, run: Run, start: Record, evaluate: Callable[[StepFn, Any], Any]
     ) -> None:
-        found = [s.value for s in step.settings.values() if isinstance(s.value, Hook)]
-        keys = [hook.key for hook in found]
-        self.all = sorted(
-            (
-                attrs.evolve(hook, key=hook.key + "'" * keys[:index].count(hook.key))
-                for index, hook in enumerate(found)
-            ),
-            key=lambda hook: (not hook.measures, hook.on is not None),
+        keys = [hook.key for hook in step.settings.hooks]
+        distinct = (
+            attrs.evolve(hook, key=hook.key + "'" * keys[:index].count(hook.key))
+            for index, hook in enumerate(step.settings.hooks)
         )
-        self._evaluate, self._share = evaluate, share
-        self._waiting = {hook.key for hook in self.all if hook.every is not None}
-        self._unseen = {hook.on: hook for hook in self.all if hook.on is not None}
-        self._known: set[str] = set()
-        self.stopped = False
+        self.all = sorted(distinct, key=lambda hook: (not hook.measures, hook.on is not None))
+        self._run, self._evaluate = run, evaluate
+        self._not_yet_called = {hook.key for hook in self.all if hook.every is not None}
+        self._metrics_seen: set[str] = set()
+        self.memory = start.memory
+        #: The hook that ended the run for good. Without that hook, a resumed run goes on.
+        self.stopped_by = next((h.text for h in self.all if h.text == start.stopped_by), None)
+        self.stopped = self.stopped_by is not None
 
-    def due(self, step: int) -> bool:
-        return any(is_due(hook.every, step, False) for hook in self.all)
+    @property
+    def best_state(self) -> Any:
+        return self.memory.get(BEST, {}).get("state")
 
-    def run(
+    def owed_at_the_end(self, step: int, epoch_is_open: bool) -> tuple[list[Hook], list[Hook]]:
+        """The hooks that have yet to see a run's last step: those that measure, and the others."""
+        owed = [
+            hook
+            for hook in self.all
+            if (hook.every == "epoch" and epoch_is_open)
+            or (hook.measures and isinstance(hook.every, int) and step % hook.every)
+        ]
+        return [hook for hook in owed if hook.measures], [h for h in owed if not h.measures]
+
+    def call(
         self,
         due: list[Hook],
         state: Any,
-        record: Record,
+        at: Position,
         latest: dict[str, Any],
         epoch: dict[str, Any] | None,
         acting: bool,
@@ -135,37 +63,35 @@ class Hooks:
             acting: Also call the hooks whose metric has a new value.
         """
         logged: dict[str, Any] = {}
-        number = record.epoch - (record.batch == 0)  # The last step's epoch may be closed already.
+        number = at.epoch - (at.batch == 0)  # The position moves on with an epoch's last step.
         for hook in self.all:
             new = {**(epoch or {}), **logged}
             if hook not in due and not (acting and hook.on in new):
                 continue
-            self._waiting.discard(hook.key)
-            state = disowned(state) if hook.keeps_state else state
-            memory, effects = record.memory.setdefault(hook.key, {}), _Effects()
-            moment = Moment(record.step, number, latest | new, memory, self._evaluate, effects)
+            self._not_yet_called.discard(hook.key)
+            memory, requests = self.memory.setdefault(hook.key, {}), Requests()
+            moment = Moment(at.step, number, latest | new, memory, self._evaluate, requests)
             changed = hook.fn(state, moment)
-            if changed is not None:
-                _check_is_state(changed, state, hook)
-                state = disowned(changed) if hook.keeps_state else changed
-            sides = self._share(f"the end of {hook.text}", (effects.logged, effects.stop))
-            if taken := [key for key in sides[0][0] if key in latest or key in new]:
+            state = state if changed is None else changed
+            for replica in self._run.kept.all(Replica) if hook.users_fn else ():
+                replica.forget()
+            by_rank = self._run.world.gather_objects(f"the end of {hook.text}", requests)
+            if taken := [key for key in by_rank[0].logged if key in latest or key in new]:
                 raise ValueError(f"{hook.text} logs {taken[0]!r}, which is taken. Rename it.")
-            logged |= sides[0][0]
-            asked = [resume for _, resume in sides if resume is not None]
-            self.stopped |= bool(asked)
-            if not all(asked):
-                record.stopped_by = hook.text
-        self._known.update(latest, epoch or (), logged)
+            logged |= by_rank[0].logged
+            resumable = [one.stop for one in by_rank if one.stop is not None]
+            self.stopped |= bool(resumable)
+            if not all(resumable):
+                self.stopped_by = hook.text
+        self._metrics_seen.update(latest, epoch or (), logged)
         return state, logged
 
-    def unheard(self, record: Record, at_end: bool) -> str | None:
+    def unheard(self, at_end: bool) -> str | None:
         """A complaint about a hook whose metric does not exist, once that can be known."""
-        for name, hook in self._unseen.items():
-            silent = name not in self._known and hook.key not in record.memory
-            if silent and (at_end or not self._waiting):
+        for hook in self.all if at_end or not self._not_yet_called else ():
+            if hook.on not in (None, *self._metrics_seen) and hook.key not in self.memory:
                 return (
-                    f"{hook.text} has never run, because there was no metric {name!r}. There "
-                    f"were: {', '.join(sorted(map(repr, self._known))) or 'none'}."
+                    f"{hook.text} has never run, because there was no metric {hook.on!r}. There "
+                    f"were: {', '.join(sorted(map(repr, self._metrics_seen))) or 'none'}."
                 )
         return None

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ddpfn.core import context, optim
-from ddpfn.core.state import states_in, template_of
+from ddpfn.core.walks import states_in, template_of
 from ddpfn.util import pickling, tree
 
 _CODE = (types.FunctionType, types.MethodType, functools.partial)

@@ -1,58 +1,26 @@
 """What a run shows while it goes: progress and log rows, both in the caller's process."""
 
-import bisect
 import os
 import sys
 import time
 import warnings
-from collections.abc import Mapping
 from typing import Any, NamedTuple, TextIO
 
-import numpy as np
 from tqdm import tqdm
 
 from ddpfn.checkpoint import logged
-from ddpfn.checkpoint.record import Record
-from ddpfn.core import metrics
-from ddpfn.core.step import Step
+from ddpfn.core.settings import Settings
 
 _LINE_EVERY = 30.0
 
 
-class Update(NamedTuple):
+class Progress(NamedTuple):
     step: int
     total: int | None
     #: The rows done since this process began.
     rows: int
     latest: dict[str, Any]
     log: list[dict[str, Any]]
-
-
-def numbers(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The values that are single numbers, as Python's own."""
-    plain = {k: v.item() if getattr(v, "shape", None) == () else v for k, v in values.items()}
-    return {
-        key: value for key, value in plain.items() if isinstance(value, int | float | np.number)
-    }
-
-
-def log_rows(record: Record, after: int, every: int) -> list[dict[str, Any]]:
-    """One row for each step since `after` that is due, ended an epoch, or has logged values."""
-    rows = []
-    for step in range(after + 1, len(record.history) + 1):
-        epoch = bisect.bisect_left(record.epoch_ends, step)
-        ended = record.epoch_ends[epoch : epoch + 1] == [step]
-        at = bisect.bisect_left(record.logged_at, step)
-        if ended or step % every == 0 or record.logged_at[at : at + 1] == [step]:
-            values = record.history[step - 1]
-            whole = metrics.by_text(numbers(record.epochs[epoch]) if ended else {}, "with_logging")
-            row = {"step": step, "epoch": epoch} | {f"epoch_{k}": v for k, v in whole.items()}
-            if taken := row.keys() & values.keys():
-                raise ValueError(
-                    f"with_logging: {min(taken)!r} is a column of its own. Rename that metric."
-                )
-            rows.append({"step": step, "epoch": epoch} | values | row)
-    return rows
 
 
 def _last_step(sink: Any, otherwise: int) -> int:
@@ -63,16 +31,16 @@ def _last_step(sink: Any, otherwise: int) -> int:
 
 
 class Reporter:
-    def __init__(self, step: Step, progress: bool | None) -> None:
-        logging, saves = step.get("with_logging"), step.get("with_checkpoints")
+    def __init__(self, settings: Settings, progress: bool | None) -> None:
+        logging, saves = settings.logging, settings.checkpoints
         self._sinks = logging.sinks if logging else ()
         self._folder = saves.folder if saves and logging else None
         self._had: list[int] | None = None
         self._start: int | None = None
         self._shown = "PYTEST_CURRENT_TEST" not in os.environ if progress is None else progress
         self._bar: Any = None
-        self._first: Update | None = None
-        self._unprinted: Update | None = None
+        self._first: Progress | None = None
+        self._unprinted: Progress | None = None
         self._began = self._printed = 0.0
 
     def __enter__(self) -> "Reporter":
@@ -93,7 +61,7 @@ class Reporter:
         if self._bar is not None and text.endswith("\n"):
             self._bar.refresh()
 
-    def __call__(self, update: Update) -> None:
+    def __call__(self, update: Progress) -> None:
         self._start = update.step if self._start is None else self._start
         if update.log:
             self._log(update.log)
@@ -126,7 +94,7 @@ class Reporter:
         )
         return [_last_step(sink, self._start or 0) for sink in self._sinks]
 
-    def _show(self, update: Update) -> None:
+    def _show(self, update: Progress) -> None:
         now = time.monotonic()
         if self._first is None:
             self._first, self._began, self._printed = update, now, now
@@ -153,12 +121,12 @@ class Reporter:
         elif self._unprinted is not None and now - self._printed >= _LINE_EVERY:
             self._print_line(self._unprinted)
 
-    def _figures(self, update: Update) -> str:
+    def _figures(self, update: Progress) -> str:
         speed = update.rows / max(time.monotonic() - self._began, 1e-9)
         values = [f"{key}={value:.4g}" for key, value in update.latest.items()]
         return ", ".join([f"{speed:,.{int(speed < 100)}f} rows/s", *values])
 
-    def _print_line(self, update: Update) -> None:
+    def _print_line(self, update: Progress) -> None:
         assert self._first is not None
         self._printed, self._unprinted = time.monotonic(), None
         layout = (

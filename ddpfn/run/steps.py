@@ -6,89 +6,83 @@ from typing import Any
 
 import attrs
 
-from ddpfn.checkpoint.record import Record
-from ddpfn.core import context
+from ddpfn.checkpoint.record import Position, Record
+from ddpfn.core import metrics, walks
+from ddpfn.core.context import Call, Context, Run, Usage
 from ddpfn.core.rows import to_device
-from ddpfn.core.state import disowned, states_in
-from ddpfn.core.step import Step, StepFn, as_step, check_used, enter
-from ddpfn.data.source import Share, Source
+from ddpfn.core.source import Share
+from ddpfn.core.step import Step, StepFn, as_step, enter
 from ddpfn.run import plan
-from ddpfn.run.tally import Tally
-
-
-def _clock(state: Any) -> int:
-    return sum(one.step for one in states_in(state))
+from ddpfn.run.history import History
 
 
 class Steps:
-    def __init__(self, step: Step, run: context.Run, timed: bool, record: Record) -> None:
-        self.step, self.record, self.run = step, record, run
-        self.source: Source = step.get("data")
-        self.tally = Tally(record, run, timed)
+    """It owns the position in the data, and gives each step's metrics to `history`."""
+
+    def __init__(self, step: Step, run: Run, start: Record, timed: bool) -> None:
+        self._step, self._run = step, run
+        self.source = plan.data_of(step, "run")
+        self.position = start.position
+        self.history = History(start.values, run, self.source.replicate, timed)
+        self.usage = Usage(step.transforms)
+        #: The rows done since this object was made.
         self.rows = 0
-        self._read = self.source.reader(context.Scope(step.settings, run))
+        self._read = self.source.reader(Context(step.settings, run))
 
     @property
     def finished(self) -> bool:
-        record, source = self.record, self.source
-        return record.epoch == source.epochs or record.step == source.steps
+        return self.position.epoch == self.source.epochs or self.position.step == self.source.steps
 
-    def epoch(self, state: Callable[[], Any]) -> Generator[tuple[Any, bool], None, None]:
-        """Yields each new state, and whether that step was the epoch's last."""
-        record, steps = self.record, self.source.steps
-        shares = self._read(record.epoch, record.batch, steps and steps - record.step)
-        with contextlib.closing(shares):
-            share = next(shares, None)
-            if share is None:
+    def epoch(self, take_state: Callable[[], Any]) -> Generator[tuple[Any, bool], None, None]:
+        """Yields each new state, and whether that step was the last of its epoch."""
+        (step, epoch, done, _), steps = self.position, self.source.steps
+        with contextlib.closing(self._read(epoch, done, steps and steps - step)) as shares:
+            if (share := next(shares, None)) is None:
+                text = next(one.text for one in self._step.transforms if one.key == plan.DATA)
                 raise ValueError(
-                    f"{self.step.settings['data'].text} has no batches in epoch {record.epoch}"
-                    f"{f' after the {record.batch} that are done' * (record.batch > 0)}. Check "
+                    f"{text} has no batches in epoch {epoch}"
+                    f"{f' after the {done} that are done' * (done > 0)}. Check "
                     "that the data is not empty or used up, and is the same in each run."
                 )
             while share is not None and not self.finished:
-                new = self._take(state(), share)
+                new = self._take(take_state(), share)
                 del share
                 try:
                     share = next(shares, None)
                 except Exception as error:
                     error.add_note("It came from reading the next batch, ahead of its step.")
                     raise
+                if share is None:
+                    self.position = self.position._replace(epoch=epoch + 1, batch=0)
                 yield new, share is None
 
     def _take(self, state: Any, share: Share) -> Any:
-        record, run = self.record, self.run
+        run, (step, epoch, done, idle), clock = self._run, self.position, walks.clock(state)
         batch = share.batch if run.device.type == "cpu" else to_device(share.batch, run.device)
-        total = share.total * (run.group.size if run.replicated else 1)
-        call, before = context.Call(batch, share.loaded, total), _clock(state)
-        run.idle = record.idle
-        with context.Scope(self.step.settings, run, call) as here:
-            state, values = enter(self.step, here, state, batch)
-        self.tally.add(values, call)
-        record.idle = record.idle + 1 if _clock(state) == before else 0
-        record.step += 1
-        record.batch += 1
+        replicated, sealed = self.source.replicate, self._step.sealed
+        call = Call(batch, share.loaded, replicated, sealed, clock, idle, self.usage)
+        state, values = enter(self._step, Context(self._step.settings, run, call), state)
+        self.history.add(metrics.own(values, call.ledger, run.group.rank))
+        idle = idle + 1 if walks.clock(state) == clock else 0
+        self.position = Position(step + 1, epoch, done + 1, idle)
         self.rows += share.total
         return state
 
 
-def evaluate(outer: context.Run, timed: bool, step: StepFn, state: Any) -> dict[str, Any]:
-    """The global metrics of a step with its own data, run in the middle of `outer`."""
+def evaluate(run: Run, timed: bool, step: StepFn, state: Any) -> dict[str, Any]:
+    """The global metrics of a step with its own data, in the middle of `run`."""
     step = as_step(step, "evaluate")
-    plan.check_evaluation(step, "evaluate")
-    if not step.trains and (data := step.settings["data"]).value.epochs is None:
+    source = plan.check_evaluation(step, "evaluate")
+    if not step.trains and source.epochs is None:
         # `steps` is only a cap here, since repeating the data would count rows twice.
-        once = attrs.evolve(data, value=attrs.evolve(data.value, epochs=1))
-        step = attrs.evolve(step, settings={**step.settings, "data": once})
-    # The copy shares the working modules, and never updates a state in place.
-    replicated = step.get("data").replicate
-    run = attrs.evolve(outer, exclusive=False, replicated=replicated, used=set(), hidden={})
-    steps, held = Steps(step, run, timed, Record()), [disowned(state)]
+        once = attrs.evolve(step.settings, data=source.lasting(1, source.steps))
+        step = attrs.evolve(step, settings=once)
+    held = [state if step.sealed and not step.trains else walks.exposed(state)]
+    steps = Steps(step, run, Record(), timed)
     while not steps.finished:
         for new, ended in steps.epoch(held.pop):
             held.append(new)
-            if steps.tally.full or ended or steps.finished:
-                steps.tally.flush()
-            if ended:
-                steps.record.epoch, steps.record.batch = steps.record.epoch + 1, 0
-    check_used(context.Scope(step.settings, run), step)
-    return run.world.gather_objects("sending the evaluation", steps.tally.computed())[0]
+            if steps.history.full or ended or steps.finished:
+                steps.history.flush()
+    steps.usage.check()
+    return run.world.gather_objects("sending the evaluation", steps.history.computed())[0]

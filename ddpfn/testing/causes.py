@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ddpfn.core import context, metrics
+from ddpfn.core import metrics, walks
+from ddpfn.core.context import Call, Context, Run, Usage
 from ddpfn.core.step import Step, enter
 from ddpfn.testing.trace import Frame, Mismatch, Tolerance, changes, flat, observed
 from ddpfn.util import rng, tree
@@ -59,10 +60,10 @@ def _trial(step: Step, frame: Frame, batch: Any, rows: Any, idle: int) -> tuple[
         seen.append({name: grad.detach().clone() for name, grad in grads.items()})
         return grads
 
-    run = context.Run(active=True, idle=idle)
-    with rng.preserved(), context.Scope(step.settings, run, context.Call(batch, rows)) as here:
-        watched = Step(lambda state, data: observed(step, state, data, keep), step.text)
-        new, values = enter(watched, here, frame.before, batch)
+    call = Call(batch, rows, clock=walks.clock(frame.before), idle=idle, usage=Usage())
+    watched = Step(lambda state, data: observed(step, state, data, keep), step.text)
+    with rng.preserved():
+        new, values = enter(watched, Context(step.settings, Run(active=True), call), frame.before)
     update = seen[0] if seen else changes(frame.before, new)
     marks = [
         tree.checksum(leaf) for _, leaf in tree.leaves((seen, update, metrics.scalars(values)))
@@ -73,9 +74,10 @@ def _trial(step: Step, frame: Frame, batch: Any, rows: Any, idle: int) -> tuple[
 def explain(
     found: Mismatch, plain: Step, subject: Step, frame: Frame, size: int, tolerance: Tolerance
 ) -> str:
+    settings = subject.throughout()
     with _SpotBatchNorm() as spotter:
         whole, marks = _trial(plain, frame, frame.batch, frame.loaded, frame.idle)
-    batchnorm = spotter.seen and not plain.get("with_sync_batchnorm")
+    batchnorm = spotter.seen and not settings.sync_batchnorm
     random = marks != _trial(plain, frame, frame.batch, frame.loaded, frame.idle + 1)[1]
     if found.kind == "replicas":
         return _MISSING_SUM + f" It may also be {_RANDOM}" * random
@@ -83,14 +85,14 @@ def explain(
         return "\nAlso: ".join([_BATCHNORM] * batchnorm + [_RANDOM] * random)
     if found.kind == "metrics":
         return _METRIC
-    cause = _by_weights(plain, frame, whole, size, subject.get("with_no_sync", 1), tolerance)
+    cause = _by_weights(plain, frame, whole, size, settings.micro_batches, tolerance)
     if found.factor is not None and cause in (None, _ACROSS):
         return (
             f"the update is off by a constant factor of {found.factor:.4g}. Look for a sum over "
             "ranks that should be a mean, a division by world_size(), or an all_sum of gradients "
             "that ddpfn.grad has already summed."
         )
-    if cause is None and (subject.get("wrap_with") or subject.get("with_mesh")):
+    if cause is None and (settings.wrap or settings.mesh):
         return _WRAPPER
     return cause or (
         "none of the usual ones. Shares may be combined with the wrong weights, as in a mean of "
@@ -104,7 +106,7 @@ def _by_weights(
     step: Step, frame: Frame, whole: Any, size: int, micro: int, tolerance: Tolerance
 ) -> str | None:
     """If rows are independent, the whole batch's gradient is a weighted sum of its slices'."""
-    rule = context.Scope(step.settings).rows
+    rule = step.settings.rows
     whole = {name: tensor for name, tensor in whole.items() if tensor.ndim}
     try:
         rows = rule.count(frame.batch, frame.loaded)

@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 
 from ddpfn.core import context
-from ddpfn.core.context import Setting
+from ddpfn.core.rows import Rows
 from ddpfn.core.step import Step, StepFn, as_step
 from ddpfn.data.self_sharded import Batches, Shard
 from ddpfn.run import drift, plan
@@ -19,10 +19,8 @@ from ddpfn.testing.simulation import simulate
 from ddpfn.testing.trace import Frame, Mismatch, Tolerance, traced
 from ddpfn.transforms.run import with_state
 from ddpfn.util import checks, tree
-from ddpfn.util.cuts import even_parts
 
 _WHERE = "assert_equivalent"
-_KEPT_FOR_RUN = ("data", "with_state", "with_mesh", "with_virtual_ranks")
 
 
 def assert_equivalent(
@@ -59,14 +57,15 @@ def assert_equivalent(
     processes = checks.flag(_WHERE, "processes", processes)
     plan.check(whole, max(sizes), _WHERE)
     subject = _shortened(whole, steps if steps is None else checks.whole(_WHERE, "steps", steps))
-    virtual = bool(subject.get("with_virtual_ranks"))
-    plain = _without(subject, "wrap_with", "with_mesh", *["with_no_sync"] * (not virtual))
+    virtual = subject.settings.virtual is not None
+    one = attrs.evolve(subject.settings, wrap=None, mesh=None, plain=not virtual)
+    plain = attrs.evolve(subject, settings=one)
     frames: list[Frame] = []
     with warnings.catch_warnings():
         # A failure says the same, with evidence.
         warnings.filterwarnings("ignore", "BatchNorm layer|The model writes to its buffer")
         expected = simulate(traced(plain, frames, None), 1)
-        tolerance = Tolerance.of(rtol, expected.state, subject.get("with_autocast"))
+        tolerance = Tolerance.of(rtol, expected.state, {frame.autocast for frame in frames})
         for size in sizes:
             follower = traced(subject, frames, tolerance)
             try:
@@ -84,43 +83,34 @@ def assert_equivalent(
                 f"World size {size} differs from one process at step {found.step}: {found.text}.\n"
                 f"Likely cause: {cause}"
             ) from None
-    for setting in () if virtual else whole.settings.values():
-        if (inner := getattr(setting.value, "validates", None)) is not None:
+    for hook in () if virtual else whole.settings.hooks:
+        if hook.validates is not None:
             try:
-                validation = with_state(expected.state)(inner)
+                validation = with_state(expected.state)(hook.validates)
                 assert_equivalent(validation, sizes, steps=steps, rtol=rtol, processes=processes)
             except AssertionError as error:
-                raise AssertionError(f"In {setting.text}:\n{error}") from None
-
-
-def _without(step: Step, *names: str) -> Step:
-    off = {name: Setting(name, None, "") for name in names if name in step.settings}
-    return attrs.evolve(step, settings={**step.settings, **off})
+                raise AssertionError(f"In {hook.text}:\n{error}") from None
 
 
 def _shortened(step: Step, steps: int | None) -> Step:
-    extras = [n for n, s in step.settings.items() if s.for_run and n not in _KEPT_FOR_RUN]
-    step, source = _without(step, *extras), step.get("data")
+    """`step` for a few batches, with nothing that acts between them."""
+    settings, source = step.settings, plan.data_of(step, _WHERE)
     if steps is not None:
-        source = attrs.evolve(source, steps=min(steps, source.steps or steps))
-    if isinstance(source, Batches) and not step.get("with_virtual_ranks"):
-        rule = context.Scope(step.settings).rows
-        source = attrs.evolve(source, make=functools.partial(_cut_batches, source, rule))
-    data = attrs.evolve(step.settings["data"], value=source)
-    return attrs.evolve(step, settings={**step.settings, "data": data})
+        source = source.lasting(source.epochs, min(steps, source.steps or steps))
+    if isinstance(source, Batches) and not settings.virtual:
+        source = attrs.evolve(source, make=functools.partial(_cut_batches, source, settings.rows))
+    quiet = attrs.evolve(settings, hooks=(), schedule=None, checkpoints=None, logging=None)
+    return attrs.evolve(step, settings=attrs.evolve(quiet, data=source))
 
 
-def _cut_batches(source: Batches, rule: Any, shard: Shard) -> Iterator[Any]:
+def _cut_batches(source: Batches, rows: Rows, shard: Shard) -> Iterator[Any]:
     batches = source.own_batches(attrs.evolve(shard, rank=0, world_size=1))
     while True:
-        with context.Scope():
+        with context.Context():
             batch = next(batches, batches)
         if batch is batches:
             return
-        if shard.world_size > 1:
-            start, stop = even_parts(rows := rule.count(batch), shard.world_size)[shard.rank]
-            batch = rule.cut(batch, rows, start, stop) if stop > start else rule.empty(batch, rows)
-        yield batch
+        yield rows.share(batch, shard.rank, shard.world_size)[0] if shard.world_size > 1 else batch
 
 
 def _compare_metrics(got: Result, expected: Result, tolerance: Tolerance) -> None:

@@ -4,10 +4,10 @@ import attrs
 
 from ddpfn.comm.group import Group
 from ddpfn.comm.threads import MOST_RANKS, Collective, Hub
-from ddpfn.core import context
+from ddpfn.core import context, virtual
 from ddpfn.core.step import StepFn, as_step
 from ddpfn.run import plan
-from ddpfn.run.loop import Host, Loop
+from ddpfn.run.loop import Host, train
 from ddpfn.run.progress import Reporter
 from ddpfn.run.result import Result
 from ddpfn.util import checks, cores, rng
@@ -41,22 +41,23 @@ def simulate(step: StepFn, world_size: int) -> Simulation:
     composed = as_step(step, "simulate")
     size = checks.whole("simulate", "world_size", world_size, most=MOST_RANKS)
     plan.check(composed, size, "simulate")
-    for name in ("wrap_with", "with_mesh"):
-        if composed.get(name):
+    settings = composed.settings
+    for name, used in (("wrap_with", settings.wrap), ("with_mesh", settings.mesh)):
+        if used:
             raise ValueError(
                 f"simulate: {name} needs a process group, and torch's public API has none for "
                 "threads. Use real processes: run_distributed, or assert_equivalent with "
                 "processes=True."
             )
     log: list[Collective] = []
-    with Reporter(composed, progress=False) as reporter, cores.using(cores.per_rank(size)):
+    with Reporter(settings, progress=False) as reporter, cores.using(cores.per_rank(size)):
         host = Host(reporter, rng.save(), timed=False)
 
         def main(run: context.Run) -> Result | None:
-            return Loop(composed, run, host).run()
+            return train(composed, run, host)
 
-        if virtual := composed.get("with_virtual_ranks"):
-            result = virtual.spread(context.Run(), main, log)
+        if settings.virtual:
+            result = virtual.spread(settings.virtual, context.Run(), main, log)
         else:
             result = Hub(size, Group(), log).run(lambda group: main(context.Run(True, group)))
     assert result is not None

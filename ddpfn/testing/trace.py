@@ -8,11 +8,12 @@ import attrs
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from ddpfn.core import context
+from ddpfn.core import context, walks
 from ddpfn.core import state as states
-from ddpfn.core.context import Setting
-from ddpfn.core.step import Step, unpack
+from ddpfn.core.metrics import unpack
+from ddpfn.core.step import Step
 from ddpfn.run import drift
 from ddpfn.util import dtensor, tree
 
@@ -42,6 +43,7 @@ class Frame:
     #: The gradients of each `apply_gradients`.
     grads: list[Tensors] = attrs.Factory(list)
     after: Any = None
+    autocast: torch.dtype | None = None
 
 
 def wide(value: Any) -> Tensor:
@@ -61,7 +63,7 @@ def _is_numeric(value: Any) -> bool:
 
 
 def numbers(value: Any) -> Tensors:
-    leaves = states.replicated_leaves(states.map_tensors(dtensor.whole, value), "state")
+    leaves = walks.replicated_leaves(walks.map_tensors(dtensor.whole, value), "state")
     return {path: wide(leaf) for path, leaf in leaves if _is_numeric(leaf)}
 
 
@@ -86,14 +88,15 @@ class Tolerance:
     eps: float
 
     @classmethod
-    def of(cls, rtol: float | None, state: Any, autocast: torch.dtype | None) -> Self:
+    def of(cls, rtol: float | None, state: Any, autocast: set[torch.dtype | None]) -> Self:
         held = [
             (one.params if isinstance(one, states.TrainState) else one)
             for _, one in tree.leaves(state)
         ]
         dtypes = {leaf.dtype for _, leaf in tree.leaves(held) if isinstance(leaf, Tensor)}
         stored = next((dtype for dtype in _RTOL if dtype in dtypes), torch.float32)
-        return cls(_RTOL[autocast or stored] if rtol is None else rtol, torch.finfo(stored).eps)
+        computed = next((dtype for dtype in _RTOL if dtype in autocast), stored)
+        return cls(_RTOL[computed] if rtol is None else rtol, torch.finfo(stored).eps)
 
     def first_difference(self, got: Tensors, wanted: Tensors, sizes: Tensors | None) -> str | None:
         """`sizes` holds the values, where `got` and `wanted` are changes to them."""
@@ -134,12 +137,22 @@ class Tolerance:
         return f"is off by {error:.3g}" if b.ndim else f"is {float(a):.6g}, not {float(b):.6g}"
 
 
-def observed(step: Step, state: Any, batch: Any, observer: Any) -> tuple[Any, Any]:
-    """Call `step` inside a running one, with `observer` given each update's gradients."""
+def observed(step: Step, state: Any, batch: Any, spy: Any) -> tuple[Any, Any]:
+    """Call `step` inside a running one, with `spy` given each update's gradients."""
     here = context.current()
-    settings = {**here.settings, "observer": Setting("observer", observer, "")}
-    with context.Scope(settings, here.run, here.call):
-        return unpack(step.fn(state, batch))
+    with context.Context(attrs.evolve(here.settings, spy=spy), here.run, here.call):
+        # Recorded states must stay whole, even under with_donation.
+        new, values = unpack(step.fn(walks.exposed(state), batch))
+    return walks.exposed(new), values
+
+
+class _SpotAutocast(TorchFunctionMode):
+    dtype: torch.dtype | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.is_autocast_enabled("cpu"):
+            self.dtype = torch.get_autocast_dtype("cpu")
+        return func(*args, **(kwargs or {}))
 
 
 def traced(step: Step, frames: list[Frame], tolerance: Tolerance | None) -> Step:
@@ -151,14 +164,15 @@ def traced(step: Step, frames: list[Frame], tolerance: Tolerance | None) -> Step
 
     def record(state: Any, batch: Any) -> tuple[Any, Any]:
         here = context.current()
-        assert here.call is not None
-        frame = Frame(state, batch, here.call.loaded, here.run.idle)
+        frame = Frame(state, batch, here.call.loaded, here.call.idle)
 
         def keep(grads: Tensors) -> Tensors:
             frame.grads.append({name: grad.detach().clone() for name, grad in grads.items()})
             return grads
 
-        frame.after, values = observed(step, state, batch, keep)
+        with _SpotAutocast() as spotter, torch.compiler.set_stance("force_eager"):
+            frame.after, values = observed(step, state, batch, keep)
+        frame.autocast = spotter.dtype
         if here.run.group.rank == 0:
             frames.append(frame)
         return frame.after, values
@@ -183,14 +197,12 @@ def traced(step: Step, frames: list[Frame], tolerance: Tolerance | None) -> Step
         new, values = observed(step, state, batch, check)
         if problem := drift.difference(new, world):
             raise Mismatch(number, "replicas", problem)
-        whole = states.with_all_slots(new, context.current().run, lambda tensor: tensor)
+        whole = walks.with_all_slots(new, context.current().run.group)
         wanted = changes(frame.before, frame.after)
         compare(changes(frame.before, whole), wanted, numbers(frame.after))
         return frame.after, values
 
-    # Without donation, every recorded state stays whole.
-    settings = {**step.settings, "with_donation": Setting("with_donation", None, "")}
-    return Step(record if tolerance is None else follow, step.text, settings)
+    return attrs.evolve(step, fn=record if tolerance is None else follow, sealed=False)
 
 
 def _named(grads: Tensors) -> Tensors:

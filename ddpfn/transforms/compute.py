@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+import attrs
 import torch
 
 from ddpfn.core import context, metrics
-from ddpfn.core.context import Setting
-from ddpfn.core.step import Setter, StepFn, Transform, name_of, unpack
-from ddpfn.gradients.adapter import Wrap
+from ddpfn.core.settings import Wrap
+from ddpfn.core.step import BuiltIn, Reach, StepFn, Transform, name_of
 from ddpfn.util import checks
 
 
@@ -27,7 +27,12 @@ def with_no_sync(micro_batches: int) -> Transform:
         5
     """
     count = checks.whole("with_no_sync", "micro_batches", micro_batches)
-    return Setter(Setting("with_no_sync", count, f"with_no_sync({count})"))
+    return BuiltIn(
+        f"with_no_sync({count})",
+        lambda settings: attrs.evolve(settings, micro_batches=count),
+        key="micro-batches",
+        needs="grad",
+    )
 
 
 def wrap_with(wrapper: Callable[..., Any], **kwargs: Any) -> Transform:
@@ -39,7 +44,14 @@ def wrap_with(wrapper: Callable[..., Any], **kwargs: Any) -> Transform:
     if isinstance(wrapper, torch.nn.Module):
         raise TypeError("wrap_with: pass the wrapper's class or a function, not an instance.")
     checks.function("wrap_with", "wrapper", wrapper)
-    return Setter(Setting("wrap_with", Wrap(wrapper, kwargs), f"wrap_with({name_of(wrapper)})"))
+    wrap = Wrap(wrapper, kwargs)
+    return BuiltIn(
+        f"wrap_with({name_of(wrapper)})",
+        lambda settings: attrs.evolve(settings, wrap=wrap),
+        key="wrapper",
+        reach=Reach.WHOLE_STEP,
+        needs="grad",
+    )
 
 
 def with_allreduce_metrics() -> Transform:
@@ -52,19 +64,14 @@ def with_allreduce_metrics() -> Transform:
     def wrap(fn: StepFn) -> StepFn:
         def step(state: Any, batch: Any) -> tuple[Any, metrics.Metrics]:
             here = context.current()
-            state, values = unpack(fn(state, batch))
-            assert here.call is not None
-            values = metrics.settle(values, lambda: here.count(batch), "step", here.call.merged)
-            if here.run.group.size > 1:
-                mine = metrics.own(values, here.call.merged, here.run.group.rank)
-                parts = here.run.group.gather_objects("with_allreduce_metrics", mine, "metrics")
-                values = metrics.merge_ranks(parts, here.run.replicated)
-                here.call.merged += values.items()
-            return state, values
+            call, group = here.call, here.run.group
+            state, values = metrics.unpack(fn(state, batch))
+            values = metrics.settle(values, lambda: here.count(batch), "step", call.ledger)
+            return state, metrics.over_ranks(values, call.ledger, group, call.replicated)
 
         return step
 
-    return Setter(Setting("with_allreduce_metrics", True, "with_allreduce_metrics()"), wrap)
+    return BuiltIn("with_allreduce_metrics()", key="allreduce", wrap=wrap)
 
 
 def with_donation() -> Transform:
@@ -74,7 +81,12 @@ def with_donation() -> Transform:
     argument of a direct call, are never touched. A step built only from ddpfn's parts needs no
     `with_donation`: it is updated in place anyway.
     """
-    return Setter(Setting("with_donation", True, "with_donation()"))
+    return BuiltIn(
+        "with_donation()",
+        lambda settings: attrs.evolve(settings, donation=True),
+        key="donation",
+        reach=Reach.WHOLE_STEP,
+    )
 
 
 def with_sync_batchnorm() -> Transform:
@@ -82,47 +94,9 @@ def with_sync_batchnorm() -> Transform:
 
     It cannot be combined with `with_no_sync`, under which the whole batch is never in memory.
     """
-    return Setter(Setting("with_sync_batchnorm", True, "with_sync_batchnorm()"))
-
-
-def with_skip_nonfinite() -> Transform:
-    """Skip an update whose global gradient has a NaN or an infinity, on every rank.
-
-    Parameters, buffers, optimizer, scheduler and `state.step` stay as they were. The step's other
-    metrics are left out, and `"skipped"` counts it.
-    """
-
-    def wrap(fn: StepFn) -> StepFn:
-        def step(state: Any, batch: Any) -> tuple[Any, metrics.Metrics]:
-            here = context.current()
-            state, values = unpack(fn(state, batch))
-            assert here.call is not None
-            if "skipped" in values:
-                raise ValueError("with_skip_nonfinite: it reports 'skipped'. Rename that metric.")
-            skipped, here.call.skipped = here.call.skipped, False
-            if skipped:
-                # Means stay as empty ones, so that code which reads the loss goes on working.
-                settled = metrics.settle(values, lambda: 0, "step").items()
-                values = {k: metrics.Mean(0.0, 0) for k, v in settled if type(v) is metrics.Mean}
-            count = metrics.Sum(int(skipped))
-            here.call.merged.append(("skipped", count))
-            return state, {**values, "skipped": count}
-
-        return step
-
-    return Setter(Setting("with_skip_nonfinite", True, "with_skip_nonfinite()"), wrap)
-
-
-def with_autocast(dtype: torch.dtype = torch.bfloat16) -> Transform:
-    """Run the loss function under `torch.autocast`.
-
-    With `torch.float16` the loss is scaled, and the scale is kept in `state.loss_scale`. A batch
-    that overflows is run again at half the scale, so no update is lost.
-    """
-    checks.one_of("with_autocast", "dtype", dtype, torch.bfloat16, torch.float16)
-    return Setter(Setting("with_autocast", dtype, f"with_autocast({dtype})"))
-
-
-def with_compile(**options: Any) -> Transform:
-    """Run the loss function through `torch.compile(loss_fn, **options)`."""
-    return Setter(Setting("with_compile", options, "with_compile()"))
+    return BuiltIn(
+        "with_sync_batchnorm()",
+        lambda settings: attrs.evolve(settings, sync_batchnorm=True),
+        key="batchnorm",
+        needs="model",
+    )

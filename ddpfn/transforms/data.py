@@ -5,14 +5,16 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
+import attrs
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
-from ddpfn.core.context import Setting
 from ddpfn.core.rows import Rows
-from ddpfn.core.step import Setter, Transform, name_of
+from ddpfn.core.source import Source
+from ddpfn.core.step import BuiltIn, Reach, Transform, name_of
 from ddpfn.data.self_sharded import Batches, Shard
 from ddpfn.data.sharded import Sharded, is_stream
+from ddpfn.run import plan
 from ddpfn.util import checks
 
 _WHERE = "with_sharded_sampler"
@@ -74,7 +76,7 @@ def with_sharded_sampler(
             f"one batch of {batch_size}. Lower batch_size, or keep the last batch."
         )
     text = f"{_WHERE}({type(dataset).__name__}, batch_size={batch_size})"
-    return Setter(Setting("data", source, text, for_run=True))
+    return _feeding(source, text)
 
 
 def with_batches(
@@ -102,7 +104,7 @@ def with_batches(
         )
     seed = checks.whole("with_batches", "seed", seed, least=0)
     source = Batches(make, **_length("with_batches", epochs, steps), seed=seed)
-    return Setter(Setting("data", source, f"with_batches({name_of(make)})", for_run=True))
+    return _feeding(source, f"with_batches({name_of(make)})")
 
 
 def with_rows(count: Callable[[Any], int], cut: Callable[[Any, int, int], Any]) -> Transform:
@@ -118,7 +120,12 @@ def with_rows(count: Callable[[Any], int], cut: Callable[[Any, int, int], Any]) 
     checks.function("with_rows", "count", count)
     checks.function("with_rows", "cut", cut)
     text = f"with_rows({name_of(count)}, {name_of(cut)})"
-    return Setter(Setting("with_rows", Rows(count, cut), text))
+    rows = Rows(count, cut)
+    return BuiltIn(text, lambda s: attrs.evolve(s, rows=rows), "rows", Reach.WHOLE_STEP)
+
+
+def _feeding(source: Source, text: str) -> Transform:
+    return BuiltIn(text, lambda s: attrs.evolve(s, data=source), plan.DATA, Reach.RUN)
 
 
 def _length(where: str, epochs: int, steps: int | None) -> dict[str, Any]:

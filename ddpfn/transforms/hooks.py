@@ -1,21 +1,27 @@
 """Transforms that act between steps. Each could be written with `with_hook`."""
 
 import math
-import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from ddpfn.core import metrics
-from ddpfn.core.context import Setting
-from ddpfn.core.state import map_states, template_of
-from ddpfn.core.step import Setter, StepFn, Transform, as_step, name_of
+import attrs
+from torch import Tensor
+
+from ddpfn.core import metrics, walks
+from ddpfn.core.hook import BEST, Hook, Moment
+from ddpfn.core.settings import Settings
+from ddpfn.core.state import TrainState
+from ddpfn.core.step import BuiltIn, Reach, StepFn, Transform, as_step, name_of
+from ddpfn.core.walks import map_states, template_of
 from ddpfn.run import plan
-from ddpfn.run.hooks import Hook, Moment
-from ddpfn.util import checks
+from ddpfn.util import checks, tree
 
 
-def _setter(hook: Hook, name: str = "") -> Transform:
-    return Setter(Setting(name or hook.key, hook, hook.text, for_run=True))
+def _adding(hook: Hook) -> BuiltIn:
+    def change(settings: Settings) -> Settings:
+        return attrs.evolve(settings, hooks=(hook, *settings.hooks))
+
+    return BuiltIn(hook.text, change, None if hook.users_fn else hook.key, Reach.RUN)
 
 
 def with_hook(
@@ -41,7 +47,28 @@ def with_hook(
     if on is None:
         every = checks.period("with_hook", "epoch" if every is None else every)
     text = f"with_hook({name_of(fn)})"
-    return _setter(Hook(fn, text, text, every, on), f"with_hook {uuid.uuid4()}")
+
+    def call(state: Any, moment: Moment) -> Any:
+        if (changed := fn(walks.exposed(state), moment)) is not None:
+            _check_is_state(changed, state, text)
+        return walks.exposed(changed)
+
+    return _adding(Hook(call, text, text, every, on, users_fn=fn))
+
+
+def _check_is_state(new: Any, old: Any, text: str) -> None:
+    """A lambda returns whatever its last call does, such as the count from `file.write`."""
+    kinds = (TrainState, Tensor, Mapping, list | tuple)
+    same_kind = all(isinstance(new, kind) == isinstance(old, kind) for kind in kinds)
+    before, after = (
+        {path for path, leaf in tree.leaves(one) if isinstance(leaf, TrainState | Tensor)}
+        for one in (old, new)
+    )
+    if before and (not same_kind or before.isdisjoint(after)):
+        raise TypeError(
+            f"{text} returned a {type(new).__name__} that is not a state like the "
+            f"{type(old).__name__} that it was given. Return a new state, or None to keep it."
+        )
 
 
 def with_validation(step: StepFn, *, every: int | str = "epoch", prefix: str = "val_") -> Transform:
@@ -60,11 +87,9 @@ def with_validation(step: StepFn, *, every: int | str = "epoch", prefix: str = "
         moment.log({f"{prefix}{name}": value for name, value in values.items()})
 
     every = checks.period("with_validation", every)
-    text, keeps = f"with_validation({inner!r}, prefix={prefix!r})", not inner.built_in
+    text = f"with_validation({inner!r}, prefix={prefix!r})"
     key = f"with_validation {prefix}"
-    return _setter(
-        Hook(validate, key, text, every, measures=True, keeps_state=keeps, validates=inner)
-    )
+    return _adding(Hook(validate, key, text, every, measures=True, validates=inner))
 
 
 def _improves(where: str, metric: str, mode: str | None, least: float) -> Callable[[Moment], bool]:
@@ -111,7 +136,7 @@ def with_early_stopping(
             moment.stop()
 
     text = f"with_early_stopping({metric!r}, patience={patience})"
-    return _setter(Hook(watch, "with_early_stopping", text, on=metric, keeps_state=False))
+    return _adding(Hook(watch, "with_early_stopping", text, on=metric))
 
 
 def with_best_state(metric: str = "val_loss", *, mode: str | None = None) -> Transform:
@@ -125,9 +150,9 @@ def with_best_state(metric: str = "val_loss", *, mode: str | None = None) -> Tra
 
     def keep(state: Any, moment: Moment) -> None:
         if improves(moment):
-            moment.memory["state"] = state
+            moment.memory["state"] = walks.exposed(state)
 
-    return _setter(Hook(keep, "with_best_state", f"with_best_state({metric!r})", on=metric))
+    return _adding(Hook(keep, BEST, f"with_best_state({metric!r})", on=metric))
 
 
 def with_schedule(metric: str | None = None) -> Transform:
@@ -145,4 +170,5 @@ def with_schedule(metric: str | None = None) -> Transform:
 
     text = f"with_schedule({'' if metric is None else repr(metric)})"
     every = "epoch" if metric is None else None
-    return _setter(Hook(advance, "with_schedule", text, every, metric, keeps_state=False))
+    plain = _adding(hook := Hook(advance, "with_schedule", text, every, metric))
+    return attrs.evolve(plain, change=lambda s: attrs.evolve(plain.change(s), schedule=hook))

@@ -4,11 +4,11 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from ddpfn.checkpoint.store import Checkpoints
+import attrs
+
 from ddpfn.comm.threads import MOST_RANKS
-from ddpfn.core.context import Setting
-from ddpfn.core.step import Setter, Transform, name_of
-from ddpfn.core.virtual import Virtual
+from ddpfn.core.settings import Checkpoints, Logging, Mesh, Virtual
+from ddpfn.core.step import BuiltIn, Reach, Transform, name_of
 from ddpfn.run import plan
 from ddpfn.util import checks
 
@@ -21,7 +21,9 @@ def with_state(state: Any) -> Transform:
             on each rank. Ranks whose function gives other values take rank 0's.
     """
     plan.check_leaves(state)
-    return Setter(Setting("with_state", state, f"with_state({name_of(state)})", for_run=True))
+    return BuiltIn(
+        f"with_state({name_of(state)})", lambda s: attrs.evolve(s, state=state), "state", Reach.RUN
+    )
 
 
 def with_checkpoints(
@@ -42,7 +44,7 @@ def with_checkpoints(
     every = checks.period("with_checkpoints", every)
     where = Checkpoints(path, every, checks.whole("with_checkpoints", "keep", keep))
     text = f"with_checkpoints({os.fspath(folder)!r}, every={every!r})"
-    return Setter(Setting("with_checkpoints", where, text, for_run=True))
+    return BuiltIn(text, lambda s: attrs.evolve(s, checkpoints=where), "checkpoints", Reach.RUN)
 
 
 def with_virtual_ranks(n: int, *, threads: int = 1) -> Transform:
@@ -58,7 +60,9 @@ def with_virtual_ranks(n: int, *, threads: int = 1) -> Transform:
     """
     n = checks.whole("with_virtual_ranks", "n", n, most=MOST_RANKS)
     virtual = Virtual(n, checks.whole("with_virtual_ranks", "threads", threads))
-    return Setter(Setting("with_virtual_ranks", virtual, f"with_virtual_ranks({n})", for_run=True))
+    return BuiltIn(
+        f"with_virtual_ranks({n})", lambda s: attrs.evolve(s, virtual=virtual), "virtual", Reach.RUN
+    )
 
 
 def with_mesh(
@@ -78,7 +82,8 @@ def with_mesh(
     """
     checks.function("with_mesh", "make", make)
     text = f"with_mesh({name_of(make)}, {dim!r})"
-    return Setter(Setting("with_mesh", plan.Mesh(make, dim, shard), text, for_run=True))
+    mesh = Mesh(make, dim, shard)
+    return BuiltIn(text, lambda s: attrs.evolve(s, mesh=mesh), "mesh", Reach.RUN)
 
 
 def with_logging(*sinks: Callable[[dict[str, Any]], Any], every: int = 1) -> Transform:
@@ -95,6 +100,6 @@ def with_logging(*sinks: Callable[[dict[str, Any]], Any], every: int = 1) -> Tra
         raise TypeError('with_logging: give a sink, such as print or ddpfn.logs.CSV("log.csv").')
     for sink in sinks:
         checks.function("with_logging", "each sink", sink)
-    logging = plan.Logging(sinks, checks.whole("with_logging", "every", every))
+    logging = Logging(sinks, checks.whole("with_logging", "every", every))
     text = f"with_logging({', '.join(map(name_of, sinks))})"
-    return Setter(Setting("with_logging", logging, text, for_run=True))
+    return BuiltIn(text, lambda s: attrs.evolve(s, logging=logging), "logging", Reach.RUN)

@@ -4,6 +4,7 @@ import math
 import numbers
 import os
 import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +53,15 @@ def period(where: str, every: Any) -> int | str:
 def function(where: str, name: str, value: Any) -> None:
     if not callable(value):
         raise TypeError(f"{where}: {name} must be callable, got {type(value).__name__}.")
+
+
+def wrapped(where: str, wraps: Iterable[Callable[[Any], Any]], fn: Any) -> Any:
+    """`fn` inside each of `wraps` in turn."""
+    for wrap in wraps:
+        if not callable(fn := wrap(fn)):
+            name = getattr(wrap, "__name__", type(wrap).__name__)
+            raise TypeError(f"{where}: {name} must return a function, got {type(fn).__name__}.")
+    return fn
 
 
 def one_of(where: str, name: str, value: Any, *choices: Any) -> None:

@@ -11,7 +11,7 @@ import struct
 import sys
 import types
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import IO, Any
 
 import cloudpickle
@@ -34,10 +34,6 @@ _sent_as = WeakIdKeyDictionary()
 
 def sent_as(param: Tensor) -> int | None:
     return _sent_as.get(param)
-
-
-def all_sent() -> Iterable[int]:
-    return _sent_as.values()
 
 
 def _parameter(identity: int, rebuild: Any, args: tuple[Any, ...]) -> Tensor:

@@ -98,6 +98,17 @@ def map_leaves(fn: Callable[[Any], Any], node: Any) -> Any:
     return rebuild(node, [(key, map_leaves(fn, child)) for key, child in pairs])
 
 
+def map_by_path(fn: Callable[[str, Any], Any], node: Any, path: str = "") -> Any:
+    """Map each `(path, leaf)`, in the order of the paths.
+
+    Ranks may have built their dicts in different orders, so a collective needs this one.
+    """
+    found = list(leaves(node, path))
+    mapped = {n: fn(*found[n]) for n in sorted(range(len(found)), key=lambda n: found[n][0])}
+    results = (mapped[n] for n in range(len(found)))
+    return map_leaves(lambda _: next(results), node)
+
+
 def map_tensors(fn: Callable[[Tensor], Any], node: Any) -> Any:
     return map_leaves(lambda leaf: fn(leaf) if isinstance(leaf, Tensor) else leaf, node)
 

@@ -121,7 +121,7 @@ def test_a_run_leaves_old_states_whole_unless_they_are_donated():
     assert_matches(simulate(step, 1).state, plain(model, batches_of(data, 4)))
     with pytest.raises(RuntimeError, match="donated"):
         kept[-1].to_module()
-    assert_matches(step.get("with_state"), model, 0)
+    assert_matches(step.settings.state, model, 0)
     step(state := state_of(model), data[:4])
     assert_matches(state, model, 0)
 

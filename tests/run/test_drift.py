@@ -4,6 +4,7 @@ import collections
 
 import pytest
 import torch
+from support import Box
 
 import ddpfn
 from ddpfn import Sum

@@ -1,12 +1,23 @@
 """Metrics: immutable values that are merged first and divided last."""
 
 from ddpfn.core.metrics.dormant import Dormant
-from ddpfn.core.metrics.merging import by_text, merge_into, merge_ranks, own, scalars, settle
+from ddpfn.core.metrics.merging import (
+    Ledger,
+    by_text,
+    merge_into,
+    merge_ranks,
+    over_ranks,
+    own,
+    scalars,
+    settle,
+    unpack,
+)
 from ddpfn.core.metrics.values import Gather, Max, Mean, Metrics, Min, Sum
 
 __all__ = [
     "Dormant",
     "Gather",
+    "Ledger",
     "Max",
     "Mean",
     "Metrics",
@@ -15,7 +26,9 @@ __all__ = [
     "by_text",
     "merge_into",
     "merge_ranks",
+    "over_ranks",
     "own",
     "scalars",
     "settle",
+    "unpack",
 ]

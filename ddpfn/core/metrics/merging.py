@@ -6,27 +6,75 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from ddpfn.comm.group import Group
 from ddpfn.core.metrics.dormant import Dormant
 from ddpfn.core.metrics.foreign import TorchMetric
 from ddpfn.core.metrics.values import Max, Mean, Metrics, Min, Sum, is_mergeable, wide
 from ddpfn.util import tree
 
-#: The metrics that are global already, each with the key that it had.
-_Merged = Sequence[tuple[str, Any]]
+
+class Ledger:
+    """The metrics of one step that are global already, and so must not be merged over ranks."""
+
+    def __init__(self) -> None:
+        self._keys: set[str] = set()
+        self._values: dict[int, Any] = {}
+        self._from_updates: Metrics = {}
+
+    def marked(self, values: Metrics) -> Metrics:
+        self._keys.update(values)
+        self._values.update({id(value): value for value in values.values()})
+        return values
+
+    def is_global(self, value: Any) -> bool:
+        return id(value) in self._values
+
+    def was_global(self, key: str) -> bool:
+        return key in self._keys
+
+    def hold(self, values: Mapping[str, Any]) -> None:
+        """Keep an update's metrics until the step returns. Each update has the same weight."""
+        merge_into(self._from_updates, settle(values, lambda: 1, "with_update"))
+
+    def join(self, values: Mapping[str, Any]) -> Metrics:
+        """A step's metrics, with those of its updates."""
+        held, self._from_updates = self._from_updates, {}
+        if taken := [key for key in held if key in values]:
+            raise ValueError(
+                f"The step and its update both report {taken[0]!r}. Rename that metric."
+            )
+        return {**values, **self.marked(held)}
 
 
-def settle(metrics: Any, rows: Callable[[], int], where: str, merged: _Merged = ()) -> Metrics:
+def unpack(result: Any, who: str = "A step") -> tuple[Any, Any]:
+    if not (isinstance(result, tuple | list) and len(result) == 2):
+        size = f" of {len(result)}" if isinstance(result, tuple | list) else ""
+        hint = " To make a step from a loss, use ddpfn.train_step(loss_fn)." * (who == "A step")
+        raise TypeError(
+            f"{who} must return (state, metrics), but returned a {type(result).__name__}{size}. "
+            f"Return {{}} for no metrics.{hint}"
+        )
+    if not isinstance(result[1], Mapping):
+        raise TypeError(
+            f"{who} must return (state, metrics) with metrics a dict, but they were a "
+            f"{type(result[1]).__name__}. Return {{}} for no metrics."
+        )
+    return result[0], result[1]
+
+
+def settle(
+    metrics: Any, rows: Callable[[], int], where: str, ledger: Ledger | None = None
+) -> Metrics:
     """What user code returned, as mergeable values that hold no autograd graph.
 
-    Those in `merged` stay the objects that they are, since `own` knows them by that.
+    A global metric stays the object that it is, since that is how the ledger knows it.
     """
     if not isinstance(metrics, Mapping):
         raise TypeError(f"{where}: metrics must be a dict, got {type(metrics).__name__}.")
     settled: Metrics = {}
     taken: dict[int, TorchMetric] = {}
-    same = {id(value) for _, value in merged}
     for key, value in metrics.items():
-        if id(value) in same:
+        if ledger is not None and ledger.is_global(value):
             settled[key] = value
         elif isinstance(value, Mean | Sum):
             settled[key] = value._settled()
@@ -73,21 +121,20 @@ class _Copy(NamedTuple):
     fingerprint: int | None
 
 
-def own(values: Metrics, merged: _Merged, rank: int) -> Metrics:
-    """What a rank adds to the global metrics, when those in `merged` are global already.
+def own(values: Metrics, ledger: Ledger, rank: int) -> Metrics:
+    """What a rank adds to the global metrics, given those that are global already.
 
     A transform may have renamed one of those, or made a new value from it under the same key.
     Means and extremes come out the same however many ranks add them.
     """
-    if not rank or not merged:
+    if not rank:
         return values
-    keys, same = {key for key, _ in merged}, {id(value) for _, value in merged}
     return {
         key: _Copy(tree.fingerprint(value))
-        if key in keys and not isinstance(value, Mean | Max | Min)
+        if ledger.was_global(key) and not isinstance(value, Mean | Max | Min)
         else value
         for key, value in values.items()
-        if id(value) not in same
+        if not ledger.is_global(value)
     }
 
 
@@ -113,6 +160,13 @@ def merge_ranks(by_rank: Sequence[Metrics], replicated: bool) -> Metrics:
             elif not replicated:
                 total[key] = total[key].merge(metric)
     return total
+
+
+def over_ranks(values: Metrics, ledger: Ledger, group: Group, replicated: bool) -> Metrics:
+    """One step's global metrics, on every rank. A collective."""
+    mine = own(values, ledger, group.rank)
+    by_rank = group.gather_objects("with_allreduce_metrics", mine, "metrics")
+    return ledger.marked(merge_ranks(by_rank, replicated))
 
 
 def by_text(values: Mapping[Any, Any], where: str) -> dict[str, Any]:

@@ -1,9 +1,10 @@
 """What the loop asks of a source of batches."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from ddpfn.core import context
+if TYPE_CHECKING:
+    from ddpfn.core.context import Context
 
 
 class Share(NamedTuple):
@@ -19,7 +20,7 @@ class Share(NamedTuple):
 class Reader(Protocol):
     """One rank's view of a source, for a whole run."""
 
-    def __call__(self, epoch: int, skip: int, most: int | None) -> Iterator[Share]:
+    def __call__(self, epoch: int, skip: int, most: int | None) -> Generator[Share, None, None]:
         """An epoch's batches after the first `skip`.
 
         All ranks get the same number, and must draw them together. Only `most` of them will be
@@ -47,17 +48,13 @@ class Source(Protocol):
     def identity(self, world_size: int) -> dict[str, Any]:
         """What gives a position in the data its meaning, and so must not change on a resume."""
 
-    def reader(self, here: context.Scope) -> Reader: ...
+    def lasting(self, epochs: int | None, steps: int | None) -> "Source":
+        """The same data for another length of run."""
+
+    def reader(self, here: "Context") -> Reader: ...
 
 
 def total_steps(source: Source) -> int | None:
     per_epoch = source.per_epoch()
     whole = per_epoch * source.epochs if per_epoch and source.epochs else None
     return min(filter(None, (whole, source.steps)), default=None)
-
-
-def borrow_empty(here: context.Scope, lender: int, batch: Any, loaded: int | None) -> Any:
-    """A batch like the lender's, with no rows. A collective."""
-    group = here.run.group
-    mine = here.rows.empty(batch, loaded) if group.rank == lender else None
-    return group.gather_objects("lending an empty batch", mine)[lender]

@@ -1,0 +1,97 @@
+"""`Settings`: everything that the built-in transforms can say about a step."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from ddpfn.core.hook import Hook
+from ddpfn.core.rows import Rows
+from ddpfn.core.source import Source
+
+if TYPE_CHECKING:
+    from ddpfn.core.step import BuiltIn
+
+LossFn = Callable[[Any, Any], Any]
+#: `(state, grads) -> (state, metrics)`.
+Update = Callable[[Any, Any], tuple[Any, Any]]
+
+
+@attrs.frozen(eq=False)
+class Wrap:
+    """The arguments of `wrap_with`."""
+
+    wrapper: Callable[..., Any]
+    keywords: Mapping[str, Any]
+
+
+@attrs.frozen(eq=False)
+class Mesh:
+    """The arguments of `with_mesh`."""
+
+    make: Callable[[], Any]
+    dim: str | int | None
+    shard: Callable[[Any, Any], Any] | None
+
+
+@attrs.frozen
+class Virtual:
+    """The arguments of `with_virtual_ranks`."""
+
+    n: int
+    threads: int
+
+
+@attrs.frozen
+class Checkpoints:
+    """The arguments of `with_checkpoints`."""
+
+    folder: Path
+    every: int | str
+    keep: int
+
+
+@attrs.frozen(eq=False)
+class Logging:
+    """The arguments of `with_logging`. The sinks stay in the caller's process."""
+
+    sinks: tuple[Callable[[dict[str, Any]], Any], ...]
+    every: int
+
+    def __reduce__(self) -> Any:
+        return Logging, ((), self.every)
+
+
+@attrs.frozen(eq=False, kw_only=True)
+class Settings:
+    #: The transforms that made these settings.
+    transforms: tuple["BuiltIn", ...] = ()
+
+    # Read while the step runs. In each tuple, the innermost comes first.
+    loss_wraps: tuple[Callable[[LossFn], LossFn], ...] = ()
+    update_wraps: tuple[Callable[[Update], Update], ...] = ()
+    micro_batches: int = 1
+    #: Scale the loss, so that float16 gradients do not vanish.
+    loss_scaling: bool = False
+    sync_batchnorm: bool = False
+    wrap: Wrap | None = None
+    donation: bool = False
+    rows: Rows = attrs.Factory(Rows)
+
+    # Read by the run.
+    data: Source | None = None
+    state: Any = None
+    hooks: tuple[Hook, ...] = ()
+    #: The hook that steps the scheduler, which an update then leaves alone.
+    schedule: Hook | None = None
+    checkpoints: Checkpoints | None = None
+    logging: Logging | None = None
+    mesh: Mesh | None = None
+    virtual: Virtual | None = None
+
+    # Set by `assert_equivalent`.
+    #: Compute as one plain process would, whatever micro-batches or wrapper a step asks for.
+    plain: bool = False
+    #: Sees, and may replace, the gradients just before the optimizer does.
+    spy: Callable[[Any], Any] | None = None

@@ -1,0 +1,73 @@
+"""What `grad` and `eval_step` keep for one model, from one call to the next."""
+
+import functools
+from typing import Any
+
+from ddpfn.core.context import Context
+from ddpfn.core.replica import kept_for, replica_for
+from ddpfn.core.settings import LossFn
+from ddpfn.core.state import TrainState, adopted
+from ddpfn.core.walks import template_of
+from ddpfn.gradients.buffers import Statistics
+from ddpfn.gradients.leftovers import Leftovers
+from ddpfn.gradients.native import Engine
+from ddpfn.gradients.wrapped import WrappedEngine
+from ddpfn.util import checks, rng
+
+
+class Worker:
+    def __init__(self, state: TrainState, here: Context) -> None:
+        run, template = here.run, template_of(state)
+        self.replica = replica = replica_for(template, run)
+        replica.bind_params(state.params)
+        replica.bind_buffers(state.buffers)
+        layout = [(n, p.shape, p.stride(), p.dtype) for n, p in replica.trainable.items()]
+        number = len(run.kept.all(Worker)) + 1
+        #: Ranks compare it before they reduce, so that two models' gradients never mix.
+        self.name = f"{template.name} #{number} (layout {rng.mix(layout):x})"
+        if run.mesh is not None and run.mesh.shard is not None:
+            replica.detach_from_state()
+            replica.rewire(functools.partial(run.mesh.shard, replica.model), "with_mesh")
+        self.statistics, self.leftovers = Statistics(replica), Leftovers(replica)
+        self._native = Engine(replica, run)
+        self._wrapped: WrappedEngine | None = None
+        self._losses: dict[Any, tuple[Any, LossFn]] = {}
+
+    @classmethod
+    def of(cls, state: Any, here: Context, where: str) -> "Worker":
+        if not isinstance(state, TrainState):
+            raise TypeError(
+                f"{where}: the state must be a TrainState, got {type(state).__name__}. Build it "
+                "with TrainState.create(model, optimizer), and give it to a run with "
+                "with_state(state)."
+            )
+        if here.slice is not None:
+            raise RuntimeError(
+                f"{where}: call it in the step, not inside a loss function. There, use "
+                "torch.autograd.grad, or state.to_module() for another model."
+            )
+        template = template_of(state)
+        return kept_for(template, here.run).get(cls, template, lambda: cls(state, here))
+
+    def engine(self, state: TrainState, here: Context, train: bool) -> Engine:
+        """The wrapper's engine, if it has gradients to reduce or holds the model in shards."""
+        wrap = here.settings.wrap if here.run.active and not here.settings.plain else None
+        if train and wrap is not None and self._wrapped is None:
+            self.replica.bind_params(adopted(state, self.replica).params)
+            self.replica.bind_buffers(state.buffers)
+            self._wrapped = WrappedEngine(self.replica, here.run, wrap)
+        if self._wrapped is None or not (train or self._wrapped.sharded):
+            return self._native
+        if train and self._wrapped.wrap is not wrap:
+            raise ValueError(
+                "wrap_with: a model has one wrapper for a whole run, but this one is also trained "
+                "under another, or none. Put one wrap_with round the whole step."
+            )
+        return self._wrapped
+
+    def wrapped(self, fn: LossFn, here: Context) -> LossFn:
+        """`fn` inside the wraps of `with_loss`. The result is kept, since a wrap may compile."""
+        wraps, name = here.settings.loss_wraps, getattr(fn, "__code__", type(fn))
+        if wraps and self._losses.get(name, (None,))[0] != (fn, wraps):
+            self._losses[name] = (fn, wraps), checks.wrapped("with_loss", wraps, fn)
+        return self._losses[name][1] if wraps else fn

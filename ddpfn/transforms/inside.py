@@ -1,0 +1,142 @@
+"""Transforms of the loss function and of the update, and the built-in ones written with them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import torch
+
+from ddpfn.core import context, metrics, walks
+from ddpfn.core.metrics import Mean, Sum, unpack
+from ddpfn.core.settings import LossFn, Update
+from ddpfn.core.state import TrainState
+from ddpfn.core.step import StepFn, Transform, name_of, on_loss, on_update
+from ddpfn.util import checks, dtensor, tree
+
+
+def _adding_update_metrics(step: StepFn) -> StepFn:
+    def joined(state: Any, batch: Any) -> tuple[Any, Any]:
+        state, values = unpack(step(state, batch))
+        return state, context.current().call.ledger.join(values)
+
+    return joined
+
+
+def with_loss(wrap: Callable[[LossFn], LossFn]) -> Transform:
+    """Put `wrap` round the loss function of each `grad` and `eval_step` in the step.
+
+    It may be used many times. The first in `compose` is innermost.
+
+    Args:
+        wrap: From one `loss_fn(model, batch)` to another, which runs on each slice of the batch.
+
+    Examples:
+        >>> def doubled(loss_fn):
+        ...     return lambda model, batch: 2 * loss_fn(model, batch)
+        >>> ddpfn.compose(ddpfn.train_step(loss_fn), with_loss(doubled))
+        compose(train_step(loss_fn), with_loss(doubled))
+    """
+    checks.function("with_loss", "wrap", wrap)
+    return on_loss(wrap, f"with_loss({name_of(wrap)})")
+
+
+def with_update(wrap: Callable[[Update], Update]) -> Transform:
+    """Put `wrap` round each `apply_gradients` in the step.
+
+    It may be used many times. The first in `compose` is innermost, and so nearest to the optimizer.
+
+    Args:
+        wrap: From one `update(state, grads) -> (state, metrics)` to another. `grads` is the global
+            gradient, so the metrics are global too. They join the step's.
+
+    Examples:
+        >>> def with_grad_norm(update):
+        ...     def measured(state, grads):
+        ...         norm = torch.nn.utils.get_total_norm(grads.values())
+        ...         state, metrics = update(state, grads)
+        ...         return state, {**metrics, "grad_norm": norm}
+        ...
+        ...     return measured
+        >>> list(with_update(with_grad_norm)(ddpfn.train_step(loss_fn))(state, batch)[1])
+        ['loss', 'grad_norm']
+    """
+    checks.function("with_update", "wrap", wrap)
+    return attrs.evolve(
+        on_update(wrap, f"with_update({name_of(wrap)})"), wrap=_adding_update_metrics, unseals=True
+    )
+
+
+def with_autocast(dtype: torch.dtype = torch.bfloat16) -> Transform:
+    """Run the loss function under `torch.autocast`.
+
+    With `torch.float16` the loss is scaled, and the scale is kept in `state.loss_scale`. A batch
+    that overflows is run again at half the scale, so no update is lost.
+    """
+    checks.one_of("with_autocast", "dtype", dtype, torch.bfloat16, torch.float16)
+
+    def casting(loss_fn: LossFn) -> LossFn:
+        def cast(model: torch.nn.Module, batch: Any) -> Any:
+            param = next(model.parameters(), None)
+            device = context.current().run.device if param is None else param.device
+            with torch.autocast(device.type, dtype):
+                return loss_fn(model, batch)
+
+        return cast
+
+    plain = on_loss(casting, f"with_autocast({dtype})", "autocast")
+    scaled = dtype == torch.float16
+    return attrs.evolve(plain, change=lambda s: attrs.evolve(plain.change(s), loss_scaling=scaled))
+
+
+def with_compile(**options: Any) -> Transform:
+    """Run the loss function through `torch.compile(loss_fn, **options)`."""
+    return on_loss(functools.partial(torch.compile, **options), "with_compile()", "compile")
+
+
+def with_skip_nonfinite() -> Transform:
+    """Skip an update whose global gradient has a NaN or an infinity, on every rank.
+
+    Parameters, buffers, optimizer, scheduler and `state.step` stay as they were. The step's other
+    metrics are left out, and `"skipped"` counts it.
+    """
+    skipping = on_update(_skipping, "with_skip_nonfinite()", "skip")
+    return attrs.evolve(skipping, wrap=lambda step: _undoing_skips(_adding_update_metrics(step)))
+
+
+def _skipping(update: Update) -> Update:
+    def checked(state: Any, grads: Any) -> tuple[Any, Any]:
+        finite = dtensor.all_finite(grads.values())
+        state, values = update(state, grads) if finite else (state, {})
+        return state, {**values, "skipped": Sum(int(not finite))}
+
+    return checked
+
+
+def _undoing_skips(step: StepFn) -> StepFn:
+    """The forward of a skipped batch has already changed the buffers and made its metrics."""
+
+    def undone(state: Any, batch: Any) -> tuple[Any, Any]:
+        # An update never overwrites buffers, so these stay whole even if the state is donated.
+        before = {at: (one.step, one.buffers) for at, one in walks.states_by_path(state).items()}
+        state, values = step(state, batch)
+        ledger = context.current().call.ledger
+        if "skipped" not in values:
+            return state, {**values, **ledger.marked({"skipped": Sum(0)})}
+        if not ledger.is_global(skipped := values["skipped"]):
+            raise ValueError("with_skip_nonfinite: it reports 'skipped'. Rename that metric.")
+        if not skipped.compute():
+            return state, values
+
+        def restored(path: str, leaf: Any) -> Any:
+            if not isinstance(leaf, TrainState) or path not in before:
+                return leaf
+            sound = leaf.step != before[path][0] and dtensor.all_finite(leaf.buffers.values())
+            return leaf if sound else walks.evolved(leaf, buffers=before[path][1])
+
+        # Means stay as empty ones, so that code which reads the loss goes on working.
+        settled = metrics.settle(values, lambda: 0, "step")
+        means = {key: Mean(0.0, 0) for key, value in settled.items() if type(value) is Mean}
+        return tree.map_by_path(restored, state, "state"), {**means, "skipped": skipped}
+
+    return undone
