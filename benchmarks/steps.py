@@ -114,6 +114,7 @@ CONTENDERS = {
     "Accelerate": (peer, accelerate),
     "no communication": (peer, alone),
     "ddpfn": (ours, lambda d: []),
+    "ddpfn, with_audit(False)": (ours, lambda d: [d.with_audit(False)]),
     "ddpfn, gloo": (functools.partial(ours, backend="gloo"), lambda d: []),
     "ddpfn, wrap_with(tuned DDP)": (ours, lambda d: [d.wrap_with(DDP, **TUNED)]),
     "ddpfn, with_allreduce_metrics": (ours, lambda d: [d.with_allreduce_metrics()]),

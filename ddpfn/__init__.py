@@ -13,6 +13,7 @@ from ddpfn.run.api import run_distributed
 from ddpfn.run.result import Result
 from ddpfn.transforms.compute import (
     with_allreduce_metrics,
+    with_audit,
     with_donation,
     with_no_sync,
     with_sync_batchnorm,
@@ -40,6 +41,7 @@ from ddpfn.transforms.run import (
     with_state,
     with_virtual_ranks,
 )
+from ddpfn.util.exceptions import SplitWarning
 
 __all__ = [
     "Gather",
@@ -49,6 +51,7 @@ __all__ = [
     "Moment",
     "Result",
     "Shard",
+    "SplitWarning",
     "Step",
     "Sum",
     "TrainState",
@@ -64,6 +67,7 @@ __all__ = [
     "testing",
     "train_step",
     "with_allreduce_metrics",
+    "with_audit",
     "with_autocast",
     "with_batches",
     "with_best_state",

@@ -12,7 +12,6 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
-from torch.nn import functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ddpfn
@@ -53,10 +52,7 @@ def pad(rows):
 
 def loss_fn(model, tokens):
     # Padding is on the right, where causal attention never looks.
-    logits, targets = model(tokens[:, :-1].clamp(min=0), use_cache=False).logits, tokens[:, 1:]
-    total = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
-    # Every token weighs the same, whichever rank or micro-batch it falls in.
-    return ddpfn.Mean(total, (targets != PADDING).sum())
+    return model(tokens.clamp(min=0), labels=tokens, use_cache=False).loss
 
 
 def main():

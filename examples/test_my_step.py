@@ -11,8 +11,7 @@ from ddpfn.testing import assert_equivalent, assert_pure, simulate
 
 def loss_fn(model, batch):
     tokens, targets = batch
-    losses = F.cross_entropy(model(tokens).transpose(1, 2), targets, reduction="none")
-    return ddpfn.Mean.of(losses, targets != -100)
+    return F.cross_entropy(model(tokens).transpose(1, 2), targets)
 
 
 @pytest.fixture
@@ -54,8 +53,8 @@ def test_it_learns_with_one_reduction_an_update(state, data):
 
 
 def test_what_a_fault_looks_like(state, data):
-    def mean_of_means(model, batch):
-        return F.cross_entropy(model(batch[0]).transpose(1, 2), batch[1])
+    def root_of_a_mean(model, batch):
+        return model(batch[0]).square().mean().sqrt()
 
-    with pytest.raises(AssertionError, match="a mean over an uncounted mask"):
-        assert_equivalent(training(mean_of_means, state, data))
+    with pytest.raises(AssertionError, match="across rows"):
+        assert_equivalent(training(root_of_a_mean, state, data))

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ddpfn.core import metrics, state, walks
+from ddpfn.core.metrics.values import BY_STEP
 from ddpfn.core.state import TrainState
 from ddpfn.util import tree
 
@@ -22,9 +23,7 @@ _MAPPINGS: dict[str, Any] = {
     kind.__name__: kind for kind in (dict, collections.OrderedDict, collections.Counter)
 }
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set)}
-_METRICS: dict[str, Any] = {
-    kind.__name__: kind for kind in (metrics.Mean, metrics.Sum, metrics.Max, metrics.Min)
-}
+_METRICS: dict[str, Any] = {kind.__name__: kind for kind in BY_STEP}
 
 
 class Unsavable(TypeError):

@@ -17,7 +17,7 @@ from ddpfn.comm.group import Group, Wait
 _FRAME = 1024
 _TAG = 0x0DDF
 # Up to here, sending to each peer is quicker than a ring.
-_MESH = 4
+_MOST_FOR_DIRECT_SENDS = 4
 
 
 @contextlib.contextmanager
@@ -25,7 +25,7 @@ def polite_threads() -> Iterator[None]:
     """Make the threads started inside give way to a running one, not preempt it.
 
     With every core busy, gloo's socket thread wakes, preempts the thread that holds its lock,
-    and spins for a time slice. That costs a small collective a millisecond or more.
+    and spins until it is preempted. That costs a small collective a millisecond or more.
     """
     ordinary = hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER
     if ordinary:
@@ -75,7 +75,7 @@ class DistributedGroup(Group):
         slots[self.rank][: len(data)] = data
         tensors = [torch.frombuffer(slot, dtype=torch.uint8) for slot in slots]
         mine = tensors[self.rank]
-        if self.size <= _MESH:
+        if self.size <= _MOST_FOR_DIRECT_SENDS:
             peers = [peer for peer in range(self.size) if peer != self.rank]
             works = [self._host.recv([tensors[peer]], peer, _TAG) for peer in peers]
             works += [self._host.send([mine], peer, _TAG) for peer in peers]

@@ -41,9 +41,10 @@ def where(tensor: Tensor) -> str:
 class Group:
     """Ranks that compute together. This base class is the group of one.
 
-    A transport implements `swap` and `start_sum`. `swap` is safe whatever the others send, so
-    each operation starts with one, in `exchange`, to confirm that all ranks are making the same
-    call. `start_sum` is unchecked, and may only follow an exchange that fixed its size and dtype.
+    A transport sets `rank` and `size`, implements `swap` and `start_sum`, and sets `since` while
+    it waits in a sum. `swap` is safe whatever the others send, so each operation starts with one,
+    in `exchange`, to confirm that all ranks are making the same call. `start_sum` is unchecked,
+    and may only follow an exchange that fixed its size and dtype.
     """
 
     rank = 0

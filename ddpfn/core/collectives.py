@@ -34,14 +34,14 @@ def uncompiled(fn: Callable[P, T]) -> Callable[P, T]:
 def rank() -> int:
     """This rank's place among those that share out the batch. It is 0 outside a run."""
     here = context.current()
-    lender = here.slice.lender if here.slice else None
-    return here.run.group.rank if lender is None else lender
+    return here.run.group.rank if here.slice is None else here.slice.place()[0]
 
 
 @uncompiled
 def world_size() -> int:
     """How many ranks share out the batch. It is 1 outside a run."""
-    return context.current().run.group.size
+    here = context.current()
+    return here.run.group.size if here.slice is None else here.slice.place()[1]
 
 
 def all_sum(tree: Any) -> Any:
@@ -74,21 +74,29 @@ def all_gather(tensor: Tensor) -> Tensor:
 
 @uncompiled
 def gather(tensor: Tensor, name: str) -> Tensor:
-    here, muted = _enter(name)
-    if here.run.group.size == 1:
-        return tensor
+    here, muted = _enter()
+    if (answer := _answered(here, name, [tensor])) is not None:
+        return answer[0]
     joined, _ = _Gather.apply(tensor[:0] if muted else tensor, here.run.group)
     return _tapped(here, joined)
 
 
-def _enter(name: str) -> tuple[context.Context, bool]:
-    """The scope, and whether this rank's rows are another's too and so must add nothing."""
+def _enter() -> tuple[context.Context, bool]:
+    """The context, and whether this rank's rows are another's too and so must add nothing."""
     here = context.current()
-    muted = here.call.replicated and here.run.group.rank > 0
-    if here.slice is not None:
-        here.slice.before_collective(name)
-        muted = muted or here.slice.lender is not None
-    return here, muted
+    stands_in = here.slice is not None and here.slice.stands_in
+    return here, stands_in or (here.call.replicated and here.run.group.rank > 0)
+
+
+def _answered(here: context.Context, name: str, values: list[Any]) -> list[Any] | None:
+    """The results, if they need no other rank: with one rank, or where slices are replayed."""
+    if here.slice is None:
+        return values if here.run.group.size == 1 else None
+    answer = here.slice.intercept(name, values)
+    if answer is None and here.run.group.size > 1:
+        return None
+    # New objects, so that a trace finds the same terms in the loss as it does on several ranks.
+    return tree.map_tensors(lambda t: t if t.is_sparse else t.view_as(t), answer or values)
 
 
 def _tapped(here: context.Context, result: Tensor) -> Tensor:
@@ -107,13 +115,18 @@ def _summable(path: str, leaf: Any) -> Any:
 
 @uncompiled
 def _all_sum(values: Any) -> Any:
-    here, muted = _enter("all_sum")
+    here, muted = _enter()
     group = here.run.group
     found = {path: _summable(path, leaf) for path, leaf in tree.leaves(values, "tree")}
-    if group.size > 1:
-        # By path, since ranks may have built their dicts in different orders.
-        tensors = {p: found[p] for p in sorted(found) if isinstance(found[p], Tensor)}
-        others = [p for p in sorted(found) if p not in tensors and found[p] is not None]
+    # By path, since ranks may have built their dicts in different orders.
+    paths = [path for path in sorted(found) if found[path] is not None]
+    if (
+        answer := _answered(here, f"all_sum({', '.join(paths)})", [found[p] for p in paths])
+    ) is not None:
+        found.update(zip(paths, answer, strict=True))
+    else:
+        tensors = {p: found[p] for p in paths if isinstance(found[p], Tensor)}
+        others = [p for p in paths if p not in tensors]
         parts = [f"{p}: {t.dtype} {tuple(t.shape)}{where(t)}" for p, t in tensors.items()]
         parts += [f"{p}: number {np.shape(found[p])}" for p in others]
         call = f"all_sum({', '.join(parts)})"

@@ -3,7 +3,7 @@
 import contextvars
 import warnings
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import attrs
 import torch
@@ -77,7 +77,7 @@ class Run:
 
 
 class Usage:
-    """Which transforms have had something to act on, so that an idle one can be refused."""
+    """Which transforms have had something to act on, so that one without can be refused."""
 
     def __init__(self, transforms: tuple["BuiltIn", ...] = ()) -> None:
         self._used = dict.fromkeys(transforms, False)
@@ -93,7 +93,7 @@ class Usage:
     def check(self) -> None:
         for transform, used in self._used.items():
             if transform.needs and not used:
-                raise transform.idle()
+                raise transform.unused_error()
 
 
 @attrs.frozen(eq=False)
@@ -115,15 +115,18 @@ class Call:
     ledger: Ledger = attrs.Factory(Ledger)
 
 
-class Slice(Protocol):
+@attrs.frozen(eq=False)
+class Slice:
     """The slice of a share that a loss function is running on."""
 
-    #: The rank whose rows these are, if this rank has none and only stands in.
-    lender: int | None
-    #: Results of collectives, whose backward other ranks wait for.
-    taps: list[Tensor]
-
-    def before_collective(self, name: str) -> None: ...
+    #: What `rank()` and `world_size()` give inside the loss.
+    place: Callable[[], tuple[int, int]]
+    #: These are another rank's rows, run only to keep this rank in step, and must add nothing.
+    stands_in: bool
+    #: From a collective's name and values, its results, or None if the ranks are to make it now.
+    intercept: Callable[[str, list[Any]], list[Any] | None]
+    #: The results of the collectives that were made, whose backward other ranks wait for.
+    taps: list[Tensor] = attrs.Factory(list)
 
 
 @attrs.frozen(eq=False)

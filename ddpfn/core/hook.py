@@ -19,7 +19,7 @@ class Requests:
     """What one call of a hook has asked for."""
 
     logged: dict[str, Any] = attrs.Factory(dict)
-    #: None, or whether a rerun should go on after the stop.
+    #: None for no stop. Otherwise True for a pause, and False for an end that a rerun respects.
     stop: bool | None = None
 
 

@@ -29,6 +29,7 @@ def _place(model: nn.Module, name: str) -> Place:
 
 class Replica:
     def __init__(self, template: Template) -> None:
+        self.template = template
         self.model, self.optimizer, self._scheduler = template.build()
         self._chain = optim.schedulers(self._scheduler)
         self._modes = [(module, module.training) for module in self.model.modules()]
@@ -71,6 +72,11 @@ class Replica:
             if not dtensor.is_sharded(self.params[name])
         ]
         self.trainable = {name: p for name, p in self.params.items() if p.requires_grad}
+
+    def train_only(self, names: list[str]) -> None:
+        for name, param in self.params.items():
+            param.requires_grad_(name in names)
+        self._note_params()
 
     def live_params(self) -> dict[str, Any]:
         """What the model holds right now, which FSDP changes during a pass."""

@@ -13,6 +13,7 @@ import attrs
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from ddpfn.util import tree
 from ddpfn.util.cuts import even_parts
@@ -87,6 +88,10 @@ class Rows:
         share = self.cut(batch, rows, start, stop) if stop > start else self.empty(batch, rows)
         return share, stop - start
 
+    def joined(self, first: Any, rows: int, second: Any) -> Any:
+        """Two batches as one, with zeros where their padding differs. `first` has `rows` rows."""
+        return _join(first, second, self.empty(first, rows))
+
     def empty(self, batch: Any, loaded: int | None) -> Any:
         """`batch` with no rows, or `()` for a kind of batch that cannot be empty."""
         try:
@@ -111,6 +116,28 @@ def own_dicts(batch: Any) -> Any:
     if type(batch) in (list, tuple):
         return type(batch)([copy.copy(p) if isinstance(p, _DICTS) else p for p in batch])
     return copy.copy(batch) if isinstance(batch, _DICTS) else batch
+
+
+def _join(first: Any, second: Any, empty: Any) -> Any:
+    """`empty` is `first` with no rows, which shows the dimension that they lie along."""
+    if _is_graphs(first):
+        return first.from_data_list(first.to_data_list() + second.to_data_list())
+    if _is_array(first) and first.shape != empty.shape:
+        axis = next(n for n, size in enumerate(first.shape) if size != empty.shape[n])
+        parts = [torch.as_tensor(part) for part in (first, second)]
+        for dim in set(range(first.ndim)) - {axis}:
+            gaps = [max(first.shape[dim], second.shape[dim]) - part.shape[dim] for part in parts]
+            before = [0, 0] * (first.ndim - dim - 1)
+            parts = [F.pad(part, [*before, 0, gap]) for part, gap in zip(parts, gaps, strict=True)]
+        return (
+            torch.cat(parts, axis) if isinstance(first, Tensor) else torch.cat(parts, axis).numpy()
+        )
+    if (pairs := tree.children(first)) is None:
+        return first
+    if _is_list(first) and not len(empty) and not any(map(_is_graphs, first)):
+        return first + second
+    theirs, none = dict(tree.children(second) or ()), dict(tree.children(empty) or ())
+    return tree.rebuild(first, [(k, _join(v, theirs[k], none.get(k, v))) for k, v in pairs])
 
 
 def _are_alike(batch: Any) -> bool:

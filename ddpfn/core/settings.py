@@ -75,6 +75,7 @@ class Settings:
     #: Scale the loss, so that float16 gradients do not vanish.
     loss_scaling: bool = False
     sync_batchnorm: bool = False
+    audit: bool = True
     wrap: Wrap | None = None
     donation: bool = False
     rows: Rows = attrs.Factory(Rows)

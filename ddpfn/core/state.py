@@ -211,7 +211,7 @@ class _Wrapped:
 
 
 def _kept(new: Tensor, old: Tensor, donating: bool) -> Tensor:
-    """A copy if `new` has gaps that an optimizer cannot write to, or may be donated elsewhere."""
+    """A copy if `new` is not contiguous, or if another state may donate it to an update."""
     if new is old:
         return old
     shareable = not donating and (new.is_sparse or new.is_contiguous())

@@ -53,8 +53,9 @@ class BuiltIn:
         inner = as_step(step, self.text)
         _refuse_a_second(self, inner.transforms)
         if self.needs == "grad" and inner.trains is False:
-            raise self.idle()
-        applied = self if self.key else attrs.evolve(self)  # Each use counts, even of one object.
+            raise self.unused_error()
+        # A copy, so that applying one object twice gives two transforms.
+        applied = self if self.key else attrs.evolve(self)
         return Step(
             inner.fn if self.wrap is None else self.wrap(inner.fn),
             (*inner.text, self.text),
@@ -64,7 +65,7 @@ class BuiltIn:
             inner.trains,
         )
 
-    def idle(self) -> ValueError:
+    def unused_error(self) -> ValueError:
         return ValueError(
             f"{self.text} would do nothing, because the step never "
             f"calls {_CALLS[str(self.needs)]}. Remove it, or build the step with "
@@ -76,6 +77,8 @@ class BuiltIn:
 
 
 def on_loss(wrap: Callable[[LossFn], LossFn], text: str, key: str | None = None) -> BuiltIn:
+    """A transform that puts `wrap` round each loss function of a step."""
+
     def change(settings: Settings) -> Settings:
         return attrs.evolve(settings, loss_wraps=(wrap, *settings.loss_wraps))
 
@@ -83,10 +86,23 @@ def on_loss(wrap: Callable[[LossFn], LossFn], text: str, key: str | None = None)
 
 
 def on_update(wrap: Callable[[Update], Update], text: str, key: str | None = None) -> BuiltIn:
+    """A transform that puts `wrap` round each update of a step, and returns the wrap's metrics.
+
+    The step stays sealed, so `wrap` must not keep or read a state after updating it.
+    """
+
     def change(settings: Settings) -> Settings:
         return attrs.evolve(settings, update_wraps=(wrap, *settings.update_wraps))
 
-    return BuiltIn(text, change, key, needs="update")
+    return BuiltIn(text, change, key, needs="update", wrap=adding_update_metrics)
+
+
+def adding_update_metrics(step: StepFn) -> StepFn:
+    def joined(state: Any, batch: Any) -> tuple[Any, Any]:
+        state, values = unpack(step(state, batch))
+        return state, context.current().call.ledger.join(values)
+
+    return joined
 
 
 def _refuse_a_second(new: BuiltIn, present: tuple[BuiltIn, ...]) -> None:
@@ -114,10 +130,11 @@ class Step:
     fn: StepFn
     #: How to print it: the step, then each transform.
     text: tuple[str, ...]
-    #: Its built-in transforms, innermost first, and those of them that hold for all of `fn`.
+    #: Its built-in transforms, innermost first.
     transforms: tuple[BuiltIn, ...] = ()
+    #: Those that apply to all of `fn`, rather than to a step inside a user's closure.
     in_force: tuple[BuiltIn, ...] = ()
-    #: No user code runs in it, other than a loss function.
+    #: As `Call.sealed`.
     sealed: bool = False
     #: Whether it calls `grad`, where that is known.
     trains: bool | None = None
@@ -137,7 +154,7 @@ class Step:
             here = Context(settings, outer.run, Call(replicated=outer.call.replicated))
             return self._call_directly(here, state, batch)
 
-    def throughout(self) -> Settings:
+    def innermost_settings(self) -> Settings:
         """The settings of its innermost function, where all its transforms are in force."""
         return _applied(self.transforms, context.NO_SETTINGS)
 

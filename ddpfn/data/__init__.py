@@ -1,1 +1,1 @@
-"""Global batches and each rank's slice of them."""
+"""Global batches and each rank's share of them."""

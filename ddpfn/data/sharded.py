@@ -175,7 +175,7 @@ class _Indexed:
 
 
 class _Chunks(IterableDataset[Any]):
-    """Reads the whole stream, and collates one rank's slice of each batch."""
+    """Reads the whole stream, and collates one rank's share of each batch."""
 
     def __init__(self, source: Sharded, group: Group, epoch: int, skip: int) -> None:
         self._source, self._group, self._epoch, self._skip = source, group, epoch, skip

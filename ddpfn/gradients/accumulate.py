@@ -1,291 +1,414 @@
-"""One pass of a loss function over a global batch, on one rank.
+"""One pass of a loss function over a global batch: cut, forward, count, backward, sum.
 
-The rank cuts its share into slices and runs a forward and a backward on each. Ranks compare
-`Note`s after the first forward and after the last, which gives every rank the global count.
-A rank without rows normally runs nothing. Where the others need it, for a collective in the loss
-or for a wrapper, it replays a borrowed slice that adds nothing.
+Each rank cuts its share into slices, and runs a forward and a backward on each. Ranks count after
+their first forward, which gives an estimate of each term's denominator, and after their last,
+which gives the denominator itself. The summed gradient is then corrected by the ratio of the two.
+Where terms would need different corrections, the slices are first rehearsed to count them.
+
+A rank without rows normally runs nothing. Where the other ranks need it, for a collective in the
+loss or for a wrapper, it stands in: it runs a borrowed slice that adds nothing.
 """
 
 import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import attrs
 from torch import Tensor
 
-from ddpfn.core import context, metrics
-from ddpfn.core.context import Context
+from ddpfn.comm.group import Group
+from ddpfn.core import metrics
+from ddpfn.core.context import Context, Slice
+from ddpfn.core.replica import Replica
 from ddpfn.core.rows import UnclearRows, own_dicts, to_device
 from ddpfn.core.settings import LossFn
-from ddpfn.core.state import TrainState, adopted
-from ddpfn.core.walks import evolved, template_of
-from ddpfn.gradients import loss, mistakes
-from ddpfn.gradients.buffers import warn_local
-from ddpfn.gradients.loss import Kind, Term
+from ddpfn.gradients import loss, mistakes, notes
+from ddpfn.gradients.counting import LOSS, Counts, Key, Root, Rule, Rules
+from ddpfn.gradients.graph import Graph
+from ddpfn.gradients.loss import Kind, Output
 from ddpfn.gradients.native import Engine, Forward, Grads
-from ddpfn.gradients.notes import Note, mixed_kinds
-from ddpfn.gradients.worker import Worker
-from ddpfn.util import dtensor, rng
+from ddpfn.gradients.notes import Note
+from ddpfn.gradients.replay import Answers, Replay
+from ddpfn.gradients.terms import Scalars
+from ddpfn.gradients.trace import Trace, traced
+from ddpfn.util import captured, dtensor, rng, tree
 
 
-def run_pass(
-    fn: LossFn, state: TrainState, batch: Any, here: Context, worker: Worker, scale: float | None
-) -> tuple[TrainState, Grads, metrics.Metrics]:
-    """The state with its new buffers, the global gradient, and this rank's metrics.
+@attrs.frozen
+class Cut:
+    """A rank's share as slices, each with its rows."""
 
-    The loss is multiplied by `scale` during backward. With None, it is only evaluated.
-    """
-    engine = worker.engine(state, here, train=scale is not None)
-    state = adopted(state, worker.replica)
-    once = Pass(worker.wrapped(fn, here), state, batch, here, worker, engine, scale is not None)
-    buffers, grads = once.run(scale or 1.0)
-    return (
-        state if buffers is state.buffers else evolved(state, buffers=buffers),
-        grads,
-        once.metrics,
-    )
+    slices: list[tuple[Any, int]]
+    rows: int
+    #: The most slices that any rank may have.
+    most: int
+    #: Why the rows could not be counted. That matters only if a plain scalar needs a weight.
+    unclear: UnclearRows | None = None
+
+    @classmethod
+    def of(cls, share: Any, most: int, here: Context) -> "Cut":
+        try:
+            rows = here.count(share)
+        except UnclearRows as error:
+            if most > 1:
+                raise
+            return cls([(share, 1)], 1, most, error)
+        return cls(here.settings.rows.slices(share, rows, most, here.collated), rows, most)
+
+
+@attrs.frozen(kw_only=True)
+class Job:
+    """What a pass runs."""
+
+    fn: LossFn
+    replica: Replica
+    engine: Engine
+    rules: Rules
+    cut: Cut
+    train: bool
+    #: Ranks compare it at each count. With a slice's number, `seed` fixes its random numbers.
+    name: str
+    seed: Callable[[int], tuple[Any, ...]]
+    #: Run all slices once beforehand, to learn the counts and the results of collectives.
+    rehearse: bool = False
+    #: Every rank runs the same number of slices, since the loss calls torch.distributed.
+    lockstep: bool = False
+    #: The rows of a slice must be a multiple of this, to keep pairs or other groups together.
+    grain: int = 1
+    #: A bit for each buffer that the forwards have changed.
+    changed_buffers: Callable[[], int] = lambda: 0
+    #: For the audit: from a slice's number and whether the loss has made a collective, what
+    #: `rank()` and `world_size()` give; and who sees each slice's output.
+    posing: Callable[[int, bool], tuple[int, int]] | None = None
+    watch: Callable[[int, Output], object] = lambda index, output: None
+
+
+@attrs.frozen
+class Outcome:
+    total: Note
+    #: None if the pass must be run again with a rehearsal.
+    grads: Grads | None
+    #: This rank's.
+    metrics: metrics.Metrics
+    #: How many times the ranks together ran each row.
+    copies: int
 
 
 class Pass:
-    def __init__(
-        self,
-        fn: LossFn,
-        state: TrainState,
-        data: Any,
-        here: Context,
-        worker: Worker,
-        engine: Engine,
-        train: bool,
-    ) -> None:
-        self._fn, self._state, self._here, self._train = fn, state, here, train
-        self._replica, self._engine, self._group = worker.replica, engine, here.run.group
-        self._statistics, self._leftovers = worker.statistics, worker.leftovers
-        self._micro = here.settings.micro_batches if train and not here.settings.plain else 1
-        self._call = f"{'grad' if train else 'eval_step'} on {worker.name}"
-        self._unclear: UnclearRows | None = None
-        try:
-            self._rows = here.count(data)
-        except UnclearRows as error:
-            if self._micro > 1:
-                raise
-            self._rows, self._unclear = 1, error  # It matters only if a scalar needs a weight.
-        self._slices = here.settings.rows.slices(data, self._rows, self._micro, here.collated)
-        self._spare = self._slices[0] if self._slices else None
-        self._opened = False
-        self._kind, self._certain = Kind.NONE, True
-        self._seen, self._count, self._used = 0, 0.0, 0
-        self._talks = False
-        self.metrics: metrics.Metrics = {}
-        # The `context.Slice` protocol.
-        self.lender: int | None = None
-        self.taps: list[Tensor] = []
-        self._borrowed_from = self._group.rank
+    def __init__(self, job: Job, here: Context) -> None:
+        self._job, self._here, self._group = job, here, here.run.group
+        self._engine, self._slices = job.engine, job.cut.slices
+        #: What this rank runs when it stands in, and the rank whose rows those are.
+        self._spare = (self._slices[0], self._group.rank) if self._slices else None
+        #: How many slices every rank runs, once they have agreed to keep in step.
+        self._rounds: int | None = None
+        self._replay = Replay()
+        #: The context of the latest forward. Activation checkpointing needs it in backward too.
+        self._inside = here
+        self._flags = notes.SPLITS_GROUPS * any(rows % job.grain for _, rows in self._slices)
+        self._begin()
 
-    def before_collective(self, name: str) -> None:
-        if self._micro > 1:
-            raise RuntimeError(
-                f"{name} inside a loss needs all rows of the batch at once, but "
-                f"with_no_sync({self._micro}) runs them in slices. Remove with_no_sync. A count "
-                "can be taken with all_sum in the step, before grad."
-            )
-        self._talks = True
-        if not self._opened:
-            self._open(self._meet(asks=True))
+    def _begin(self) -> None:
+        job = self._job
+        self._counts = Counts(job.rules, job.cut.rows, self._group.size == job.cut.most == 1)
+        self._metrics: dict[Any, Any] = {}
+        self._kind, self._seen, self._used = Kind.NONE, 0, 0
 
-    def _meet(
-        self, forward: Forward | None = None, *, asks: bool = False, buffers: bool = False
-    ) -> list[Note]:
-        changed = 0
-        if buffers and self._train and self._slices and self._state.buffers:
-            changed = self._statistics.changed(self._state.buffers)
-        mine = Note(
-            *(asks, self._kind, self._certain, len(self._slices), self._rows, self._seen),
-            *(self._count, self._engine.footprint(forward), self._used, changed),
-        )
-        if self._group.size == 1:
-            return [mine]
-        packed = mine.pack()
-        self._group.record("control", len(packed))
-        messages = self._group.exchange(self._call, packed)
-        return [mine if data == packed else Note.unpack(data) for data in messages]
-
-    def _open(self, notes: list[Note]) -> None:
-        """Lend a slice to the ranks that have none."""
-        self._opened = True
-        lenders = [rank for rank, note in enumerate(notes) if note.slices]
-        if 0 < len(lenders) < len(notes):
-            mine = self._spare if self._group.rank == lenders[0] else None
-            lent = self._group.gather_objects("lending a slice", mine)[lenders[0]]
-            if not self._slices:
-                self._spare = to_device(lent, self._here.run.device)
-                self._borrowed_from = lenders[0]
-
-    def _forward(self, index: int) -> Forward | None:
-        stands_in = index >= len(self._slices)
-        if stands_in and (self._spare is None or not self._opened):
-            return None
-        assert self._spare is not None
-        data, rows = self._spare if stands_in else self._slices[index]
-        here, state = self._here, self._state
-
-        def call(given: Any) -> Term:
-            size = rows if given is data or self._unclear else self._recount(given, rows)
-
-            def weight() -> int:
-                if self._unclear is not None:
-                    raise self._unclear
-                return size
-
-            try:
-                result = self._fn(self._replica.model, own_dicts(given))
-            except Exception as error:
-                if not self._unclear:
-                    mistakes.note_rows(
-                        error, given, size, self._rows, len(self._slices), self._group.size
-                    )
-                raise
-            self._seen += 0 if stands_in else size
-            term = loss.read(result, weight, self._train)
-            if index == 0 and len(self._slices) > 1 and term.kind == Kind.MEAN:
-                mistakes.check_count(here, given, term.count)
-            return term
-
-        self.lender = self._borrowed_from if stands_in else None
-        self.taps = []
-        # A teacher's own step never moves, and its noise must.
-        step = state.step if self._train else max(state.step, here.call.clock)
-        rng.reseed("loss", state.seed, step, here.call.idle, self._group.rank, index)
-        forward = self._engine.forward(call, data, self.taps, stands_in)
-        if not stands_in:
-            self._tally(forward)
-        return forward
-
-    def _recount(self, data: Any, rows: int) -> int:
-        """The rows of a batch that a wrapper has rebuilt or scattered."""
-        try:
-            return self._here.settings.rows.count(data, rows)
-        except UnclearRows:
-            return self._here.settings.rows.count(data)
-
-    def _tally(self, forward: Forward) -> None:
-        for term in forward.terms:
-            if self._seen > 0 and self._kind not in (Kind.NONE, term.kind):
-                raise TypeError(
-                    mixed_kinds(f"{self._kind} for one slice", f"{term.kind} for another")
-                )
-            self._kind = term.kind
-            self._count += term.count
-            metrics.merge_into(self.metrics, term.metrics)
-        self._certain = self._certain and not forward.graph.opaque
-        self._used |= self._engine.used_by(forward.graph.leaves)
-        foreign = (leaf for leaf in forward.graph.leaves if id(leaf) not in self._engine.bits)
-        if any(map(template_of(self._state).is_original, foreign)):
-            raise ValueError(mistakes.NOT_THE_ARGUMENT)
-
-    def run(self, scale: float = 1.0) -> tuple[dict[str, Tensor], Grads]:
-        """The new buffers, and the gradient on the global batch."""
-        engine, replica, state = self._engine, self._replica, self._state
-        replica.bind_params(state.params, trusted=self._here.call.sealed)
-        replica.bind_buffers(state.buffers)
-        replica.restore_modes()
-        self._statistics.synchronise(self._here.settings.sync_batchnorm)
+    def run(self, scale: float) -> Outcome:
+        """The loss is multiplied by `scale` during backward, and the gradient divided by it."""
+        job, engine = self._job, self._engine
+        if engine.lockstep or job.lockstep:
+            self._keep_in_step(self._count(flags=notes.ASKS))
+        rehearsed = self._rehearse() if job.rehearse and job.cut.most > 1 else None
         engine.begin()
-        self._leftovers.before_pass()
-        with (
-            contextlib.nullcontext() if self._train else replica.evaluating(state.params),
-            replica.guarding(state.params),
-            context.Context(self._here.settings, self._here.run, self._here.call, self),
-        ):
-            total, estimate = self._rounds(scale)
-            layer = self._statistics.local_layer()
-        copies, kind = self._check_rows(total), total.kind
-        if kind != Kind.NONE and "loss" not in self.metrics:
-            self.metrics["loss"] = metrics.Sum(0.0) if kind == Kind.SUM else metrics.Mean(0.0, 0)
-        if total.slices > copies and layer is not None:
-            warn_local(self._here, layer)
-        if not self._train:
-            engine.release()
-            self._check_leftovers()
-            return state.buffers, {}
-        used, count = total.used, total.counted
-        if self._count and not used and self.metrics["loss"].total != 0:
-            raise ValueError(mistakes.NOT_THE_ARGUMENT)
-        if kind == Kind.SUM and self._talks:
-            mistakes.check_sum(self._here, self.metrics["loss"] if self._slices else None)
-        grads = engine.finish(used)
-        correction = estimate / (copies if kind == Kind.SUM else count or 1) / scale
-        if correction != 1:
-            dtensor.scale_(grads.values(), correction)
-        buffers = state.buffers
-        if buffers:
-            buffers = self._statistics.reconciled(buffers, total.changed, self._rows, self._here)
-        self._check_leftovers()
-        return buffers, grads if count else {}
-
-    def _check_leftovers(self) -> None:
-        def trial(model: Any) -> tuple[Tensor | None, Any]:
-            data, rows = self._slices[0]
-            result = self._fn(model, own_dicts(data))
-            term = loss.read(result, lambda: rows, self._train)
-            return term.value, metrics.scalars(term.metrics)
-
-        self._leftovers.after_pass(
-            trial if self._slices else None, self._state, self._train, self._here
-        )
-
-    def _rounds(self, scale: float) -> tuple[Note, float]:
-        """Run every slice. Returns the ranks' total, and what the gradients were divided by."""
-        engine, estimate = self._engine, 1.0
-        # With slices, all ranks meet in their first round and in their last, so each needs two.
-        rounds = min(self._micro, max(2, len(self._slices)))
-        if engine.lockstep:
-            notes = self._meet(asks=True)
-            self._open(notes)
-            rounds, total = max(note.slices for note in notes), Note.total(notes)
-        for index in range(rounds):
-            last = index == rounds - 1
-            with engine.round(last), self._guarding_buffers(index):
+        index, last = 0, False
+        while not last:
+            last = index == self._last_round()
+            with engine.round(last), self._leaving_no_trace(index >= len(self._slices)):
                 forward = self._forward(index)
                 if index == 0 or last or engine.sharded:
-                    notes = self._meet(forward, buffers=last)
-                    if any(note.asks for note in notes):  # Their loss has made a collective.
-                        self._open(notes)
-                        forward = forward or self._forward(index)
-                        notes = self._meet(forward, buffers=last)
-                    total = Note.total(notes)
+                    forward, total = self._count_after(forward, index, last)
                 if index == 0:
-                    estimate = total.estimate()
-                if self._train:
+                    estimates = self._estimates(total, last, rehearsed)
+                if job.train:
                     # A collective in backward could fall between different buckets on two ranks.
-                    early = last and total.certain and not self._talks
-                    engine.backward(forward, scale / estimate, total.used if early else None)
+                    early = last and not total.flags & ~notes.COMPILED
+                    factor = functools.partial(_factor, scale, estimates, total)
+                    with self._inside:
+                        engine.backward(forward, factor, total.used if early else None)
                 del forward
-        if self._train and not total.certain:
-            self._used = engine.touched(self._used) if self._slices else 0
-            # Some rank could not see before its backward which parameters that would reach.
-            total = total._replace(used=Note.total(self._meet()).used)
-        return total, estimate
+            index += 1
+        return self._sum(total, estimates, scale)
 
-    def _guarding_buffers(self, index: int) -> contextlib.AbstractContextManager[Any]:
-        """A stand-in must leave no trace in the buffers."""
-        if index < len(self._slices) or not self._state.buffers or (index and not self._opened):
-            return contextlib.nullcontext()
-        stack = contextlib.ExitStack()
-        saved = {name: t.clone() for name, t in self._replica.live_buffers().items()}
-        stack.callback(self._replica.bind_buffers, saved)
-        return stack
+    def _last_round(self) -> int:
+        if self._engine.lockstep:
+            return (self._rounds or 1) - 1
+        # With slices, ranks count in their first round and in their last, so each needs two.
+        return min(self._job.cut.most, max(2, len(self._slices), self._rounds or 0)) - 1
 
-    def _check_rows(self, total: Note) -> int:
-        """How many times the ranks together ran each row. A wrapper may have scattered them."""
-        seen, rows, replicated = total.seen, total.rows, self._here.call.replicated
-        if seen == rows:
-            return self._group.size if replicated else 1
-        if not replicated or seen != self._rows:
-            raise RuntimeError(
-                f"wrap_with: the wrapper was given {rows} rows and passed {seen} to the model. If "
-                "it shares the batch out among ranks itself, give with_sharded_sampler "
-                "replicate=True."
-            )
-        parts = self._group.gather_objects(
-            "the metrics of a scattering wrapper", self.metrics, "metrics"
+    # Forward.
+
+    def _forward(self, index: int, answers: Answers | None = None) -> Forward | None:
+        """With `answers`, it is a rehearsal, which runs a wrapper only if that holds the model."""
+        job, stands_in = self._job, index >= len(self._slices)
+        if stands_in and (self._spare is None or index >= (self._rounds or 0)):
+            return None
+        assert self._spare is not None
+        (batch, rows), rank = self._spare if stands_in else (self._slices[index], self._group.rank)
+        rehearsing, sliced = answers is not None, job.cut.most > 1
+        answers = answers or (self._replay.answers(learning=False) if sliced else None)
+
+        def place() -> tuple[int, int]:
+            gathers = bool(self._flags & notes.GATHERS)
+            return job.posing(index, gathers) if job.posing else (rank, self._group.size)
+
+        view = Slice(place, stands_in, functools.partial(self._on_collective, answers))
+        # A slice may be run again, so a loss that changes it in place must get a copy.
+        batch = tree.map_tensors(Tensor.clone, batch) if sliced else batch
+
+        def call(given: Any) -> tuple[Output, list[Root]]:
+            size = rows if given is batch or job.cut.unclear else self._recount(given, rows)
+            output = self._call_loss(given, size, view)
+            if answers:
+                answers.close()
+            if stands_in:
+                return output, []
+            roots = self._take(output, size, given, index)
+            return output, roots + (self._replay.roots(answers, index) if answers else [])
+
+        rng.reseed(*job.seed(index))
+        if rehearsing and not self._engine.sharded:
+            return Forward(call(batch)[1], Graph([], False))
+        forward = self._engine.forward(call, batch, view)
+        if not stands_in:
+            self._flags |= notes.UNSURE * forward.graph.opaque
+            self._used |= self._engine.used_by(forward.graph.leaves)
+            mistakes.check_leaves(forward.graph.leaves, job.replica)
+        return forward
+
+    def _call_loss(self, batch: Any, rows: int, view: Slice) -> Output:
+        job, here, trace = self._job, self._here, Trace(self._on_distributed)
+        try:
+            self._inside = Context(here.settings, here.run, here.call, view)
+            with self._inside:
+                result = traced(job.fn, job.replica.model, own_dicts(batch), trace)
+        except Exception as error:
+            if not job.cut.unclear:
+                slices, ranks = len(self._slices), self._group.size
+                mistakes.note_rows(error, batch, rows, job.cut.rows, slices, ranks)
+            raise
+        made = Scalars(trace.events)
+        self._flags |= notes.COMPILED * made.compiled
+        output = loss.read(result, made, lambda: rows, job.train)
+        if output.scalars and job.cut.unclear:
+            raise job.cut.unclear
+        return output
+
+    def _recount(self, batch: Any, rows: int) -> int:
+        """The rows of a batch that a wrapper has rebuilt or scattered."""
+        try:
+            return self._here.settings.rows.count(batch, rows)
+        except UnclearRows:
+            return self._here.settings.rows.count(batch)
+
+    def _take(self, output: Output, rows: int, batch: Any, index: int) -> list[Root]:
+        """Add a slice's output to this rank's account, and return the roots of its loss."""
+        if self._kind not in (Kind.NONE, output.kind):
+            sides = f"{self._kind} for one slice", f"{output.kind} for another"
+            raise TypeError(notes.mixed_kinds(*sides))
+        self._job.watch(index, output)
+        self._kind, self._seen = output.kind, self._seen + rows
+        for name, metric in output.metrics.items():
+            self._metrics.setdefault(name, None)
+            if metric is not None:
+                metrics.merge_into(self._metrics, {name: metric})
+        roots = self._counts.add(output.scalars, rows, bool(self._flags & notes.GATHERS))
+        if output.value is None or output.kind is Kind.SCALAR:
+            return roots
+        if output.count and index == 0 and len(self._slices) > 1:
+            mistakes.check_count(self._here, batch, output.count)
+        return self._counts.add_declared(output.value, output.count)
+
+    @contextlib.contextmanager
+    def _leaving_no_trace(self, wanted: bool) -> Iterator[None]:
+        """A stand-in or a rehearsal must not change the buffers."""
+        replica = self._job.replica
+        live = replica.live_buffers() if wanted else {}
+        saved = {name: buffer.clone() for name, buffer in live.items()}
+        yield
+        if saved:
+            replica.bind_buffers(saved)
+
+    # Collectives inside the loss.
+
+    def _on_collective(self, answers: Answers | None, name: str, values: list[Any]) -> Any:
+        """The result, or None if the ranks are to make the collective now."""
+        self._flags |= notes.GATHERS
+        if answers is not None:
+            mistakes.check_can_be_replayed(name, self._job.cut.most)
+            return answers(name, values)
+        if self._rounds is None:
+            self._keep_in_step(self._count(flags=notes.ASKS))
+        return None
+
+    def _on_distributed(self) -> None:
+        self._flags |= notes.DISTRIBUTED
+        if self._rounds is None and not self._seen and self._job.posing is None:
+            self._keep_in_step(self._count(flags=notes.ASKS))
+
+    def _keep_in_step(self, by_rank: list[Note]) -> None:
+        """Agree on the number of rounds, and lend a slice to the ranks that have none."""
+        self._rounds = max(note.slices for note in by_rank)
+        lenders = [rank for rank, note in enumerate(by_rank) if note.slices]
+        if 0 < len(lenders) < len(by_rank):
+            mine = self._spare if self._group.rank == lenders[0] else None
+            lent = self._group.gather_objects("lending a slice", mine)[lenders[0]]
+            self._spare = self._spare or to_device(lent, self._here.run.device)
+
+    # Count.
+
+    def _count(
+        self, forward: Forward | None = None, *, flags: int = 0, final: bool = False
+    ) -> list[Note]:
+        """Every rank's note. Only a `final` count waits for a device."""
+        counts, changed = self._counts, 0
+        if final:
+            counts.read()
+            changed = self._job.changed_buffers() if self._slices else 0
+        mine = Note(
+            *(int(self._kind), len(self._slices), self._job.cut.rows, self._seen),
+            *(counts.tallies if final else counts.unread(), counts.layouts),
+            *(self._engine.footprint(forward), self._used, changed, self._flags | flags),
         )
-        self.metrics = metrics.merge_ranks(parts, replicated=False)
-        return 1
+        return mine.exchanged(self._group, self._job.name)
+
+    def _count_after(
+        self, forward: Forward | None, index: int, final: bool
+    ) -> tuple[Forward | None, Note]:
+        by_rank = self._count(forward, final=final)
+        if any(note.flags & notes.ASKS for note in by_rank):
+            # Another rank is waiting in its loss, so this one stands in if it has no slice.
+            self._keep_in_step(by_rank)
+            forward = forward or self._forward(index)
+            by_rank = self._count(forward, final=final)
+        return forward, Note.total(by_rank)
+
+    def _copies(self, total: Note) -> int:
+        return self._group.size if self._here.call.replicated and total.seen == total.rows else 1
+
+    def _denominators(self, total: Note) -> dict[Key, float]:
+        copies = self._copies(total)
+        return {key: tally.denominator(copies) for key, tally in total.tallies.items()}
+
+    def _estimates(self, total: Note, final: bool, rehearsed: Note | None) -> dict[Key, float]:
+        """What to divide by in backward, so that gradients have about their right size."""
+        if final:
+            return self._denominators(total)
+        estimates = {
+            key: 1 if Rule.SUM in tally.rules else _times(tally.count, total)
+            for key, tally in total.tallies.items()
+        }
+        if rehearsed is None:
+            return estimates
+        # Estimates are kept where they serve, so that a rehearsal does not change the last bits.
+        true = self._denominators(rehearsed)
+        return true if self._replay.in_use or not _ratio(estimates, true, rehearsed) else estimates
+
+    def _rehearse(self) -> Note:
+        """Run the slices without a backward, until counts and collectives are known."""
+        denominators: dict[Key, float] = {}
+        apart = Group() if self._here.call.replicated else self._group
+        while True:
+            with self._leaving_no_trace(True):
+                for index in range(max(len(self._slices), self._rounds or 0)):
+                    self._rehearse_slice(index, denominators)
+            total = Note.total(self._count(final=True))
+            self._begin()
+            before, denominators = denominators, self._denominators(total)
+            if self._replay.settle(apart, before == denominators):
+                return total
+
+    def _rehearse_slice(self, index: int, denominators: dict[Key, float]) -> None:
+        answers, forward = self._replay.answers(learning=True), None
+        try:
+            with captured.restored(self._job.fn):
+                forward = self._forward(index, answers)
+        except Exception:
+            # It may have failed only on a stand-in for a result. If not, the real pass will too.
+            if not answers.calls:
+                raise
+        if index < len(self._slices):
+            with self._inside:
+                self._replay.learn(answers, forward.roots if forward else [], denominators)
+        self._engine.release()
+
+    # Sum.
+
+    def _sum(self, total: Note, estimates: dict[Key, float], scale: float) -> Outcome:
+        job, engine, copies = self._job, self._engine, self._copies(total)
+        values = self._reported(total, copies)
+        if not job.train:
+            engine.release()
+            return Outcome(total, {}, values, copies)
+        if total.flags & notes.UNSURE:
+            self._used = engine.touched(self._used) if self._slices else 0
+            total = total._replace(used=Note.total(self._count()).used)
+        denominators = self._denominators(total)
+        grads, ratio = engine.finish(total.used), _ratio(estimates, denominators, total)
+        guessed = total.flags & notes.GATHERS and job.cut.most > 1 and not self._replay.in_use
+        if ratio is None or guessed:
+            return Outcome(total, None, values, copies)
+        if ratio != scale:
+            dtensor.scale_(grads.values(), ratio / scale)
+        counted = any(denominators[key] for key in _loss_keys(total))
+        return Outcome(total, grads if counted else {}, values, copies)
+
+    def _reported(self, total: Note, copies: int) -> metrics.Metrics:
+        values: metrics.Metrics = {}
+        for name, metric in self._metrics.items():
+            if metric is None or (name != LOSS and (name,) in self._counts.tallies):
+                scalar = self._counts.metric(name, total.tallies, copies)
+                metrics.merge_into(values, {name: scalar})
+            if metric is not None:
+                metrics.merge_into(values, {name: metric})
+        if total.kind != Kind.NONE and LOSS not in values:
+            values[LOSS] = metrics.Sum(0.0) if total.kind == Kind.SUM else metrics.Mean(0.0, 0)
+        if total.seen == total.rows:
+            return values
+        if not self._here.call.replicated or total.seen != self._job.cut.rows:
+            raise RuntimeError(
+                f"wrap_with: the wrapper was given {total.rows} rows and passed {total.seen} to "
+                "the model. If it shares the batch out among ranks itself, give "
+                "with_sharded_sampler replicate=True."
+            )
+        parts = self._group.gather_objects("the metrics of a scattering wrapper", values, "metrics")
+        return metrics.merge_ranks(parts, replicated=False)
+
+
+def _times(count: float, total: Note) -> float:
+    """The count of the whole batch, if its other rows are like those seen so far."""
+    return count if total.seen in (0, total.rows) else count * total.rows / total.seen
+
+
+def _estimate(estimates: dict[Key, float], key: Key, total: Note) -> float:
+    return estimates.get(key) or total.rows or 1
+
+
+def _factor(scale: float, estimates: dict[Key, float], total: Note, key: Key | None) -> float:
+    return scale if key is None else scale / _estimate(estimates, key, total)
+
+
+def _loss_keys(total: Note) -> set[Key]:
+    """The keys of the denominators that the loss's terms are divided by."""
+    terms = {key: tally for key, tally in total.tallies.items() if key[0] == LOSS and len(key) > 1}
+    keys = {key[:1] if Rule.ROWS in tally.rules else key for key, tally in terms.items()}
+    return keys or total.tallies.keys() & {(LOSS,)}
+
+
+def _ratio(estimates: dict[Key, float], true: dict[Key, float], total: Note) -> float | None:
+    """The one factor that corrects every term of the loss, if there is one."""
+    keys = [key for key in total.tallies if key in _loss_keys(total) and true[key]]
+    first, *others = [_estimate(estimates, key, total) / true[key] for key in keys] or [1.0]
+    return first if all(math.isclose(one, first, rel_tol=1e-12) for one in others) else None

@@ -13,8 +13,8 @@ from ddpfn.core.state import TrainState
 from ddpfn.core.step import BuiltIn, Step, name_of, on_update
 from ddpfn.core.walks import evolved, template_of
 from ddpfn.gradients import mistakes
-from ddpfn.gradients.accumulate import run_pass
 from ddpfn.gradients.native import Grads
+from ddpfn.gradients.passes import run_pass
 from ddpfn.gradients.worker import Worker
 from ddpfn.util import checks, dtensor, rng
 
@@ -31,9 +31,10 @@ def grad(loss_fn: LossFn) -> Callable[[TrainState, Any], tuple[TrainState, Grads
     are this rank's, with the loss as `"loss"`.
 
     Args:
-        loss_fn: `(model, batch) -> loss` or `(loss, metrics)`. A scalar tensor is taken as a mean
-            over the rows, `Mean(total, count)` is divided by the global count, and `Sum(total)`
-            is not divided. It is never given an empty batch.
+        loss_fn: `(model, batch) -> loss` or `(loss, metrics)`, as written for one process. Each
+            term of a scalar loss is divided by its own global count, and a `SplitWarning` says if
+            that is not exact. `Mean(total, count)` and `Sum(total)` state the count outright. It
+            is never given an empty batch.
 
     Examples:
         >>> _, grads, metrics = grad(loss_fn)(state, batch)
@@ -47,8 +48,8 @@ def grad(loss_fn: LossFn) -> Callable[[TrainState, Any], tuple[TrainState, Grads
         here.note("grad", "model")
         worker = Worker.of(state, here, "grad")
         scaling = here.settings.loss_scaling
-        scale, calm = state.loss_scale or (_FIRST_SCALE, 0) if scaling else (1.0, 0)
-        # Leaving a device's backward thread out keeps the context visible to recomputation.
+        scale, age = state.loss_scale or (_FIRST_SCALE, 0) if scaling else (1.0, 0)
+        # Backward runs on this thread, so that activation checkpointing sees the context.
         with _isolated(here), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
             while True:
                 state_after, grads, metrics = run_pass(loss_fn, state, batch, here, worker, scale)
@@ -56,9 +57,9 @@ def grad(loss_fn: LossFn) -> Callable[[TrainState, Any], tuple[TrainState, Grads
                 if finite or scale <= _LEAST_SCALE:
                     break
                 # Where an overflow strikes depends on the split, so skipping the batch would too.
-                scale, calm = scale / 2, 0
+                scale, age = scale / 2, 0
         if scaling and finite:
-            grown = (scale * 2, 0) if calm + 1 >= _GROWTH_INTERVAL else (scale, calm + 1)
+            grown = (scale * 2, 0) if age + 1 >= _GROWTH_INTERVAL else (scale, age + 1)
             state_after = evolved(state_after, loss_scale=grown)
         return state_after, grads, metrics
 

@@ -1,6 +1,6 @@
 """Find out which parameters a backward will reach, before running it."""
 
-from collections.abc import Iterable, Set
+from collections.abc import Set
 from typing import Any
 
 import attrs
@@ -15,10 +15,12 @@ class Graph:
     #: Some part runs a backward of its own, so there may be more leaves than these.
     opaque: bool
     nodes: Set[Any] = frozenset()
+    #: It has a custom autograd function, whose backward may make a collective.
+    communicates: bool = False
 
 
-def walk(roots: Iterable[Tensor]) -> Graph:
-    roots = [root for root in roots if root.requires_grad]
+def walk(*tensors: Tensor | None) -> Graph:
+    roots = [root for root in tensors if root is not None and root.requires_grad]
     leaves = [root for root in roots if root.grad_fn is None]
     stack = [root.grad_fn for root in roots if root.grad_fn is not None]
     seen = set(stack)
@@ -32,4 +34,5 @@ def walk(roots: Iterable[Tensor]) -> Graph:
                 seen.add(child)
                 stack.append(child)
     kinds = {type(node): node for node in seen}
-    return Graph(leaves, any(map(torch_private.is_reentrant, kinds.values())), seen)
+    communicates = any(map(torch_private.is_python_function, kinds.values()))
+    return Graph(leaves, any(map(torch_private.is_reentrant, kinds.values())), seen, communicates)

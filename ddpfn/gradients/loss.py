@@ -10,6 +10,8 @@ from torch import Tensor
 
 from ddpfn.core import metrics
 from ddpfn.core.metrics import Mean, Sum
+from ddpfn.gradients.counting import LOSS
+from ddpfn.gradients.terms import Scalars, Term
 
 
 class Kind(enum.IntEnum):
@@ -23,24 +25,62 @@ class Kind(enum.IntEnum):
 
 
 @attrs.frozen
-class Term:
-    """One call of a loss function. It adds `weight * value` to the total, `count` to the count."""
+class Output:
+    """What one call of a loss function gave."""
 
     kind: Kind
+    #: The loss, or its total. `count` is that of a `Mean`.
     value: Tensor | None
-    weight: float
-    count: float
-    metrics: metrics.Metrics
+    count: float | None
+    #: The plain scalars by name, the loss among them, each with its terms.
+    scalars: dict[Any, tuple[Any, list[Term]]]
+    #: Every name in order, with its metric, or with None for a plain scalar.
+    metrics: dict[Any, Any]
 
 
-def read(result: Any, rows: Callable[[], int], train: bool) -> Term:
+def read(result: Any, made: Scalars, rows: Callable[[], int], train: bool) -> Output:
     where = "loss_fn" if train else "eval_step"
     if not train and isinstance(result, Mapping):
-        return Term(Kind.NONE, None, 0, 0, metrics.settle(result, rows, where))
-    paired = isinstance(result, tuple) and len(result) == 2
-    loss, extra = result if paired else (result, {})
-    values = metrics.settle(extra, rows, where) if paired else {}
-    value = loss.total if isinstance(loss, Mean | Sum) else loss
+        return Output(Kind.NONE, None, None, *_sorted(result, made, rows, where))
+    loss, extra = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+    scalars, others = _sorted(extra, made, rows, where)
+    total = loss.total if isinstance(loss, Mean | Sum) else loss
+    value = _scalar(total, loss, where)
+    if LOSS in others:
+        both = (metrics.settle({LOSS: one}, rows, where)[LOSS] for one in (extra[LOSS], loss))
+        if not _same(*both):
+            raise ValueError(
+                f"{where}: 'loss' is the name under which the loss is reported. Rename that metric."
+            )
+        del others[LOSS]
+        scalars.pop(LOSS, None)
+    if not isinstance(loss, Mean | Sum):
+        terms = [
+            attrs.evolve(t, value=_wide(t.value)) if _odd(t.value) else t for t in made.terms(loss)
+        ]
+        return Output(
+            Kind.SCALAR, value, None, {LOSS: (value, terms)} | scalars, {LOSS: None} | others
+        )
+    count = _count(loss.count, where) if isinstance(loss, Mean) else None
+    reported = metrics.settle(
+        {LOSS: Sum(value) if count is None else Mean(value, count)}, rows, where
+    )
+    return Output(
+        Kind.SUM if count is None else Kind.MEAN, value, count, scalars, reported | others
+    )
+
+
+def _sorted(
+    values: Any, made: Scalars, rows: Callable[[], int], where: str
+) -> tuple[dict[Any, tuple[Any, list[Term]]], dict[Any, Any]]:
+    if not isinstance(values, Mapping):
+        raise TypeError(f"{where}: metrics must be a dict, got {type(values).__name__}.")
+    scalars = {k: (v, made.terms(v)) for k, v in values.items() if metrics.is_scalar(v)}
+    others = metrics.settle({k: v for k, v in values.items() if k not in scalars}, rows, where)
+    return scalars, {name: others.get(name) for name in values}
+
+
+def _scalar(value: Any, loss: Any, where: str) -> Tensor:
     if isinstance(loss, Mean | Sum) and not isinstance(value, Tensor):
         value = torch.tensor(value, dtype=torch.float64)
     if not isinstance(value, Tensor):
@@ -53,24 +93,16 @@ def read(result: Any, rows: Callable[[], int], train: bool) -> Term:
             f"{where}: the loss must be a scalar, but has shape {tuple(value.shape)}. Return its "
             "mean over the rows, or Mean.of(losses, mask)."
         )
-    if value.ndim:
-        value = value.reshape(())
-    if value.itemsize < 4:
-        value = value.float()  # A loss scale does not fit in half precision.
-    metric: Any
-    if isinstance(loss, Sum):
-        kind, weight, count, metric = Kind.SUM, 1, 1.0, Sum(value)
-    elif isinstance(loss, Mean):
-        count = _count(loss.count, where)
-        kind, weight, metric = Kind.MEAN, 1, Mean(value, count)
-    else:
-        kind, weight, count, metric = Kind.SCALAR, rows(), rows(), value
-    reported = metrics.settle({"loss": metric}, rows, where)
-    if "loss" in values and not _same(values["loss"], reported["loss"]):
-        raise ValueError(
-            f"{where}: 'loss' is the name under which the loss is reported. Rename that metric."
-        )
-    return Term(kind, value, weight, count, reported | values | reported)
+    return _wide(value) if _odd(value) else value
+
+
+def _odd(value: Tensor) -> bool:
+    return bool(value.ndim) or value.itemsize < 4
+
+
+def _wide(value: Tensor) -> Tensor:
+    """With no dimension, and in float32 at least: a loss scale does not fit in half precision."""
+    return value.reshape(()).to(torch.promote_types(value.dtype, torch.float32))
 
 
 def _same(theirs: Any, ours: Any) -> bool:
@@ -78,12 +110,10 @@ def _same(theirs: Any, ours: Any) -> bool:
 
 
 def _count(count: Any, where: str) -> float:
-    if isinstance(count, Tensor):
-        if count.numel() != 1 or count.requires_grad:
-            raise ValueError(
-                f"{where}: the count of a Mean loss must be one number without a gradient, got "
-                f"{count!r}. Use mask.sum(). For a count that learns, divide by all_sum(count) "
-                "and return a Sum."
-            )
-        return count.item()
+    if isinstance(count, Tensor) and (count.numel() != 1 or count.requires_grad):
+        raise ValueError(
+            f"{where}: the count of a Mean loss must be one number without a gradient, got "
+            f"{count!r}. Use mask.sum(). For a count that learns, divide by all_sum(count) "
+            "and return a Sum."
+        )
     return count.item() if hasattr(count, "item") else count

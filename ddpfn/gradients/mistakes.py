@@ -4,10 +4,11 @@ import dis
 import types
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ddpfn.core import context
 from ddpfn.core.metrics import Sum
+from ddpfn.core.replica import Replica
 from ddpfn.core.template import Template
 from ddpfn.util import pickling, tree
 
@@ -16,6 +17,19 @@ NOT_THE_ARGUMENT = (
     "argument rather than a model from outside, and do not detach the loss. If the outside model "
     "is meant as a fixed reference, call it under torch.no_grad(), or detach its weights."
 )
+
+
+def check_leaves(leaves: list[Tensor], replica: Replica) -> None:
+    if any(id(leaf) not in replica.names and replica.template.is_original(leaf) for leaf in leaves):
+        raise ValueError(NOT_THE_ARGUMENT)
+
+
+def check_can_be_replayed(collective: str, micro_batches: int) -> None:
+    if collective == "with_sync_batchnorm":  # Each layer would cost two more runs of all slices.
+        raise RuntimeError(
+            f"{collective} inside a loss needs all rows of the batch at once, but "
+            f"with_no_sync({micro_batches}) runs them in slices. Remove one of them."
+        )
 
 
 def note_rows(error: Exception, batch: Any, size: int, rows: int, slices: int, ranks: int) -> None:
@@ -48,7 +62,7 @@ def check_evaluation(fn: Any, template: Template) -> None:
 
 
 def check_count(here: context.Context, batch: Any, count: float) -> None:
-    """Every slice gets a number in the batch whole, so it cannot be a slice's count."""
+    """A single number in a batch is not cut, so it cannot be the count of one slice."""
     if count and here.run.first_time("the count of a slice"):
         for path, leaf in tree.leaves(batch, "batch"):
             single = type(leaf) in (int, float) or getattr(leaf, "shape", None) == ()

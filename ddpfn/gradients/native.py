@@ -12,30 +12,46 @@ from ddpfn.core import context
 from ddpfn.core.replica import Replica
 from ddpfn.gradients import graph
 from ddpfn.gradients.buckets import Buckets, settled
-from ddpfn.gradients.loss import Term
+from ddpfn.gradients.counting import Key, Root
+from ddpfn.gradients.loss import Output
 
 Grads = dict[str, Tensor]
+
+
+#: From what a wrapper passes on as the batch, the loss function's output and the roots of its loss.
+Call = Callable[[Any], tuple[Output, list[Root]]]
+#: What to multiply the weight of a root by, given the root's key.
+Factor = Callable[[Key | None], float]
 
 
 @attrs.frozen
 class Forward:
     """One slice's forward, and what a backward needs of it."""
 
-    terms: list[Term]
-    #: The tensors to run backward from, each with its weight in the total.
-    roots: list[tuple[Tensor, float]]
+    roots: list[Root]
     graph: graph.Graph
+    #: What a wrapper returned. Backward then starts there, and hooks give the roots their weights.
+    output: Tensor | None = None
     #: This slice adds nothing, so whatever reaches the parameters must be dropped.
     muted: bool = False
 
 
-def zero_roots(term: Term, taps: list[Tensor], found: graph.Graph) -> list[Tensor]:
+def zero_roots(loss: Tensor | None, view: context.Slice, found: graph.Graph) -> list[Tensor]:
     """Where a slice that adds nothing starts backward, to join that of the loss's collectives."""
-    if term.value is None or not term.value.requires_grad:
-        return taps
-    if (taps or found.opaque) and term.value.isfinite():
-        return [term.value]
-    return [tap for tap in taps if tap.grad_fn in found.nodes]  # Zero times NaN is not zero.
+    if loss is None or not loss.requires_grad:
+        return view.taps
+    if (view.taps or found.opaque or (view.stands_in and found.communicates)) and loss.isfinite():
+        return [loss]
+    return [tap for tap in view.taps if tap.grad_fn in found.nodes]  # Zero times NaN is not zero.
+
+
+def seed(root: Root, factor: Factor) -> Tensor:
+    weight = root.weight * factor(root.key)
+    return (
+        weight.to(root.tensor)
+        if isinstance(weight, Tensor)
+        else torch.full_like(root.tensor, weight)
+    )
 
 
 def declared_sparse(replica: Replica) -> set[str]:
@@ -70,8 +86,8 @@ class Engine:
         #: Whether a graph has had a backward of its own, or leaves that are not the model's.
         self._opaque = False
         self._foreign = False
-        #: What only slices that count nothing used. One process would give it a zero gradient.
-        self._masked = 0
+        #: What the losses reach. Where only terms that count nothing do, the gradient is zero.
+        self._reached = 0
         self._untouched = True
         self._narrow = {name: p for name, p in self.params.items() if p.itemsize < 4}
         #: Their gradients so far, in float32: a half-precision sum loses its later terms.
@@ -89,7 +105,7 @@ class Engine:
 
     def begin(self) -> None:
         """Drop what an earlier call left, even one that failed."""
-        self._started, self._masked, self._untouched, self._wide = None, 0, True, {}
+        self._started, self._reached, self._untouched, self._wide = None, 0, True, {}
         for param in self.params.values():
             param.grad = None
 
@@ -108,32 +124,27 @@ class Engine:
                 grad, param.grad = param.grad.float(), None
                 self._wide[name] = grad + self._wide[name] if name in self._wide else grad
 
-    def forward(
-        self, call: Callable[[Any], Term], batch: Any, taps: list[Tensor], stands_in: bool
-    ) -> Forward:
-        term = call(batch)
+    def forward(self, call: Call, batch: Any, view: context.Slice) -> Forward:
+        output, roots = call(batch)
         if self._untouched and any(param.grad is not None for param in self.params.values()):
             raise RuntimeError(
                 "loss_fn called backward() itself. Remove that, and return the loss."
             )
         self._untouched = False
-        values = [term.value] if term.value is not None and term.value.requires_grad else []
-        adds = term.count and not stands_in
-        found = graph.walk(values)
-        if values:
-            self._foreign = self._foreign or any(id(leaf) not in self.bits for leaf in found.leaves)
-            self._opaque = self._opaque or found.opaque
-        if adds:
-            return Forward([term], [(value, term.weight) for value in values], found)
-        self._masked |= 0 if stands_in else self.used_by(found.leaves)
-        return Forward([term], [(root, 0.0) for root in zero_roots(term, taps, found)], found)
+        roots = [root for root in roots if root.tensor.requires_grad]
+        found = graph.walk(output.value, *(root.tensor for root in roots))
+        self._foreign = self._foreign or any(id(leaf) not in self.bits for leaf in found.leaves)
+        self._opaque = self._opaque or found.opaque
+        self._reached |= 0 if view.stands_in else self.used_by(found.leaves)
+        zeros = [] if roots else zero_roots(output.value, view, found)
+        return Forward(roots or [Root(tensor, 0.0, None) for tensor in zeros], found)
 
-    def backward(self, forward: Forward | None, factor: float, used: int | None) -> None:
+    def backward(self, forward: Forward | None, factor: Factor, used: int | None) -> None:
         """With `used`, this is the last backward, and reduction may start during it."""
         if forward is None or not forward.roots or not self.params:
             return
-        tensors = [root for root, _ in forward.roots]
-        seeds = [torch.full_like(root, weight * factor) for root, weight in forward.roots]
+        tensors = [root.tensor for root in forward.roots]
+        seeds = [seed(root, factor) for root in forward.roots]
         # `inputs` keeps gradients out of other modules, such as a teacher that the loss calls.
         inputs = list(self.params.values()) if self._foreign and not self._opaque else None
         overlap: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
@@ -145,7 +156,7 @@ class Engine:
 
     def touched(self, predicted: int) -> int:
         """The parameters that this rank's backwards did reach."""
-        return self._masked | self.used_by(p for p in self.params.values() if p.grad is not None)
+        return self._reached | self.used_by(p for p in self.params.values() if p.grad is not None)
 
     def finish(self, used: int) -> Grads:
         """The sum over ranks of the gradients of the `used` parameters."""
@@ -153,8 +164,8 @@ class Engine:
             grads = (self._started or self._plan(used)).finish()
             grads = {name: grads[name] for name in self.params if name in grads}
         else:
-            for name, param in self.params.items() if self._masked else ():
-                if param.grad is None and self.bits[id(param)] & self._masked:
+            for name, param in self.params.items():
+                if param.grad is None and self.bits[id(param)] & self._reached:
                     zeros = torch.zeros_like(param)
                     param.grad = zeros.to_sparse(1) if name in self._sparse else zeros
             grads = {n: settled(p) for n, p in self.params.items() if p.grad is not None}

@@ -1,54 +1,50 @@
-"""What ranks tell each other during a pass: one small message, with no pickling."""
+"""What ranks tell each other during a pass."""
 
 import functools
 import operator
-import struct
-from typing import NamedTuple
+import pickle
+from typing import Any, NamedTuple
 
-from ddpfn.comm.group import name_ranks
+from ddpfn.comm.group import Group, name_ranks
+from ddpfn.gradients.counting import Key, Rule, Tally, add_up
 from ddpfn.gradients.loss import Kind
-
-_NUMBERS = struct.Struct("?B?qqqdqq")
 
 
 class Note(NamedTuple):
-    """What a rank tells the others."""
+    """One rank's account of its slices so far, or the total of all the ranks' accounts."""
 
-    #: It needs every rank to run a forward.
-    asks: bool
     kind: int
-    #: `used` is complete, not a lower bound.
-    certain: bool
+    #: The rank's slices and rows, and the rows that its loss function has been given so far.
     slices: int
     rows: int
-    #: The rows that its loss function has been given so far, and what they counted.
     seen: int
-    counted: float
+    tallies: dict[Key, Tally]
+    layouts: set[frozenset[Key]]
+    #: What must be equal on all ranks for a backward to be safe.
     footprint: int
-    #: Bit sets: the parameters that it used, and the buffers that it changed.
+    #: Bit sets: the parameters that it used, the buffers that it changed, and the flags below.
     used: int
     changed: int
+    flags: int
 
-    def pack(self) -> bytes:
-        used, changed = (bits.to_bytes((bits.bit_length() + 7) // 8) for bits in self[-2:])
-        return _NUMBERS.pack(*self[:-2], len(used)) + used + changed
-
-    @classmethod
-    def unpack(cls, data: bytes) -> "Note":
-        *numbers, size = _NUMBERS.unpack_from(data)
-        bits = data[_NUMBERS.size :]
-        return cls._make([*numbers, int.from_bytes(bits[:size]), int.from_bytes(bits[size:])])
+    def exchanged(self, group: Group, call: str) -> list["Note"]:
+        """Every rank's note. A collective."""
+        if group.size == 1:
+            return [self]
+        # As plain tuples, which pickle several times faster than named ones.
+        tallies = {key: (*map(int, t.rules), None, *t[1:]) for key, t in self.tallies.items()}
+        mine = pickle.dumps((*self[:4], tallies, *self[5:]))
+        group.record("control", len(mine))
+        return [self if data == mine else _unpacked(data) for data in group.exchange(call, mine)]
 
     @classmethod
     def total(cls, notes: list["Note"]) -> "Note":
-        """All ranks' notes as one. It refuses ranks whose losses do not go together."""
+        """It refuses ranks whose losses do not go together."""
         if len(notes) == 1:
             return notes[0]
-        asks, kinds, certain, *sums, footprints, used, changed = zip(*notes, strict=True)
+        kinds, slices, rows, seen, tallies, layouts, footprints, *bits = zip(*notes, strict=True)
         if len(set(kinds) - {Kind.NONE}) > 1:
-            sides = {
-                kind: f"{Kind(kind)} on rank {rank}" for rank, kind in enumerate(kinds) if kind
-            }
+            sides = {kind: f"{Kind(kind)} on rank {n}" for n, kind in enumerate(kinds) if kind}
             raise TypeError(mixed_kinds(*list(sides.values())[:2]))
         if odd := [rank for rank, mark in enumerate(footprints) if mark != footprints[0]]:
             raise RuntimeError(
@@ -56,20 +52,27 @@ class Note(NamedTuple):
                 "than on rank 0, which FSDP cannot reduce. Use them on every rank, or shard them "
                 "as one."
             )
-        unions = (functools.reduce(operator.or_, bits) for bits in (used, changed))
-        return cls._make([any(asks), max(kinds), all(certain), *map(sum, sums), 0, *unions])
+        sums = sum(slices), sum(rows), sum(seen), add_up(tallies), set().union(*layouts)
+        return cls(max(kinds), *sums, 0, *(functools.reduce(operator.or_, one) for one in bits))
 
-    def estimate(self) -> float:
-        """The global count as the first slices suggest it, so that gradients have their size.
 
-        It is exact for a scalar loss and for a single slice. Otherwise it is corrected at the end.
-        """
-        if self.kind == Kind.SUM:
-            return 1.0
-        count = (
-            self.counted if self.seen in (0, self.rows) else self.counted * self.rows / self.seen
-        )
-        return count or self.rows or 1.0
+#: The rank is inside a collective of the loss, and needs every other rank to run a forward.
+ASKS = 1
+#: Part of its graph runs a backward of its own, so `used` may lack some parameters.
+UNSURE = 2
+#: Its loss has made a collective of ddpfn's; has called torch.distributed; is compiled.
+GATHERS, DISTRIBUTED, COMPILED = 4, 8, 16
+#: It has a slice that may have cut apart rows which belong together.
+SPLITS_GROUPS = 32
+
+
+def _unpacked(data: bytes) -> Note:
+    note = Note._make(pickle.loads(data))
+    plain: dict[Key, Any] = note.tallies
+    for key, fields in plain.items():
+        end = fields.index(None)
+        note.tallies[key] = Tally(frozenset(map(Rule, fields[:end])), *fields[end + 1 :])
+    return note
 
 
 def mixed_kinds(first: str, second: str) -> str:

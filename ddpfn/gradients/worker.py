@@ -9,8 +9,11 @@ from ddpfn.core.settings import LossFn
 from ddpfn.core.state import TrainState, adopted
 from ddpfn.core.walks import template_of
 from ddpfn.gradients.buffers import Statistics
+from ddpfn.gradients.counting import Rules
+from ddpfn.gradients.knowledge import Knowledge
 from ddpfn.gradients.leftovers import Leftovers
 from ddpfn.gradients.native import Engine
+from ddpfn.gradients.scratch import Scratch
 from ddpfn.gradients.wrapped import WrappedEngine
 from ddpfn.util import checks, rng
 
@@ -31,6 +34,7 @@ class Worker:
         self.statistics, self.leftovers = Statistics(replica), Leftovers(replica)
         self._native = Engine(replica, run)
         self._wrapped: WrappedEngine | None = None
+        self._knowledge: dict[Any, Knowledge] = {}
         self._losses: dict[Any, tuple[Any, LossFn]] = {}
 
     @classmethod
@@ -64,6 +68,20 @@ class Worker:
                 "under another, or none. Put one wrap_with round the whole step."
             )
         return self._wrapped
+
+    @functools.cached_property
+    def scratch(self) -> Scratch:
+        return Scratch(self.replica.template)
+
+    def knowledge(self, fn: LossFn, here: Context, train: bool) -> Knowledge:
+        """A run may make its loss anew at each step, so there a function is known by its code."""
+        inner = fn.func if isinstance(fn, functools.partial) else fn
+        key = getattr(inner, "__code__", type(inner)), train
+        known = self._knowledge.get(key)
+        if known is None or not (here.run.active or known.fn == fn):
+            shapes = {tuple(param.shape) for param in self.replica.params.values()}
+            known = self._knowledge[key] = Knowledge(fn, Rules(shapes))
+        return known
 
     def wrapped(self, fn: LossFn, here: Context) -> LossFn:
         """`fn` inside the wraps of `with_loss`. The result is kept, since a wrap may compile."""

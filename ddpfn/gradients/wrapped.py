@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,8 +15,8 @@ from ddpfn.core.settings import Wrap
 from ddpfn.gradients import graph, probe
 from ddpfn.gradients.adapter import Wrapper
 from ddpfn.gradients.buckets import Buckets, settled
-from ddpfn.gradients.loss import Term
-from ddpfn.gradients.native import Engine, Forward, Grads, zero_roots
+from ddpfn.gradients.counting import LOSS, Root
+from ddpfn.gradients.native import Call, Engine, Factor, Forward, Grads, seed, zero_roots
 from ddpfn.gradients.probe import Reduction
 from ddpfn.util import dtensor, torch_private
 
@@ -94,7 +94,7 @@ class WrappedEngine(Engine):
     def round(self, last: bool) -> Iterator[None]:
         wrapper = self._wrapper
         self._rounds += 1
-        # A wrapper adds slices up in the parameters' own dtype, so half precision is taken often.
+        # A wrapper adds slices up in the parameters' own dtype, which in half precision suits few.
         full = bool(self._narrow) and self._rounds % _NARROW_TERMS == 0
         if not torch.is_grad_enabled():
             yield
@@ -124,25 +124,29 @@ class WrappedEngine(Engine):
                 self._taken[name] = grad.clone() if copy and name in self._plain else grad
         self._clear()
 
-    def forward(
-        self, call: Callable[[Any], Term], batch: Any, taps: list[Tensor], stands_in: bool
-    ) -> Forward:
-        terms: list[Term] = []
+    def forward(self, call: Call, batch: Any, view: context.Slice) -> Forward:
+        roots: list[Root] = []
         graphs: list[graph.Graph] = []
 
         def inside(part: Any) -> Tensor:
-            terms.append(term := call(part))
-            if term.value is None or not torch.is_grad_enabled():
+            output, mine = call(part)
+            if output.value is None or not torch.is_grad_enabled():
                 return torch.zeros(1)
-            graphs.append(reached := graph.walk([term.value]))
-            if term.count and not stands_in:
-                total = term.value * term.weight
-            elif taps and not self.sharded:
-                zeros = (root.sum().real * 0 for root in zero_roots(term, taps, reached))
-                reached = graph.walk([total := sum(zeros, term.value.new_zeros(()))])
+            graphs.append(graph.walk(output.value, *(root.tensor for root in mine)))
+            # Copies, so that a hook on one changes only the gradient that comes from the total.
+            mine = [root._replace(tensor=root.tensor.clone()) for root in mine]
+            roots.extend(mine := [root for root in mine if root.tensor.requires_grad])
+            if mine:
+                parts = [root.tensor for root in mine]
+            elif view.taps and not self.sharded:
+                parts = [one.sum().real * 0 for one in zero_roots(output.value, view, graphs[-1])]
             else:
-                total = term.value * 0
-            if not reached.opaque:
+                parts = [output.value * 0]
+            if self.sharded and len(output.scalars.get(LOSS, ((), ()))[1]) > len(mine) > 0:
+                # FSDP needs the units of a term that counts nothing here, as other ranks use them.
+                parts += [t.value * 0 for t in output.scalars[LOSS][1] if t.value.requires_grad]
+            total = sum(parts, output.value.new_zeros(()))
+            if not (reached := graph.walk(total)).opaque:
                 total = sum(self._touches(self.used_by(reached.leaves)), total)
             return torch.stack([total])  # A wrapper that scatters joins its outputs by rows.
 
@@ -159,8 +163,7 @@ class WrappedEngine(Engine):
             )
         leaves = [leaf for part in graphs for leaf in part.leaves]
         found = graph.Graph(leaves, any(part.opaque for part in graphs))
-        muted = stands_in or not (taps or any(term.count for term in terms))
-        return Forward(terms, [(output.sum(), 1.0)], found, muted)
+        return Forward(roots, found, output.sum(), view.stands_in or not (view.taps or roots))
 
     def _touches(self, used: int) -> Iterator[Tensor]:
         """A zero that depends on each unused parameter. A wrapper would wait for its gradient."""
@@ -172,8 +175,8 @@ class WrappedEngine(Engine):
                     picked = F.embedding(nothing, param, sparse=True) if sparse else param[None][:0]
                     yield picked.sum().real
 
-    def backward(self, forward: Forward | None, factor: float, used: int | None) -> None:
-        assert forward is not None
+    def backward(self, forward: Forward | None, factor: Factor, used: int | None) -> None:
+        assert forward is not None and forward.output is not None
         self._fresh, hooks = False, []
         if forward.muted or self._probing or forward.graph.opaque:
             watched = {id(t): t for t in (*forward.graph.leaves, *self._plain.values())}
@@ -182,7 +185,9 @@ class WrappedEngine(Engine):
                     see = functools.partial(self._see, key, forward.muted)
                     hooks.append(torch_private.hook_first(leaf, see))  # The wrapper's may reduce.
         # The wrapper divides by the number of ranks.
-        loss = forward.roots[0][0] * (factor * self.group.size)
+        loss = forward.output * self.group.size
+        for root in forward.roots:
+            hooks.append(root.tensor.register_hook(seed(root, factor).mul))
         try:
             if loss.requires_grad:
                 (self._wrapper.offers("backward") or Tensor.backward)(loss)

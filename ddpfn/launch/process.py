@@ -13,6 +13,9 @@ import torch.distributed as dist
 from ddpfn.comm.distributed import hang_up, polite_threads
 from ddpfn.launch.watchdog import Watchdog
 
+#: For each type of device, its backends, the default first.
+_BACKENDS = {"cpu": ["shm", "gloo"], "cuda": ["nccl", "gloo"]}
+
 
 class Preempted(BaseException):
     """Raised by a function that has seen SIGTERM and is ready to go."""
@@ -32,7 +35,7 @@ class Options:
 
     @property
     def limit(self) -> datetime.timedelta:
-        """For torch's own waits, connecting among them, which a very short limit would fail."""
+        """The timeout for torch's own waits. They include connecting, which needs a few seconds."""
         return datetime.timedelta(seconds=max(self.timeout, 3))
 
     @property
@@ -56,7 +59,7 @@ def choose(size: int, joined: bool, device: Any, backend: str | None, timeout: f
         if device == "cpu" and torch.accelerator.is_available():
             device = torch.accelerator.current_accelerator()
     device = torch.device(device)
-    if device.type not in ("cpu", "cuda"):
+    if device.type not in _BACKENDS:
         raise ValueError(f'run_distributed: {device} is not supported. Pass device="cpu".')
     own = device.index is None
     if device.type == "cuda" and (found := torch.cuda.device_count()) < (
@@ -66,7 +69,9 @@ def choose(size: int, joined: bool, device: Any, backend: str | None, timeout: f
             f"run_distributed: {needed} CUDA devices are needed, and there are {found}. Lower the "
             'world size, share one with device="cuda:0", or pass device="cpu".'
         )
-    allowed = ["shm", "gloo"] if device.type == "cpu" else ["nccl", "gloo"][not own and here > 1 :]
+    allowed = _BACKENDS[device.type]
+    if not own and here > 1:  # NCCL refuses two ranks on one device.
+        allowed = [name for name in allowed if name != "nccl"]
     if backend is not None and backend not in allowed:
         raise ValueError(
             f"run_distributed: backend must be {' or '.join(map(repr, allowed))} on {device}, "

@@ -4,21 +4,18 @@ import collections
 import dis
 import enum
 import functools
-import os
 import sys
-import sysconfig
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-from ddpfn.util import pickling, torch_private, tree
+from ddpfn.util import frames, pickling, torch_private, tree
 
 #: A module's name, and the attributes that lead from the module to a value.
 Place = tuple[str, ...]
 MISSING = object()
-_STANDARD = sysconfig.get_path("stdlib") + os.sep
 # ddpfn copies the settings of these by name, and their other globals are a process's own.
 _NOT_FOLLOWED = ("ddpfn", "torch", "numpy", "cloudpickle", *sys.stdlib_module_names)
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__", "__init_subclass__")
@@ -34,7 +31,7 @@ def is_users(module: Any) -> bool:
     file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
     if not isinstance(file, str) or package(module) in ("ddpfn", "torch"):
         return module == "__main__"
-    return not file.startswith(_STANDARD) and f"-packages{os.sep}" not in file
+    return not frames.is_installed(file)
 
 
 def home(value: Any) -> Any:

@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import sys
 import tempfile
+import warnings
 from typing import Any, Self
 
 import attrs
@@ -15,6 +16,7 @@ import numpy as np
 import torch
 
 from ddpfn.launch import relay
+from ddpfn.util.exceptions import SplitWarning
 
 #: Switches that change results, as an owner and its attributes.
 _SWITCHES = (
@@ -49,6 +51,8 @@ class Surroundings:
     log_levels: dict[str, int]
     switches: dict[Any, Any]
     start_method: str
+    #: The caller's filters for `SplitWarning`, so that a strict one stops a rank before it updates.
+    filters: list[Any]
 
     @classmethod
     def here(cls) -> Self:
@@ -76,6 +80,11 @@ class Surroundings:
             log_levels=relay.log_levels(),
             switches=_switches(),
             start_method=_start_method(),
+            filters=[
+                ("error" if action == "error" else "always", text, SplitWarning, *place)
+                for action, text, category, *place in warnings.filters
+                if issubclass(SplitWarning, category)
+            ],
         )
 
     def enter(self) -> None:
@@ -89,6 +98,7 @@ class Surroundings:
         sys.meta_path.append(self)
         linecache.cache.update(self.cells)
         multiprocessing.set_start_method(self.start_method, force=True)
+        warnings.filters[:0] = self.filters  # type: ignore[index]
         ours = _switches()
         for key, value in self.switches.items():
             if value == ours.get(key):

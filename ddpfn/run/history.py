@@ -65,7 +65,7 @@ class History:
         """The values of the epoch so far, on rank 0."""
         values = {}
         for key, metric in self.values.partial.items() if self._run.group.rank == 0 else ():
-            if isinstance(metric, metrics.Dormant) and (metric := metric.last_chance()) is None:
+            if isinstance(metric, metrics.Dormant) and (metric := metric.without_code()) is None:
                 self._run.warn_once(
                     f"Metric {key!r} is left out of this epoch: a checkpoint holds no code, and "
                     "no step since the resume has returned that metric again."

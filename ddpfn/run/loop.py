@@ -101,7 +101,9 @@ class _Loop:
         self, step: Step, run: Run, host: Host, state: Any, start: Record, store: Store | None
     ) -> None:
         self._settings, self._run, self._host, self._store = step.settings, run, host, store
-        self._state, self._closing = state, start.closing
+        self._state = state
+        #: As `Record.closing`.
+        self._closing = start.closing
         self._steps = Steps(step, run, start, host.timed)
         self._history = self._steps.history
         self._hooks = Hooks(step, run, start, functools.partial(evaluate, run, host.timed))

@@ -62,7 +62,7 @@ def check_state(state: Any, step: Step) -> None:
 
 def check(step: Step, world_size: int, where: str) -> None:
     data_of(step, where)
-    settings, inside = step.settings, step.throughout()
+    settings, inside = step.settings, step.innermost_settings()
     if step.trains is not None and settings.state is None:
         raise ValueError(f"{where}: {step!r} has no state. Add with_state(state).")
     if not callable(settings.state):

@@ -22,21 +22,21 @@ _BATCHNORM = (
     "(without with_no_sync), or fix the split with with_virtual_ranks(n)."
 )
 _RANDOM = (
-    "dropout or another random operation, which draws other numbers on each rank. That does no "
-    "harm. Switch it off for this test, or use with_virtual_ranks(n) to make it repeat."
+    "random numbers from NumPy, from Python or of a kind that this test cannot hold still, which "
+    "may hide another cause. Draw them with torch.rand or torch.randn, or switch them off here."
 )
 _MASK = (
-    "a mean over an uncounted mask. A scalar loss is weighted by rows, but this one divides by "
-    "something else, such as the tokens that are not padding. Return Mean.of(losses, mask) or "
+    "a mean over an uncounted mask. The loss divides by a count that ddpfn could not see, as it "
+    "cannot before a sum, or in TorchScript. Return Mean.of(losses, mask) or "
     "Mean(total, count), with a total that is a sum and not a mean."
 )
-_SUMMED = "the loss is a sum over rows, but a scalar is taken as a mean. Return ddpfn.Sum(loss)."
+_SUMMED = "the loss is a sum over rows that ddpfn could not see as one. Return ddpfn.Sum(loss)."
 _ACROSS = (
     "a loss across rows, such as a contrastive one, which sees only its own slice. Join the rows "
-    "with ddpfn.all_gather first (without with_no_sync), or use with_virtual_ranks(n)."
+    "with ddpfn.all_gather first, or add up their totals with ddpfn.all_sum."
 )
 _METRIC = (
-    "that metric is a scalar, so it is taken as a mean over rows. If it is masked or weighted, "
+    "that metric is a scalar whose count ddpfn could not see. If it is masked or weighted, "
     "return Mean.of(values, mask); for a count, Sum; for an extreme, Max or Min; and for one that "
     "looks across rows, Gather(..., then=...)."
 )
@@ -74,13 +74,13 @@ def _trial(step: Step, frame: Frame, batch: Any, rows: Any, idle: int) -> tuple[
 def explain(
     found: Mismatch, plain: Step, subject: Step, frame: Frame, size: int, tolerance: Tolerance
 ) -> str:
-    settings = subject.throughout()
+    settings = subject.innermost_settings()
     with _SpotBatchNorm() as spotter:
         whole, marks = _trial(plain, frame, frame.batch, frame.loaded, frame.idle)
     batchnorm = spotter.seen and not settings.sync_batchnorm
     random = marks != _trial(plain, frame, frame.batch, frame.loaded, frame.idle + 1)[1]
     if found.kind == "replicas":
-        return _MISSING_SUM + f" It may also be {_RANDOM}" * random
+        return _MISSING_SUM + " It may also be each rank's own random numbers." * frame.still.drew
     if batchnorm or random:
         return "\nAlso: ".join([_BATCHNORM] * batchnorm + [_RANDOM] * random)
     if found.kind == "metrics":
@@ -97,7 +97,7 @@ def explain(
     return cause or (
         "none of the usual ones. Shares may be combined with the wrong weights, as in a mean of "
         "the ranks' means: sum totals and counts with all_sum, then divide. Or the step depends "
-        "on rank(), or a rank's batch is not a slice of one process's: look for padding that is "
+        "on rank(), or a rank's batch is not a part of one process's: look for padding that is "
         "not masked, and for a dataset or collate_fn with random numbers of its own."
     )
 
@@ -133,4 +133,5 @@ def _by_weights(
     if fits(torch.ones(len(bounds), dtype=torch.float64)):
         return _SUMMED if frame.grads else None
     best = torch.linalg.lstsq(columns, target[:, None], driver="gelsd").solution[:, 0]
-    return _MASK if fits(best) else _ACROSS
+    # Counts give weights that add up to 1. A function of a mean, such as its root, does not.
+    return _MASK if fits(best) and abs(best.sum() - 1) <= tolerance.rtol else _ACROSS

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import attrs
+import torch
 
 from ddpfn.core import context
 from ddpfn.core.rows import Rows
@@ -19,6 +20,7 @@ from ddpfn.testing.simulation import simulate
 from ddpfn.testing.trace import Frame, Mismatch, Tolerance, traced
 from ddpfn.transforms.run import with_state
 from ddpfn.util import checks, tree
+from ddpfn.util.exceptions import SplitWarning
 
 _WHERE = "assert_equivalent"
 
@@ -34,7 +36,8 @@ def assert_equivalent(
     """Check that a composed step gives one process's gradients, states and metrics.
 
     The one process uses no micro-batches and no wrapper. Gradients are compared before the
-    optimizer sees them, so Adam cannot hide a wrong scale. Hooks, logs and checkpoints are off,
+    optimizer sees them, so Adam cannot hide a wrong scale. Random draws are held still. Hooks, logs
+    and checkpoints are off,
     and each validation step is checked by itself. With `with_batches`, one process's batches are
     cut among the ranks.
 
@@ -58,14 +61,21 @@ def assert_equivalent(
     plan.check(whole, max(sizes), _WHERE)
     subject = _shortened(whole, steps if steps is None else checks.whole(_WHERE, "steps", steps))
     virtual = subject.settings.virtual is not None
-    one = attrs.evolve(subject.settings, wrap=None, mesh=None, plain=not virtual)
+    one = attrs.evolve(subject.settings, wrap=None, mesh=None, plain=not virtual, audit=True)
     plain = attrs.evolve(subject, settings=one)
     frames: list[Frame] = []
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), torch.compiler.set_stance("force_eager"):
+        # Virtual ranks split a batch alike at every world size, so only the audit sees that split.
+        warnings.simplefilter("error" if virtual else "ignore", SplitWarning)
         # A failure says the same, with evidence.
         warnings.filterwarnings("ignore", "BatchNorm layer|The model writes to its buffer")
-        expected = simulate(traced(plain, frames, None), 1)
-        tolerance = Tolerance.of(rtol, expected.state, {frame.autocast for frame in frames})
+        try:
+            expected = simulate(traced(plain, frames, None), 1)
+        except SplitWarning as warning:
+            raise AssertionError(f"Virtual ranks differ from one process. {warning}") from None
+        tolerance = Tolerance.of(
+            rtol, expected.state, {dtype for frame in frames for dtype in frame.still.dtypes}
+        )
         for size in sizes:
             follower = traced(subject, frames, tolerance)
             try:
@@ -73,6 +83,10 @@ def assert_equivalent(
                 _compare_metrics(
                     (run if processes else simulate)(follower, size), expected, tolerance
                 )
+                if any(frame.still.drew for frame in frames):
+                    (run if processes else simulate)(
+                        subject, size
+                    )  # Real draws may part the replicas.
                 continue
             except Mismatch as error:
                 found = error
@@ -83,7 +97,7 @@ def assert_equivalent(
                 f"World size {size} differs from one process at step {found.step}: {found.text}.\n"
                 f"Likely cause: {cause}"
             ) from None
-    for hook in () if virtual else whole.settings.hooks:
+    for hook in whole.settings.hooks:
         if hook.validates is not None:
             try:
                 validation = with_state(expected.state)(hook.validates)

@@ -8,7 +8,6 @@ import attrs
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from ddpfn.core import context, walks
 from ddpfn.core import state as states
@@ -16,6 +15,7 @@ from ddpfn.core.metrics import unpack
 from ddpfn.core.step import Step
 from ddpfn.run import drift
 from ddpfn.util import dtensor, tree
+from ddpfn.util.still import Still
 
 _RTOL = {torch.bfloat16: 5e-2, torch.float16: 1e-2, torch.float32: 2e-4, torch.float64: 1e-9}
 # A tensor far smaller than its neighbours may be all rounding, as a bias before a norm layer is.
@@ -43,7 +43,8 @@ class Frame:
     #: The gradients of each `apply_gradients`.
     grads: list[Tensors] = attrs.Factory(list)
     after: Any = None
-    autocast: torch.dtype | None = None
+    #: It notes whether the step drew random numbers, and the dtypes that it computed in.
+    still: Still = attrs.Factory(Still)
 
 
 def wide(value: Any) -> Tensor:
@@ -88,14 +89,14 @@ class Tolerance:
     eps: float
 
     @classmethod
-    def of(cls, rtol: float | None, state: Any, autocast: set[torch.dtype | None]) -> Self:
+    def of(cls, rtol: float | None, state: Any, used: set[torch.dtype]) -> Self:
         held = [
             (one.params if isinstance(one, states.TrainState) else one)
             for _, one in tree.leaves(state)
         ]
         dtypes = {leaf.dtype for _, leaf in tree.leaves(held) if isinstance(leaf, Tensor)}
         stored = next((dtype for dtype in _RTOL if dtype in dtypes), torch.float32)
-        computed = next((dtype for dtype in _RTOL if dtype in autocast), stored)
+        computed = next((dtype for dtype in _RTOL if dtype in used and dtype.itemsize < 4), stored)
         return cls(_RTOL[computed] if rtol is None else rtol, torch.finfo(stored).eps)
 
     def first_difference(self, got: Tensors, wanted: Tensors, sizes: Tensors | None) -> str | None:
@@ -137,22 +138,21 @@ class Tolerance:
         return f"is off by {error:.3g}" if b.ndim else f"is {float(a):.6g}, not {float(b):.6g}"
 
 
-def observed(step: Step, state: Any, batch: Any, spy: Any) -> tuple[Any, Any]:
-    """Call `step` inside a running one, with `spy` given each update's gradients."""
+def observed(
+    step: Step, state: Any, batch: Any, spy: Any, still: Still | None = None
+) -> tuple[Any, Any]:
+    """Call `step` inside a running one, with `spy` given each update's gradients.
+
+    Random draws are held still, so that dropout neither hides a fault nor passes for one.
+    """
     here = context.current()
-    with context.Context(attrs.evolve(here.settings, spy=spy), here.run, here.call):
+    with (
+        context.Context(attrs.evolve(here.settings, spy=spy), here.run, here.call),
+        still or Still(),
+    ):
         # Recorded states must stay whole, even under with_donation.
         new, values = unpack(step.fn(walks.exposed(state), batch))
     return walks.exposed(new), values
-
-
-class _SpotAutocast(TorchFunctionMode):
-    dtype: torch.dtype | None = None
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.is_autocast_enabled("cpu"):
-            self.dtype = torch.get_autocast_dtype("cpu")
-        return func(*args, **(kwargs or {}))
 
 
 def traced(step: Step, frames: list[Frame], tolerance: Tolerance | None) -> Step:
@@ -170,9 +170,7 @@ def traced(step: Step, frames: list[Frame], tolerance: Tolerance | None) -> Step
             frame.grads.append({name: grad.detach().clone() for name, grad in grads.items()})
             return grads
 
-        with _SpotAutocast() as spotter, torch.compiler.set_stance("force_eager"):
-            frame.after, values = observed(step, state, batch, keep)
-        frame.autocast = spotter.dtype
+        frame.after, values = observed(step, state, batch, keep, frame.still)
         if here.run.group.rank == 0:
             frames.append(frame)
         return frame.after, values

@@ -13,10 +13,10 @@ from ddpfn.util import checks
 
 
 def with_no_sync(micro_batches: int) -> Transform:
-    """Accumulate gradients over slices of each batch, and reduce them once.
+    """Accumulate gradients over slices of each rank's share, and reduce them once.
 
-    Slices are weighted by the count that their loss reports, so uneven ones still give the
-    whole batch's gradient, up to rounding. BatchNorm and dropout break that equality.
+    This is gradient accumulation. Each term of the loss is weighted by its count, so uneven slices
+    still give the whole batch's gradient, up to rounding. BatchNorm and dropout do not.
 
     Args:
         micro_batches: How many slices to cut from each rank's share.
@@ -99,4 +99,20 @@ def with_sync_batchnorm() -> Transform:
         lambda settings: attrs.evolve(settings, sync_batchnorm=True),
         key="batchnorm",
         needs="model",
+    )
+
+
+def with_audit(enabled: bool) -> Transform:
+    """Switch the audit of the loss on or off. It is on by default.
+
+    At a few steps, a run computes some rows whole and in parts, and gives a `SplitWarning` if they
+    differ. Without it the loss is called less often, and each term is weighted by what a trace of
+    the loss suggests, unchecked.
+    """
+    on = checks.flag("with_audit", "enabled", enabled)
+    return BuiltIn(
+        f"with_audit({on})",
+        lambda settings: attrs.evolve(settings, audit=on),
+        "audit",
+        Reach.WHOLE_STEP,
     )

@@ -34,7 +34,7 @@ def with_sharded_sampler(
     replicate: bool = False,
     **loader_options: Any,
 ) -> Transform:
-    """Feed a run with global batches, of which each rank loads a contiguous slice.
+    """Feed a run with global batches, of which each rank loads a contiguous share.
 
     The batches do not depend on the world size, and are never padded. A rank with no rows gets
     a batch of zero rows. Each row is loaded under its own seed, so random augmentation repeats.

@@ -1,4 +1,4 @@
-"""Transforms that act between steps. Each could be written with `with_hook`."""
+"""Transforms that act between steps."""
 
 import math
 from collections.abc import Callable, Mapping

@@ -8,19 +8,11 @@ import attrs
 import torch
 
 from ddpfn.core import context, metrics, walks
-from ddpfn.core.metrics import Mean, Sum, unpack
+from ddpfn.core.metrics import Mean, Sum
 from ddpfn.core.settings import LossFn, Update
 from ddpfn.core.state import TrainState
-from ddpfn.core.step import StepFn, Transform, name_of, on_loss, on_update
+from ddpfn.core.step import StepFn, Transform, adding_update_metrics, name_of, on_loss, on_update
 from ddpfn.util import checks, dtensor, tree
-
-
-def _adding_update_metrics(step: StepFn) -> StepFn:
-    def joined(state: Any, batch: Any) -> tuple[Any, Any]:
-        state, values = unpack(step(state, batch))
-        return state, context.current().call.ledger.join(values)
-
-    return joined
 
 
 def with_loss(wrap: Callable[[LossFn], LossFn]) -> Transform:
@@ -29,7 +21,7 @@ def with_loss(wrap: Callable[[LossFn], LossFn]) -> Transform:
     It may be used many times. The first in `compose` is innermost.
 
     Args:
-        wrap: From one `loss_fn(model, batch)` to another, which runs on each slice of the batch.
+        wrap: From one `loss_fn(model, batch)` to another, which runs on each slice of a share.
 
     Examples:
         >>> def doubled(loss_fn):
@@ -51,20 +43,18 @@ def with_update(wrap: Callable[[Update], Update]) -> Transform:
             gradient, so the metrics are global too. They join the step's.
 
     Examples:
-        >>> def with_grad_norm(update):
+        >>> def measure_norm(update):
         ...     def measured(state, grads):
         ...         norm = torch.nn.utils.get_total_norm(grads.values())
         ...         state, metrics = update(state, grads)
         ...         return state, {**metrics, "grad_norm": norm}
         ...
         ...     return measured
-        >>> list(with_update(with_grad_norm)(ddpfn.train_step(loss_fn))(state, batch)[1])
+        >>> list(with_update(measure_norm)(ddpfn.train_step(loss_fn))(state, batch)[1])
         ['loss', 'grad_norm']
     """
     checks.function("with_update", "wrap", wrap)
-    return attrs.evolve(
-        on_update(wrap, f"with_update({name_of(wrap)})"), wrap=_adding_update_metrics, unseals=True
-    )
+    return attrs.evolve(on_update(wrap, f"with_update({name_of(wrap)})"), unseals=True)
 
 
 def with_autocast(dtype: torch.dtype = torch.bfloat16) -> Transform:
@@ -101,7 +91,7 @@ def with_skip_nonfinite() -> Transform:
     metrics are left out, and `"skipped"` counts it.
     """
     skipping = on_update(_skipping, "with_skip_nonfinite()", "skip")
-    return attrs.evolve(skipping, wrap=lambda step: _undoing_skips(_adding_update_metrics(step)))
+    return attrs.evolve(skipping, wrap=lambda step: _undoing_skips(adding_update_metrics(step)))
 
 
 def _skipping(update: Update) -> Update:

@@ -1,4 +1,4 @@
-"""Share out this machine's cores among ranks."""
+"""Divide this machine's cores among ranks."""
 
 import contextlib
 import os

@@ -9,6 +9,13 @@ from typing import Any, NamedTuple
 from ddpfn.util import pickling
 
 
+class SplitWarning(UserWarning):
+    """A loss or a scalar metric gives another result when its batch is split.
+
+    To make it an error on every rank, use `warnings.simplefilter("error", ddpfn.SplitWarning)`.
+    """
+
+
 class Packed(NamedTuple):
     #: Its pickles, the most faithful first.
     forms: list[bytes]

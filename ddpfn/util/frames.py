@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sysconfig
 import threading
 import traceback
 from collections.abc import Callable
@@ -14,11 +15,21 @@ import torch
 F = TypeVar("F", bound=Callable[..., Any])
 _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 _PLUMBING = (f"{Path(torch.__file__).parent}{os.sep}", contextlib.__file__, threading.__file__)
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
 _entries: set[CodeType] = set()
 
 
 def is_ours(file: str) -> bool:
     return file.startswith(_PACKAGE)
+
+
+def is_library(file: str) -> bool:
+    """Whether it is a file of ddpfn's or torch's, which only pass a user's calls along."""
+    return file.startswith((_PACKAGE, *_PLUMBING))
+
+
+def is_installed(file: str) -> bool:
+    return is_library(file) or file.startswith(_STANDARD) or f"-packages{os.sep}" in file
 
 
 def entry(fn: F) -> F:
@@ -32,7 +43,7 @@ def innermost_user_line() -> str:
     for frame, line in traceback.walk_stack(None):
         if frame.f_code in _entries:
             break
-        if not frame.f_code.co_filename.startswith((_PACKAGE, *_PLUMBING)):
+        if not is_library(frame.f_code.co_filename):
             return f" at {frame.f_code.co_filename}:{line}"
     return ""
 

@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import functools
 import importlib
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,7 +12,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
+DispatchMode = TorchDispatchMode
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 #: How the names begin of what torch keeps on an optimizer for itself, and is no part of its state.
 OPTIMIZER_BOOKKEEPING = ("_optimizer_", "_zero_grad", "_warned", "_opt_called", "_step_supports")
@@ -77,6 +80,22 @@ def mark_scheduled(optimizer: torch.optim.Optimizer) -> None:
 def is_reentrant(node: Any) -> bool:
     """Whether a graph node runs a backward of its own, which hides parameters from a walk."""
     return type(node).__name__ == "CheckpointFunctionBackward"
+
+
+def is_python_function(node: Any) -> bool:
+    """Whether a graph node is that of a `torch.autograd.Function`."""
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def named_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call of an operator, all by name."""
+    return {one.name: arg for one, arg in zip(op._schema.arguments, args, strict=False)} | kwargs
+
+
+def call_by_name(op: Any, given: dict[str, Any]) -> Any:
+    positional = [one.name for one in op._schema.arguments if not one.kwarg_only]
+    args = [given[name] for name in itertools.takewhile(given.__contains__, positional)]
+    return op(*args, **{k: v for k, v in given.items() if k not in positional[: len(args)]})
 
 
 def preload() -> None:

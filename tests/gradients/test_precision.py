@@ -49,5 +49,7 @@ def test_a_million_micro_batches_cost_no_more_than_the_rows(monkeypatch):
         "ddpfn.gradients.native.Engine.round",
         lambda _, last: rounds.append(last) or torch.enable_grad(),
     )
-    ddpfn.with_no_sync(10**6)(ddpfn.train_step(mse))(state_of(mlp()), rows(4)[:])
+    ddpfn.compose(ddpfn.train_step(mse), ddpfn.with_no_sync(10**6), ddpfn.with_audit(False))(
+        state_of(mlp()), rows(4)[:]
+    )
     assert len(rounds) == 4

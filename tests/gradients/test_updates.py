@@ -204,8 +204,8 @@ def test_a_loss_on_gathered_rows_under_ddp_and_under_accumulation():
     expected = plain(model, batches_of(data, 7), lambda *a: contrastive(*a, gather=lambda t: t))
     result = run(training(model, data, 7, ddpfn.wrap_with(DDP), loss=contrastive), 3)
     assert_matches(result.state, expected)
-    with pytest.raises(RuntimeError, match="Remove with_no_sync"):
-        run(training(model, data, 7, ddpfn.with_no_sync(2), loss=contrastive), 2)
+    result = run(training(model, data, 7, ddpfn.with_no_sync(2), loss=contrastive), 2)
+    assert_matches(result.state, expected)
 
 
 def test_batchnorm_warns_once_and_keeps_buffers_equal():

@@ -33,7 +33,7 @@ PROGRAM = """
         ddpfn.launch.startup.WARN_AFTER, ddpfn.launch.startup.LIMIT = 1, 2
         time.sleep(3600 * (rank == 0))
 
-    def loss(model, batch):
+    def loss(model, batch):  # The audit is off, since this counts its calls in a file.
         with open(f"calls{rank}", "a") as file:
             file.write("x")
         if rank == 1 and os.path.getsize("calls1") == 4:
@@ -52,7 +52,7 @@ PROGRAM = """
     torch.manual_seed(rank)
     extra = [ddpfn.with_checkpoints("saved", every=2)] if mode == "die" else []
     logging = ddpfn.with_logging(ddpfn.logs.CSV("log.csv"))
-    step = training(mlp(), rows(23), 5, *extra, logging, loss=loss)
+    step = training(mlp(), rows(23), 5, *extra, logging, ddpfn.with_audit(False), loss=loss)
     for _ in range(2 if mode in ("plain", "existing") else 1):
         size = int(os.environ.get("WORLD_SIZE", 2))
         result = ddpfn.run_distributed(step, size, timeout=float(os.environ.get("TIMEOUT", 600)))

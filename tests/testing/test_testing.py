@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 
+import numpy as np
 import pytest
 import torch
 from support import (
@@ -120,15 +121,22 @@ def masked(loss):
     return training(model.float(), data, 8, loss=loss, optimizer=adamw)
 
 
+def hidden_count(model, batch):
+    losses = F.cross_entropy(model(batch[0]).transpose(1, 2), batch[1], reduction="none")
+    return (losses / (batch[1] != -100).sum()).sum()
+
+
 PLANTED = {
-    "uncounted mask": lambda: masked(token_mean),
+    "uncounted mask": lambda: masked(hidden_count),
     "BatchNorm": lambda: single(mse, nn.BatchNorm1d(6)),
-    "dropout": lambda: single(mse, nn.Dropout()),
+    "from NumPy": lambda: single(lambda *a: mse(*a) * np.random.rand()),
     "loss across rows": lambda: single(lambda *a: contrastive(*a, gather=lambda t: t)),
     "missing all_sum": lambda: around(local_grads),
     "missing all_sum. Ranks": lambda: on_weights(False),
     "constant factor of 2": lambda: around(scaled(ddpfn.world_size)),
-    "sum over rows": lambda: single(lambda m, b: (m(b[0]) - b[1]).square().sum()),
+    "sum over rows": lambda: ddpfn.with_audit(False)(
+        single(lambda m, b: m(b[0]).flatten().dot(b[1].flatten()))
+    ),
     "metric is a scalar": lambda: single(lambda m, b: (mse(m, b), {"top": b[0].max()})),
 }
 
@@ -148,11 +156,13 @@ def test_a_planted_fault_is_caught_with_its_own_explanation(cause):
 def test_the_first_step_that_differs_is_named():
     model, data = sequences([40] * 8 + [40, 3, 17, 1])
     with pytest.raises(AssertionError, match=r"step 3: the gradient of '0.weight' is off by"):
-        assert_equivalent(training(model, data, 4, loss=token_mean))
+        assert_equivalent(training(model, data, 4, loss=hidden_count))
 
 
 def test_the_remedies_pass():
     assert_equivalent(masked(token_loss))
+    assert_equivalent(masked(token_mean))
+    assert_equivalent(single(mse, nn.Dropout()))
     assert_equivalent(single(contrastive))
     assert_equivalent(on_weights(True))
     assert_equivalent(ddpfn.with_sync_batchnorm()(single(mse, nn.BatchNorm1d(6))))
@@ -234,7 +244,7 @@ def test_each_impurity_is_named_and_tensors_are_put_back():
 def test_assert_equivalent_checks_the_validation_too():
     def weighted(model, batch):
         labels = (batch[1][:, 0] > 0).long()
-        return F.cross_entropy(model(batch[0]), labels, torch.tensor([1.0, 9.0]).double())
+        return F.cross_entropy(model(batch[0]), labels, torch.tensor([1.0, 9.0]).double()).sqrt()
 
     with pytest.raises(AssertionError, match=r"(?s)In with_validation.*masked or weighted"):
         assert_equivalent(training(mlp(), rows(7), 4, validating(weighted, rows(11))))

@@ -4,6 +4,7 @@ from ddpfn.core.metrics.dormant import Dormant
 from ddpfn.core.metrics.merging import (
     Ledger,
     by_text,
+    is_scalar,
     merge_into,
     merge_ranks,
     over_ranks,
@@ -24,6 +25,7 @@ __all__ = [
     "Min",
     "Sum",
     "by_text",
+    "is_scalar",
     "merge_into",
     "merge_ranks",
     "over_ranks",

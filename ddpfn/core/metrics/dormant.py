@@ -4,7 +4,7 @@ from typing import Any
 
 import attrs
 
-from ddpfn.core.metrics.values import Gather, Max, Mean, Min, Sum, is_mergeable
+from ddpfn.core.metrics.values import BY_STEP, Gather, is_mergeable
 from ddpfn.util import tree
 
 
@@ -17,9 +17,9 @@ class Dormant(tree.Leaf):
 
     @classmethod
     def of(cls, metric: Any) -> Any:
-        if type(metric) in (Mean, Sum, Max, Min, Dormant):
+        if type(metric) in (*BY_STEP, Dormant):
             return metric
-        # Functions and modules are code. Gather keeps `then` here only when it has none.
+        # Functions and modules are code. So a Gather's `then` is saved only if it is None.
         data = {k: v for k, v in _fields(metric) if not callable(v)}
         inner = {k: cls.of(v) for k, v in data.items() if is_mergeable(v)}
         return cls(type(metric).__name__, data | inner)
@@ -29,7 +29,7 @@ class Dormant(tree.Leaf):
         woken = [(k, old.woken(new) if type(old) is Dormant else old) for k, old, new in pairs]
         return tree.rebuild(live, woken)
 
-    def last_chance(self) -> Any:
+    def without_code(self) -> Any:
         """The metric, if it needs no code of the user's. Otherwise None."""
         plain = self.kind == "Gather" and "then" in self.fields
         return self.woken(Gather([])) if plain else None

@@ -9,7 +9,7 @@ from torch import Tensor
 from ddpfn.comm.group import Group
 from ddpfn.core.metrics.dormant import Dormant
 from ddpfn.core.metrics.foreign import TorchMetric
-from ddpfn.core.metrics.values import Max, Mean, Metrics, Min, Sum, is_mergeable, wide
+from ddpfn.core.metrics.values import BY_STEP, Max, Mean, Metrics, Min, Sum, is_mergeable, wide
 from ddpfn.util import tree
 
 
@@ -62,6 +62,11 @@ def unpack(result: Any, who: str = "A step") -> tuple[Any, Any]:
     return result[0], result[1]
 
 
+def is_scalar(value: Any) -> bool:
+    plain = isinstance(value, int | float | complex | np.number)
+    return plain or (isinstance(value, Tensor | np.ndarray | np.generic) and value.shape == ())
+
+
 def settle(
     metrics: Any, rows: Callable[[], int], where: str, ledger: Ledger | None = None
 ) -> Metrics:
@@ -84,10 +89,7 @@ def settle(
             if id(value) not in taken:
                 taken[id(value)] = TorchMetric.take(value, key)
             settled[key] = taken[id(value)]
-        elif (
-            isinstance(value, int | float | complex | np.number)
-            or getattr(value, "shape", None) == ()
-        ):
+        elif is_scalar(value):
             count = rows()
             settled[key] = Mean(wide(value) * count if count else 0.0, count)
         else:
@@ -182,5 +184,5 @@ def by_text(values: Mapping[Any, Any], where: str) -> dict[str, Any]:
 
 def scalars(metrics: Metrics) -> dict[str, Any]:
     """The values that are cheap and meaningful for a single step."""
-    values = {k: m.compute() for k, m in metrics.items() if isinstance(m, Mean | Sum | Max | Min)}
+    values = {k: m.compute() for k, m in metrics.items() if isinstance(m, BY_STEP)}
     return {key: value for key, value in values.items() if not isinstance(value, Tensor)}

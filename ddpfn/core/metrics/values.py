@@ -133,9 +133,9 @@ class Mean(tree.Leaf):
 
     def __add__(self, other: Any) -> NoReturn:
         raise TypeError(
-            "A Mean cannot be added to: each term of a loss needs its own global count. Get the "
-            "counts with ddpfn.all_sum, and return Sum(a_total / a_count + b_total / b_count). "
-            'The recipe is under "Two terms with different counts" in docs/losses.md. '
+            "A Mean cannot be added to: each term of a loss needs its own global count. Add the "
+            "terms as plain tensors, a_total / a_count + b_total / b_count, and each will get it. "
+            'See "Two terms with different counts" in docs/losses.md. '
             "To combine two metrics, use a.merge(b)."
         )
 
@@ -280,3 +280,7 @@ class Gather(tree.Leaf):
         if self.then is not None:
             return self.then(*columns)
         return columns[0] if len(columns) == 1 else tuple(columns)
+
+
+#: The metrics that are cheap to compute at every step. Checkpoints store them by their fields.
+BY_STEP = (Mean, Sum, Max, Min)

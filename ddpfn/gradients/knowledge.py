@@ -1,0 +1,144 @@
+"""What a run has found out about one loss function, and what it has to tell the user."""
+
+import itertools
+import warnings
+from typing import Any
+
+from ddpfn.core.context import Run
+from ddpfn.core.step import name_of
+from ddpfn.gradients import audit, notes
+from ddpfn.gradients.counting import LOSS, Key, Rule, Rules
+from ddpfn.gradients.notes import Note
+from ddpfn.util.exceptions import SplitWarning
+
+# A term that appears late gets an audit of its own, but not without end.
+_EXTRA_AUDITS = 4
+_FOR_A_LOSS = (
+    "If it looks across rows, join them first with ddpfn.all_gather(x), or add up their totals "
+    "with ddpfn.all_sum(total): both work under with_no_sync. If it is a total over a count, "
+    "return ddpfn.Mean(total, count). If rows come in pairs, make each pair one row."
+)
+_FOR_A_METRIC = (
+    "Return it as ddpfn.Mean(total, count), Sum, Max or Min, or as Gather(..., then=...) if it "
+    "looks across rows."
+)
+
+
+class Knowledge:
+    """It learns only from what all ranks have been told, so every rank's is the same."""
+
+    def __init__(self, fn: Any, rules: Rules) -> None:
+        self.fn, self.rules = fn, rules
+        #: What the next pass must do. `accumulate.Job` says what each means.
+        self.rehearse, self.lockstep, self.grain = False, False, 1
+        self._splits, self._extra_audits = 0, 0
+        self._fits: dict[Key, set[Rule]] = {}
+        #: Sets of terms that one call has made together, and so are not each other's alternatives.
+        self._together: set[frozenset[Key]] = set()
+        self._obstacle: str | None = None
+        #: For each scalar that is not exact, the reason.
+        self._wrong: dict[Any, str] = {}
+
+    @property
+    def audit_is_due(self) -> bool:
+        return LOSS not in self._wrong and audit.is_due(self._splits + 1)
+
+    def wants_an_audit_after(self, total: Note) -> bool:
+        """Whether the pass has met a term that no audit has seen."""
+        if self._extra_audits == _EXTRA_AUDITS or self.rules.known.keys() >= _terms(total):
+            return False
+        self._extra_audits += 1
+        return LOSS not in self._wrong
+
+    def learn_from_audit(self, findings: list[audit.Finding], on_mesh: bool) -> None:
+        for finding in findings:
+            self.rehearse |= finding.rehearse
+            self.grain = max(self.grain, finding.grain)
+            self._together.add(frozenset(finding.fits))
+            for place, steady in finding.steady.items():
+                self.rules.steady[place] = steady and self.rules.steady.get(place, True)
+            for name, how in finding.wrong.items():
+                self._wrong.setdefault(name, f"On {finding.rows} rows cut in two, {how}.")
+            for key, fitting in finding.fits.items():
+                self._fits[key] = fitting & self._fits.get(key, fitting)
+            if finding.calls_distributed and not on_mesh:
+                self._calls_distributed()
+        obstacles = [finding.obstacle for finding in findings]
+        self._obstacle = obstacles[0] if all(obstacles) and obstacles and not self._fits else None
+        for key, fitting in self._fits.items():
+            used = self.rules.known.get(key)
+            if used not in fitting and used is not None and self._splits:
+                self._wrong.setdefault(key[0], "The earlier steps gave one term the wrong weight.")
+            if not fitting:
+                self._wrong.setdefault(key[0], "No one way to weight it suits all batches.")
+            self.rules.known[key] = min(fitting, default=Rule.ROWS)
+
+    def learn_from_pass(self, total: Note, split: bool, on_mesh: bool) -> bool:
+        """Returns whether the pass has weighted a term wrongly, and must be run again."""
+        rules, again = self.rules, False
+        for key in _terms(total):
+            used = total.tallies[key].rules
+            again |= used != {rules.known.setdefault(key, min(used))}
+            if len(used) > 1 or (Rule.ROWS in used and rules.known[key] is not Rule.ROWS):
+                rules.known[key] = Rule.ROWS  # The slices disagree, and this rule suits any term.
+                self._fits.pop(key, None)
+            if len(set(total.tallies[key].constants)) > 1:
+                self._wrong.setdefault(key[0], "It divides a sum by a number that differs by rank.")
+        if not split:
+            return again
+        if total.flags & notes.DISTRIBUTED and not on_mesh:
+            self._calls_distributed()
+        if total.flags & notes.SPLITS_GROUPS:
+            self._wrong.setdefault(
+                LOSS, f"Its rows come in groups of {self.grain}, and one was cut."
+            )
+        doubtful = (
+            key for key in _terms(total) if key[0] == LOSS and not total.tallies[key].is_plain
+        )
+        if self._obstacle and any(doubtful):
+            self._wrong.setdefault(LOSS, f"It may or may not: on fewer rows, {self._obstacle}.")
+        return self._learn_branches(total) or again
+
+    def _calls_distributed(self) -> None:
+        self.lockstep = True
+        self._wrong.setdefault(LOSS, "It calls torch.distributed itself, which cannot be checked.")
+
+    def _learn_branches(self, total: Note) -> bool:
+        """Two terms that no call has made together may be one term, from two branches."""
+        if len(self._together) < 64:
+            self._together |= total.layouts
+        again = False
+        if len(total.layouts) > 1:
+            for pair in itertools.combinations(frozenset().union(*total.layouts), 2):
+                seen = any(one.issuperset(pair) for one in (*self._together, *total.layouts))
+                by_rows = all(self.rules.known[key] is Rule.ROWS for key in pair)
+                if pair[0][0] == pair[1][0] and not (seen or by_rows):
+                    self._wrong.setdefault(pair[0][0], "Slices take different branches through it.")
+                    self.rules.known |= dict.fromkeys(pair, Rule.ROWS)
+                    self._fits |= {key: {Rule.ROWS} for key in pair}
+                    again = True
+        return again
+
+    def end_step(self, run: Run, split: bool, auditing: bool) -> None:
+        """Warn of what is not exact, once a run. Every rank does, so a strict filter stops all."""
+        self._splits += split
+        if not (auditing and split and self._wrong):
+            return
+        code = id(getattr(self.fn, "__code__", self.fn))
+        if new := [name for name in self._wrong if run.first_time(f"split {code} {name!r}")]:
+            # Only rank 0's is shown. Recording the others still lets a filter make them errors.
+            with warnings.catch_warnings(record=run.world.rank > 0):
+                warnings.warn(self._message(new), SplitWarning, stacklevel=2)
+
+    def _message(self, names: list[Any]) -> str:
+        fn, parts = name_of(self.fn), []
+        for name in sorted(names, key=lambda name: name != LOSS):
+            what = f"The loss of {fn}" if name == LOSS else f"The metric {name!r} of {fn}"
+            parts.append(f"{what} depends on how the batch is split. {self._wrong[name]}")
+            parts += [_FOR_A_LOSS] if name == LOSS else []
+        parts += [_FOR_A_METRIC] if names != [LOSS] else []
+        return " ".join([*parts, "To accept this, add ddpfn.with_audit(False)."])
+
+
+def _terms(total: Note) -> set[Key]:
+    return {key for key in total.tallies if len(key) > 1}

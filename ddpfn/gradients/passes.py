@@ -1,0 +1,131 @@
+"""What surrounds a pass: binding the state, the audit, running it again, and the buffers."""
+
+import contextlib
+from typing import Any
+
+from torch import Tensor
+
+from ddpfn.core import metrics
+from ddpfn.core.context import Context
+from ddpfn.core.rows import own_dicts
+from ddpfn.core.settings import LossFn
+from ddpfn.core.state import TrainState, adopted
+from ddpfn.core.walks import evolved
+from ddpfn.gradients import loss, mistakes, notes
+from ddpfn.gradients.accumulate import Cut, Job, Outcome, Pass
+from ddpfn.gradients.audit import audit
+from ddpfn.gradients.buffers import warn_local
+from ddpfn.gradients.counting import LOSS
+from ddpfn.gradients.loss import Kind
+from ddpfn.gradients.native import Grads
+from ddpfn.gradients.terms import Scalars
+from ddpfn.gradients.worker import Worker
+from ddpfn.util import captured, tree
+
+# Each repeat follows something newly learnt about the loss, of which there is little to learn.
+_MOST_PASSES = 6
+
+
+def run_pass(
+    fn: LossFn, state: TrainState, share: Any, here: Context, worker: Worker, scale: float | None
+) -> tuple[TrainState, Grads, metrics.Metrics]:
+    """The state with its new buffers, the global gradient, and this rank's metrics.
+
+    The loss is multiplied by `scale` during backward. With None, it is only evaluated.
+    """
+    train, settings, rank = scale is not None, here.settings, here.run.group.rank
+    engine, known = worker.engine(state, here, train), worker.knowledge(fn, here, train)
+    state, wrapped = adopted(state, worker.replica), worker.wrapped(fn, here)
+    cut = Cut.of(share, settings.micro_batches if train and not settings.plain else 1, here)
+    # A model that is only evaluated never changes its step, so its seed follows the run's clock.
+    step = state.step if train else max(state.step, here.call.clock)
+    may_split = cut.most > 1 or (here.run.group.size > 1 and not here.call.replicated)
+    may_audit, on_mesh = may_split and settings.audit, here.run.mesh is not None
+
+    def job() -> Job:
+        return Job(
+            fn=wrapped,
+            replica=worker.replica,
+            engine=engine,
+            rules=known.rules,
+            cut=cut,
+            train=train,
+            name=f"{'grad' if train else 'eval_step'} on {worker.name}",
+            seed=lambda index: ("loss", state.seed, step, here.call.idle, rank, index),
+            rehearse=known.rehearse,
+            lockstep=known.lockstep,
+            grain=known.grain,
+            changed_buffers=lambda: worker.statistics.changed(state.buffers) if train else 0,
+        )
+
+    def run_audit() -> None:
+        if findings := audit(job(), share, state, here, worker.scratch):
+            known.learn_from_audit(findings, on_mesh)
+
+    if audited := may_audit and known.audit_is_due:
+        run_audit()
+    for _ in range(_MOST_PASSES):
+        outcome = _bound_pass(job(), state, here, worker, scale or 1.0)
+        total, steady = outcome.total, dict(known.rules.steady)
+        split = total.slices > outcome.copies
+        if total.flags & notes.COMPILED and split and not known.rules.compiled:
+            known.rules.compiled = True
+            run_audit() if may_audit else None
+            continue
+        if may_audit and split and not audited and known.wants_an_audit_after(total):
+            run_audit()
+        again = known.learn_from_pass(total, split, on_mesh) or steady != known.rules.steady
+        known.rehearse |= outcome.grads is None
+        if outcome.grads is not None and not again:
+            break
+    else:
+        raise RuntimeError(
+            "The terms of the loss change from one call to the next on the same rows, so they "
+            "cannot be counted. Return ddpfn.Mean(total, count) or ddpfn.Sum(total)."
+        )
+    if train:
+        _check_loss(outcome, cut, here)
+        if state.buffers:
+            new = worker.statistics.reconciled(state.buffers, total.changed, cut.rows, here)
+            state = state if new is state.buffers else evolved(state, buffers=new)
+    if not known.lockstep:
+        trial = (lambda model: _trial(wrapped, model, cut, train)) if cut.slices else None
+        worker.leftovers.after_pass(trial, state, train, here)
+    known.end_step(here.run, split, settings.audit)
+    return state, outcome.grads, outcome.metrics
+
+
+def _bound_pass(
+    job: Job, state: TrainState, here: Context, worker: Worker, scale: float
+) -> Outcome:
+    replica = worker.replica
+    replica.bind_params(state.params, trusted=here.call.sealed)
+    replica.bind_buffers(state.buffers)
+    replica.restore_modes()
+    worker.statistics.synchronise(here.settings.sync_batchnorm)
+    worker.leftovers.before_pass()
+    mode = contextlib.nullcontext() if job.train else replica.evaluating(state.params)
+    with mode, replica.guarding(state.params):
+        outcome = Pass(job, here).run(scale)
+        layer = worker.statistics.local_layer()
+    if layer is not None and outcome.total.slices > outcome.copies:
+        warn_local(here, layer)
+    return outcome
+
+
+def _check_loss(outcome: Outcome, cut: Cut, here: Context) -> None:
+    total, mine = outcome.total, outcome.metrics.get(LOSS)
+    if not total.used and mine is not None and cut.slices and mine.total != 0:
+        raise ValueError(mistakes.NOT_THE_ARGUMENT)
+    if total.kind == Kind.SUM and total.flags & notes.GATHERS and cut.most == 1:
+        mistakes.check_sum(here, mine if cut.slices else None)
+
+
+def _trial(fn: LossFn, model: Any, cut: Cut, train: bool) -> tuple[Tensor | None, dict[Any, Any]]:
+    """The loss and the scalars of another copy of the model, on the first slice."""
+    batch, rows = cut.slices[0]
+    with captured.restored(fn):
+        result = fn(model, own_dicts(tree.map_tensors(Tensor.clone, batch)))
+        output = loss.read(result, Scalars([]), lambda: rows, train)
+    plain = {name: metrics.values.wide(value) for name, (value, _) in output.scalars.items()}
+    return output.value, metrics.scalars(output.metrics) | plain

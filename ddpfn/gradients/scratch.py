@@ -1,0 +1,164 @@
+"""A spare copy of a model, on which the audit runs a loss and leaves no trace."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from ddpfn.comm.group import Group
+from ddpfn.core import metrics
+from ddpfn.core.context import Call, Context, Run
+from ddpfn.core.replica import Replica
+from ddpfn.core.settings import LossFn
+from ddpfn.core.template import Template
+from ddpfn.gradients import probe
+from ddpfn.gradients.accumulate import Cut, Job, Pass
+from ddpfn.gradients.counting import Rules
+from ddpfn.gradients.native import Engine
+from ddpfn.gradients.terms import Term
+from ddpfn.util import captured, dtensor, torch_private, tree
+from ddpfn.util.still import Still
+
+#: A parameter with more elements is neither gathered from its shards nor nudged.
+_LARGE = 1 << 18
+
+
+@attrs.frozen
+class Trial:
+    """What a loss gave on some rows, whole or in slices."""
+
+    #: For each slice, its rows and the terms of each scalar.
+    slices: list[tuple[int, dict[Any, list[Term]]]]
+    values: dict[Any, float]
+    #: A sample of each parameter's gradient.
+    grads: dict[str, Tensor]
+    #: Whether the slices had to be rehearsed.
+    rehearsed: bool
+
+
+def whole_weights(params: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Weights of full size that take little memory, from ones that may be sharded. A collective.
+
+    How a loss combines rows does not depend on the values of the weights. So a large sharded
+    parameter is not gathered: its rows are overlapping views of this rank's shard.
+    """
+    found = {}
+    for name, param in params.items():
+        if dtensor.is_sharded(param) and param.numel() > _LARGE:
+            values, needed = dtensor.local(param).reshape(-1), sum(param.shape)
+            values = values if len(values) >= needed else values.new_ones(needed)
+            found[name] = values.as_strided(param.shape, [1] * param.ndim)
+        else:
+            found[name] = dtensor.whole(param)
+    return found
+
+
+class Scratch:
+    def __init__(self, template: Template) -> None:
+        self._replica = Replica(template)
+        self._trainable = list(self._replica.trainable)
+        self._hollow = {name: param.data for name, param in self._replica.params.items()}
+        self._statistics: dict[Any, tuple[Tensor, Tensor]] = {}
+        for layer in self._replica.model.modules():
+            if isinstance(layer, torch_private.BatchNorm):
+                layer.register_forward_pre_hook(self._fix_statistics)
+
+    def _fix_statistics(self, layer: Any, inputs: tuple[Tensor, ...]) -> None:
+        """BatchNorm has a warning of its own, so here every slice gets the first call's values."""
+        if layer not in self._statistics and (layer.training or layer.running_mean is None):
+            x = inputs[0].detach().to(torch.promote_types(inputs[0].dtype, torch.float32))
+            like = next((t for t in (layer.running_mean, layer.weight) if t is not None), x)
+            var, mean = torch.var_mean(x, dim=[0, *range(2, x.ndim)], correction=0)
+            # With few rows the variance may be tiny, and would then blow up every rounding error.
+            self._statistics[layer] = mean.to(like), (var + x.var() / 2).to(like)
+        if layer in self._statistics:
+            layer.training, (layer.running_mean, layer.running_var) = False, self._statistics[layer]
+
+    @contextlib.contextmanager
+    def holding(self, params: dict[str, Tensor], buffers: dict[str, Tensor]) -> Iterator[None]:
+        self._params, self._buffers, self._statistics = params, buffers, {}
+        try:
+            yield
+        finally:
+            self._replica.bind_params(self._hollow)  # It must not keep an old state alive.
+            self._params, self._buffers, self._statistics = {}, {}, {}
+
+    def run(
+        self, job: Job, here: Context, rules: Rules, slices: list[tuple[Any, int]], still: Still,
+        *, light: bool, nudge: int = 0,
+    ) -> Trial:  # fmt: skip
+        """Run the loss of `job` on `slices`, as the only rank.
+
+        Args:
+            light: Differentiate only the last layers, so that the others keep no activations.
+            nudge: If not 0, a seed for other random numbers and for the weights' last bits.
+        """
+        replica, params = self._replica, self._params
+        names = [n for n in self._trainable if not _overlaps(params[n])]
+        replica.train_only(names[len(names) * 2 // 3 :] if light else names)
+        replica.bind_params({n: _nudged(p, nudge) for n, p in params.items()} if nudge else params)
+        seen: dict[int, Any] = {}
+        posing = functools.partial(_posing, len(slices), job.cut.most > 1, here.run.group)
+        alone = Context(here.settings, Run(device=here.run.device), Call())
+        job = Job(
+            fn=functools.partial(_forgetful, job.fn),
+            replica=replica,
+            engine=Engine(replica, alone.run),
+            rules=rules,
+            cut=Cut(slices, sum(rows for _, rows in slices), len(slices)),
+            train=job.train,
+            name=job.name,
+            seed=lambda index: ("audit", nudge),
+            posing=posing,
+            watch=lambda index, output: seen.update({index: _detached(output.scalars)}),
+        )
+        for rehearse in (False, True):
+            replica.bind_buffers(self._buffers)
+            replica.restore_modes()
+            with contextlib.nullcontext() if job.train else replica.evaluating(params), still:
+                outcome = Pass(attrs.evolve(job, rehearse=rehearse), alone).run(1.0)
+            if outcome.grads is not None:
+                break
+        plain = {k: m for k, m in outcome.metrics.items() if (k,) in outcome.total.tallies}
+        grads = {name: probe.sample(grad) for name, grad in (outcome.grads or {}).items()}
+        by_slice = [(rows, seen[index]) for index, (_, rows) in enumerate(slices)]
+        return Trial(by_slice, metrics.scalars(plain), grads, rehearse)
+
+
+def _posing(
+    slices: int, micro_batched: bool, group: Group, index: int, gathers: bool
+) -> tuple[int, int]:
+    """Slices pose as ranks, unless the real run has micro-batches, which share one rank.
+
+    `rank()` stays true until a collective, since it may guard what only one rank must do.
+    """
+    rank, size = (0, 1) if slices == 1 else (0, group.size) if micro_batched else (index, slices)
+    return rank if gathers else group.rank, size
+
+
+def _forgetful(fn: LossFn, model: Any, batch: Any) -> Any:
+    """Every call finds the objects that `fn` has captured as they were."""
+    with captured.restored(fn):
+        return fn(model, batch)
+
+
+def _overlaps(param: Tensor) -> bool:
+    return param.numel() > _LARGE and param.ndim > 1 and set(param.stride()) == {1}
+
+
+def _nudged(param: Tensor, seed: int) -> Tensor:
+    if not param.is_floating_point() or param.numel() > _LARGE:
+        return param
+    signs = (torch.arange(param.numel(), device=param.device) * (seed + 0.7)).sin().sign()
+    return param * (1 + torch.finfo(param.dtype).eps * signs.view(param.shape).to(param.dtype))
+
+
+def _detached(scalars: dict[Any, tuple[Any, list[Term]]]) -> dict[Any, list[Term]]:
+    def plain(term: Term) -> Term:
+        return tree.map_tensors(Tensor.item, term)
+
+    return {name: list(map(plain, terms)) for name, (_, terms) in scalars.items()}

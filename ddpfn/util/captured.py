@@ -1,0 +1,95 @@
+"""Undo what extra calls of a user's function do to the objects that it has captured."""
+
+import collections
+import contextlib
+import functools
+import operator
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ddpfn.util import frames, pickling, torch_private
+
+# Anything larger or deeper is taken for data, which a loss only reads.
+_MOST_ITEMS, _MOST_BYTES, _DEEPEST = 10_000, 32 << 20, 12
+_Undo = Callable[[], object]
+
+
+@contextlib.contextmanager
+def restored(*functions: Any) -> Iterator[None]:
+    """Afterwards, captured metrics, counters, lists and queues are as they were."""
+    undos: list[_Undo] = []
+    seen: dict[int, Any] = {}
+    todo = collections.deque((fn, 0) for fn in functions)
+    while todo:
+        value, depth = todo.popleft()
+        if id(value) not in seen and depth < _DEEPEST:
+            seen[id(value)] = value
+            todo += ((part, depth + 1) for part in _remember(value, undos))
+    try:
+        yield
+    finally:
+        for undo in undos:
+            undo()
+
+
+def _remember(value: Any, undos: list[_Undo]) -> list[Any]:
+    """Add what undoes a change to `value` itself, and return what it refers to."""
+    if isinstance(value, Tensor):
+        if type(value) is Tensor and not value.requires_grad and _is_small(value):
+            version, copy = torch_private.version(value), value.clone()
+            undos.append(lambda: torch_private.version(value) == version or value.copy_(copy))
+        return []
+    if isinstance(value, types.FunctionType):
+        return _remember_variables(value, undos)
+    if isinstance(value, functools.partial | types.MethodType):
+        return [*(part for _, part in pickling.parts(value)), getattr(value, "__func__", None)]
+    if isinstance(value, tuple | list | set | dict | collections.deque):
+        if len(value) > _MOST_ITEMS:
+            return []
+        items = _items(value)
+        if not isinstance(value, tuple):
+            undos.append(functools.partial(_refill, value, items))
+        return items
+    file = getattr(sys.modules.get(type(value).__module__), "__file__", None) or ""
+    users = type(value).__module__ == "__main__" or (file and not frames.is_installed(file))
+    opened = users or isinstance(value, torch.nn.Module | types.SimpleNamespace)
+    return [vars(value)] if opened and type(getattr(value, "__dict__", None)) is dict else []
+
+
+def _is_small(tensor: Tensor) -> bool:
+    plain = tensor.layout == torch.strided and not tensor.is_inference()
+    return plain and tensor.nbytes <= _MOST_BYTES
+
+
+def _remember_variables(fn: types.FunctionType, undos: list[_Undo]) -> list[Any]:
+    cells = [(c, c.cell_contents) for c in fn.__closure__ or () if not pickling.is_empty(c)]
+    if frames.is_installed(fn.__code__.co_filename):  # It may be a wrapper round the user's.
+        return [held for _, held in cells if callable(held)]
+    space = fn.__globals__
+    named = {name: space[name] for name in fn.__code__.co_names if name in space}
+    undos.append(functools.partial(space.update, named))
+    undos += [functools.partial(setattr, cell, "cell_contents", held) for cell, held in cells]
+    return [*named.values(), *(held for _, held in cells), fn.__defaults__]
+
+
+def _items(container: Any) -> list[Any]:
+    if isinstance(container, dict):
+        return [part for pair in dict.items(container) for part in pair]
+    return list(container)
+
+
+def _refill(container: Any, items: list[Any]) -> None:
+    now = _items(container)
+    if len(now) == len(items) and all(map(operator.is_, now, items)):
+        return
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in zip(items[::2], items[1::2], strict=True):
+            container[key] = value
+    else:
+        (container.update if isinstance(container, set) else container.extend)(items)

@@ -1,0 +1,71 @@
+"""Hold torch's random draws still, so that a row gets the same numbers in a batch of any size."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ddpfn.util import torch_private
+
+_NORMAL = 0.3
+
+
+class Still(torch_private.DispatchMode):
+    """Each draw gives a constant: dropout keeps everything, and a uniform number is `level`.
+
+    With `alone`, a collective raises, since the other ranks are not making it.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self, level: float = 0.03, alone: bool = False) -> None:
+        super().__init__()
+        self._level, self._alone = level, alone
+        #: Whether anything was drawn; whether `level` decided a draw; whether a collective raised.
+        self.drew = self.levelled = self.blocked = False
+        self.dtypes: set[torch.dtype] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._alone and "c10d" in func.namespace:
+            self.blocked = True
+            raise RuntimeError("A collective of torch.distributed cannot run on one rank alone.")
+        if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
+            return self._held(func, torch_private.named_arguments(func, args, kwargs or {}))
+        out = func(*args, **(kwargs or {}))
+        if isinstance(out, Tensor) and out.ndim:
+            self.dtypes.add(out.dtype)
+        return out
+
+    def _held(self, func: Any, given: dict[str, Any]) -> Any:
+        name = func.overloadpacket.__name__.removesuffix("_like")
+        # Fused kernels of attention, recurrent layers and dropout take their rate as an argument.
+        rate = "p" if "dropout" in name else "dropout_p" if "dropout_p" in given else "dropout"
+        if given.get(rate, 0) == 0 and (rate in given or "attention" in name):
+            return torch_private.call_by_name(func, given)
+        self.drew = True
+        for key, still in {rate: 0.0, "training": False, "generator": None}.items():
+            given |= {key: still} if key in given else {}
+        out = torch_private.call_by_name(func, given)
+        if rate not in given and (value := self._value(name, given, out)) is not None:
+            out.copy_(value) if isinstance(value, Tensor) else out.fill_(value)
+        return out
+
+    def _value(self, name: str, given: dict[str, Any], out: Any) -> Any:
+        """None for a kind of draw that is left random."""
+        if name in ("bernoulli_", "exponential_"):
+            return 1
+        if name in ("randn", "normal", "normal_"):
+            return given.get("mean", 0) + _NORMAL * given.get("std", 1)
+        if name == "randperm":
+            return torch.arange(len(out))
+        if name == "multinomial":
+            best = given["self"].argsort(descending=True, stable=True)
+            return best[..., torch.arange(out.shape[-1]) % best.shape[-1]]
+        if name not in ("bernoulli", "rand", "uniform_", "randint", "random_"):
+            return None
+        self.levelled = True
+        if name == "bernoulli":
+            return given.get("p", given["self"]) > self._level
+        low, high = given.get("low", given.get("from", 0)), given.get("high", given.get("to", 1))
+        value = low + self._level * ((1 if high is None else high) - low)
+        return value if name in ("rand", "uniform_") else value // 1
