@@ -21,7 +21,7 @@ from ddpfn.core.walks import template_of
 from ddpfn.gradients import probe
 from ddpfn.util import dtensor, rng, torch_private, tree
 
-_TORCHS_OWN = frozenset(vars(nn.Module()))
+_TORCHS_OWN = {*vars(nn.Module()), torch_private.INTERCEPTOR}
 #: From a model, its loss on one slice and the metrics that go with it.
 Trial = Callable[[nn.Module], tuple[Tensor | None, Any]]
 

@@ -20,6 +20,7 @@ from ddpfn.gradients.accumulate import Cut, Job, Pass
 from ddpfn.gradients.counting import Rules
 from ddpfn.gradients.native import Engine
 from ddpfn.gradients.terms import Term
+from ddpfn.gradients.trace import skip_plain_layers
 from ddpfn.util import captured, dtensor, torch_private, tree
 from ddpfn.util.still import Still
 
@@ -60,6 +61,7 @@ def whole_weights(params: dict[str, Tensor]) -> dict[str, Tensor]:
 class Scratch:
     def __init__(self, template: Template) -> None:
         self._replica = Replica(template)
+        skip_plain_layers(self._replica.model)
         self._trainable = list(self._replica.trainable)
         self._hollow = {name: param.data for name, param in self._replica.params.items()}
         self._statistics: dict[Any, tuple[Tensor, Tensor]] = {}

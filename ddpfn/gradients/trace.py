@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from ddpfn.util import frames
+from ddpfn.util import frames, torch_private
 
 _ARITHMETIC = {
     "add": "add __add__ __radd__ add_ __iadd__",
@@ -210,3 +210,19 @@ def _is_users_collective(func: Any) -> bool:
 def traced(fn: Any, model: Any, batch: Any, trace: Trace) -> Any:
     with trace:
         return fn(model, batch)
+
+
+def skip_plain_layers(module: nn.Module) -> None:
+    """torch's own layers make no scalars, and watching their calls would slow a small model."""
+    is_called = type(module).forward is not nn.Module.forward  # A list of layers is not.
+    if is_called and all(map(_is_plain, module.modules())):
+        torch_private.intercept_calls(module, functools.partial(torch_private.outside_mode, Trace))
+    else:
+        for child in module.children():
+            skip_plain_layers(child)
+
+
+def _is_plain(module: nn.Module) -> bool:
+    kind = type(module)
+    torchs = kind.__module__.startswith(nn.modules.__name__) and "Loss" not in kind.__name__
+    return torchs and "forward" not in vars(module) and not torch_private.has_module_hooks(module)

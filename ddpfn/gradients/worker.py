@@ -14,6 +14,7 @@ from ddpfn.gradients.knowledge import Knowledge
 from ddpfn.gradients.leftovers import Leftovers
 from ddpfn.gradients.native import Engine
 from ddpfn.gradients.scratch import Scratch
+from ddpfn.gradients.trace import skip_plain_layers
 from ddpfn.gradients.wrapped import WrappedEngine
 from ddpfn.util import checks, rng
 
@@ -31,6 +32,7 @@ class Worker:
         if run.mesh is not None and run.mesh.shard is not None:
             replica.detach_from_state()
             replica.rewire(functools.partial(run.mesh.shard, replica.model), "with_mesh")
+        skip_plain_layers(replica.model)
         self.statistics, self.leftovers = Statistics(replica), Leftovers(replica)
         self._native = Engine(replica, run)
         self._wrapped: WrappedEngine | None = None

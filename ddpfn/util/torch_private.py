@@ -82,6 +82,31 @@ def is_reentrant(node: Any) -> bool:
     return type(node).__name__ == "CheckpointFunctionBackward"
 
 
+def has_module_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+#: The attribute through which `intercept_calls` works. A copy of a module leaves it out.
+INTERCEPTOR = "_compiled_call_impl"
+
+
+def intercept_calls(module: nn.Module, around: Callable[..., Any]) -> None:
+    """Make `module(*args)` run `around(call, *args)`, by the way that `module.compile()` uses."""
+    vars(module)[INTERCEPTOR] = functools.partial(around, module._call_impl)
+
+
+def outside_mode(kind: type, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run `call` without the innermost `TorchFunctionMode`, if that is of this kind."""
+    depth = 0 if torch.compiler.is_compiling() else torch._C._len_torch_function_stack()
+    if not depth or type(torch._C._get_function_stack_at(depth - 1)) is not kind:
+        return call(*args, **kwargs)
+    mode = torch._C._pop_torch_function_stack()
+    try:
+        return call(*args, **kwargs)
+    finally:
+        torch._C._push_on_torch_function_stack(mode)
+
+
 def is_python_function(node: Any) -> bool:
     """Whether a graph node is that of a `torch.autograd.Function`."""
     return isinstance(node, torch.autograd.function.BackwardCFunction)
