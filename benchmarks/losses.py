@@ -1,4 +1,4 @@
-"""Time what it costs to trace and audit a loss, over whole runs of 1,000 steps on 2 ranks.
+"""Time what it costs to audit a loss, over whole runs of 1,000 steps on 2 ranks.
 
 python benchmarks/losses.py [--rounds 5] [--steps 1000] [--workload NAME ...]
 """
@@ -18,11 +18,6 @@ def seconds(name, steps, checked):
     """The run's time from its first step to its last, with every audit in it."""
     model, data, size = build(name)
 
-    def start():
-        if not checked:  # No user has this switch. It shows what the trace itself costs.
-            ddpfn.gradients.accumulate.traced = lambda fn, model, batch, _: fn(model, batch)
-        return ddpfn.TrainState.create(model, torch.optim.AdamW(model.parameters(), fused=True))
-
     def timed(shard):
         began.append(time.perf_counter())
         share = size // shard.world_size
@@ -30,10 +25,10 @@ def seconds(name, steps, checked):
             first = step * size % len(data) + shard.rank * share
             yield data[first : first + share]
 
-    began = []
+    began, optimizer = [], torch.optim.AdamW(model.parameters(), fused=True)
     step = ddpfn.compose(
         ddpfn.train_step(loss_fn),
-        ddpfn.with_state(start),
+        ddpfn.with_state(ddpfn.TrainState.create(model, optimizer)),
         ddpfn.with_batches(timed),
         ddpfn.with_audit(checked),
         ddpfn.with_hook(lambda _, moment: moment.log({"seconds": time.perf_counter() - began[0]})),

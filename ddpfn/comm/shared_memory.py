@@ -87,12 +87,15 @@ class SharedMemoryGroup(Group):
             if self._libc.sem_init(self._semaphores[bank][self.rank], 1, 0):
                 raise OSError("no process-shared semaphores")
         self._typed: dict[torch.dtype, list[list[Tensor]]] = {}
+        #: The slots cut to recent lengths, since cutting costs as much as a small sum.
+        self._views: dict[tuple[int, torch.dtype], list[list[Tensor]]] = {}
         # The kernel drops this lock when the process ends, which is how peers notice.
         fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, self.rank)
 
     def close(self) -> None:
         os.close(self._fd)
         self._semaphores, self._bytes, self._tensors, self._typed = [], [], [], {}
+        self._views = {}
 
     def _barrier(self) -> int:
         """Meet the others, and return the bank that is now safe to read."""
@@ -162,9 +165,12 @@ class SharedMemoryGroup(Group):
         return done
 
     def _sum_everywhere(self, chunk: Tensor, banks: list[list[Tensor]]) -> None:
-        size = len(chunk)
-        banks[self._bank][self.rank][:size].copy_(chunk)
-        terms = [slot[:size] for slot in banks[self._barrier()]]
+        kind = len(chunk), chunk.dtype
+        if kind not in self._views:
+            self._views = dict(list(self._views.items())[-15:])
+            self._views[kind] = [[slot[: len(chunk)] for slot in bank] for bank in banks]
+        self._views[kind][self._bank][self.rank].copy_(chunk)
+        terms = list(self._views[kind][self._barrier()])
         if self.rank < 2:
             terms[self.rank] = chunk  # The same values, in memory that is about to be written.
         _add(terms, chunk)

@@ -11,12 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
 
 from ddpfn.util import torch_private, tree
 
 OptState = dict[str, Any]
-_ADAM_OPTIONS = ("lr", "eps", "weight_decay", "decoupled_weight_decay", "amsgrad", "maximize")
+_ADAM_OPTIONS = ("lr", "eps", "weight_decay", "amsgrad", "maximize")
 _DATA = (numbers.Number, str, Tensor, type(None))
 
 
@@ -107,29 +106,27 @@ def copied(saved: OptState, params: Mapping[str, Tensor], device: torch.device |
 def step_fused_adam(
     saved: OptState, groups: list[list[str]], params: Mapping[str, Tensor], grads: Mapping[str, Any]
 ) -> bool:
-    """Step in place through torch's functional Adam, if it has nothing to set up or refuse.
+    """Step in place with torch's fused Adam kernel, if it has nothing to set up or refuse.
 
     It gives the bits of `optimizer.step()`, whose bookkeeping takes longer than a small update.
     """
     slots = saved["slots"]
-    if not all(group["fused"] for group in saved["groups"]) or not all(
-        name in slots and not grad.is_sparse and grad.dtype == params[name].dtype
-        for name, grad in grads.items()
-    ):
+    kinds = {(tensor.dtype, tensor.device) for n, g in grads.items() for tensor in (g, params[n])}
+    plain = all(group["fused"] and type(group["lr"]) is float for group in saved["groups"])
+    if not plain or len(kinds) != 1 or any(n not in slots or g.is_sparse for n, g in grads.items()):
         return False
     for members, group in zip(groups, saved["groups"], strict=True):
-        names = [name for name in members if name in grads]
-        mine = [slots[name] for name in names]
-        adam(
-            [params[name] for name in names],
-            [laid_out_like(params[name], grads[name]) for name in names],
-            [one["exp_avg"] for one in mine],
-            [one["exp_avg_sq"] for one in mine],
-            [one["max_exp_avg_sq"] for one in mine] if group["amsgrad"] else [],
-            [one["step"] for one in mine],
-            fused=True,
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            **{key: group[key] for key in _ADAM_OPTIONS},
-        )
+        if names := [name for name in members if name in grads]:
+            mine = [slots[name] for name in names]
+            tensors = [
+                [params[name] for name in names],
+                [laid_out_like(params[name], grads[name]) for name in names],
+                [one["exp_avg"] for one in mine],
+                [one["exp_avg_sq"] for one in mine],
+                [one["max_exp_avg_sq"] for one in mine] if group["amsgrad"] else [],
+                [one["step"] for one in mine],
+            ]
+            options = {key: group[key] for key in _ADAM_OPTIONS}
+            options["beta1"], options["beta2"] = map(float, group["betas"])
+            torch_private.fused_adam_(group["decoupled_weight_decay"], tensors, **options)
     return True

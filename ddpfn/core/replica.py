@@ -191,6 +191,12 @@ class Replica:
             )
         return {n: b.detach() if detached else b for n, b in found.items() if b is not None}
 
+    @contextlib.contextmanager
+    def restoring_buffers(self) -> Iterator[None]:
+        saved = {name: buffer.clone() for name, buffer in self.live_buffers().items()}
+        yield
+        self.bind_buffers(saved)
+
     def keep_buffers(self, unchanged: Tensors) -> None:
         self._buffers_from = dict(unchanged)
 

@@ -141,8 +141,9 @@ class TrainState(tree.Leaf):
         replica = self._replica(here, "apply_gradients")
         old, settings = adopted(self, replica), here.settings
         assert old._opt_state is not None
-        trainable = {name: old._params[name] for name in replica.trainable}
-        _check_like("apply_gradients: grads", grads, trainable, complete=False)
+        if not here.call.sealed:  # Otherwise they are straight from `grad`.
+            trainable = {name: old._params[name] for name in replica.trainable}
+            _check_like("apply_gradients: grads", grads, trainable, complete=False)
         if settings.spy is not None:
             grads = settings.spy(grads)
         in_place, lease = old._lease.for_update(here)

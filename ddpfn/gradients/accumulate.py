@@ -12,7 +12,7 @@ loss or for a wrapper, it stands in: it runs a borrowed slice that adds nothing.
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -29,8 +29,9 @@ from ddpfn.gradients.counting import LOSS, Counts, Key, Root, Rule, Rules
 from ddpfn.gradients.graph import Graph
 from ddpfn.gradients.loss import Kind, Output
 from ddpfn.gradients.native import Engine, Forward, Grads
-from ddpfn.gradients.notes import Note
+from ddpfn.gradients.notes import Note, Notes
 from ddpfn.gradients.replay import Answers, Replay
+from ddpfn.gradients.shortcut import Shortcut
 from ddpfn.gradients.terms import Scalars
 from ddpfn.gradients.trace import Trace, traced
 from ddpfn.util import captured, dtensor, rng, tree
@@ -77,6 +78,7 @@ class Job:
     lockstep: bool = False
     #: The rows of a slice must be a multiple of this, to keep pairs or other groups together.
     grain: int = 1
+    shortcut: Shortcut = attrs.Factory(Shortcut)
     #: A bit for each buffer that the forwards have changed.
     changed_buffers: Callable[[], int] = lambda: 0
     #: For the audit: from a slice's number and whether the loss has made a collective, what
@@ -184,12 +186,14 @@ class Pass:
         forward = self._engine.forward(call, batch, view)
         if not stands_in:
             self._flags |= notes.UNSURE * forward.graph.opaque
-            self._used |= self._engine.used_by(forward.graph.leaves)
-            mistakes.check_leaves(forward.graph.leaves, job.replica)
+            self._used |= forward.used
+            if forward.used.bit_count() < len(forward.graph.leaves):
+                mistakes.check_leaves(forward.graph.leaves, job.replica)
         return forward
 
     def _call_loss(self, batch: Any, rows: int, view: Slice) -> Output:
-        job, here, trace = self._job, self._here, Trace(self._on_distributed)
+        job, here, shortcut = self._job, self._here, self._job.shortcut
+        trace = None if shortcut.usable else Trace(self._on_distributed)
         try:
             self._inside = Context(here.settings, here.run, here.call, view)
             with self._inside:
@@ -199,9 +203,13 @@ class Pass:
                 slices, ranks = len(self._slices), self._group.size
                 mistakes.note_rows(error, batch, rows, job.cut.rows, slices, ranks)
             raise
-        made = Scalars(trace.events)
+        made = shortcut if trace is None else Scalars(trace.events)
         self._flags |= notes.COMPILED * made.compiled
         output = loss.read(result, made, lambda: rows, job.train)
+        if trace is None and shortcut.failed:
+            self._flags |= notes.UNTRACED
+        elif trace and list(output.scalars) == [LOSS] and not (self._flags or job.posing):
+            shortcut.learn(*output.scalars[LOSS])
         if output.scalars and job.cut.unclear:
             raise job.cut.unclear
         return output
@@ -231,15 +239,9 @@ class Pass:
             mistakes.check_count(self._here, batch, output.count)
         return self._counts.add_declared(output.value, output.count)
 
-    @contextlib.contextmanager
-    def _leaving_no_trace(self, wanted: bool) -> Iterator[None]:
+    def _leaving_no_trace(self, wanted: bool) -> contextlib.AbstractContextManager[Any]:
         """A stand-in or a rehearsal must not change the buffers."""
-        replica = self._job.replica
-        live = replica.live_buffers() if wanted else {}
-        saved = {name: buffer.clone() for name, buffer in live.items()}
-        yield
-        if saved:
-            replica.bind_buffers(saved)
+        return self._job.replica.restoring_buffers() if wanted else contextlib.nullcontext()
 
     # Collectives inside the loss.
 
@@ -258,7 +260,7 @@ class Pass:
         if self._rounds is None and not self._seen and self._job.posing is None:
             self._keep_in_step(self._count(flags=notes.ASKS))
 
-    def _keep_in_step(self, by_rank: list[Note]) -> None:
+    def _keep_in_step(self, by_rank: Notes) -> None:
         """Agree on the number of rounds, and lend a slice to the ranks that have none."""
         self._rounds = max(note.slices for note in by_rank)
         lenders = [rank for rank, note in enumerate(by_rank) if note.slices]
@@ -271,7 +273,7 @@ class Pass:
 
     def _count(
         self, forward: Forward | None = None, *, flags: int = 0, final: bool = False
-    ) -> list[Note]:
+    ) -> Notes:
         """Every rank's note. Only a `final` count waits for a device."""
         counts, changed = self._counts, 0
         if final:
@@ -293,7 +295,7 @@ class Pass:
             self._keep_in_step(by_rank)
             forward = forward or self._forward(index)
             by_rank = self._count(forward, final=final)
-        return forward, Note.total(by_rank)
+        return forward, by_rank.total
 
     def _copies(self, total: Note) -> int:
         return self._group.size if self._here.call.replicated and total.seen == total.rows else 1
@@ -324,7 +326,7 @@ class Pass:
             with self._leaving_no_trace(True):
                 for index in range(max(len(self._slices), self._rounds or 0)):
                     self._rehearse_slice(index, denominators)
-            total = Note.total(self._count(final=True))
+            total = self._count(final=True).total
             self._begin()
             before, denominators = denominators, self._denominators(total)
             if self._replay.settle(apart, before == denominators):
@@ -354,15 +356,19 @@ class Pass:
             return Outcome(total, {}, values, copies)
         if total.flags & notes.UNSURE:
             self._used = engine.touched(self._used) if self._slices else 0
-            total = total._replace(used=Note.total(self._count()).used)
-        denominators = self._denominators(total)
-        grads, ratio = engine.finish(total.used), _ratio(estimates, denominators, total)
+            total = total._replace(used=self._count().total.used)
+        exact = self._last_round() == 0  # Then the first count was the last.
+        denominators = estimates if exact else self._denominators(total)
+        grads, ratio = (
+            engine.finish(total.used),
+            1 if exact else _ratio(estimates, denominators, total),
+        )
         guessed = total.flags & notes.GATHERS and job.cut.most > 1 and not self._replay.in_use
         if ratio is None or guessed:
             return Outcome(total, None, values, copies)
         if ratio != scale:
             dtensor.scale_(grads.values(), ratio / scale)
-        counted = any(denominators[key] for key in _loss_keys(total))
+        counted = all(denominators.values()) or any(denominators[key] for key in _loss_keys(total))
         return Outcome(total, grads if counted else {}, values, copies)
 
     def _reported(self, total: Note, copies: int) -> metrics.Metrics:

@@ -33,7 +33,7 @@ _LEVELS = (0.03, 0.97)
 
 def is_due(count: int) -> bool:
     """Whether to audit the `count`-th batch that is split. The first may happen to be harmless."""
-    return count in (1, 2, 5, 16, 64, 256) or count % 1000 == 0
+    return count in (1, 2, 5, 20, 100) or count % 1000 == 0
 
 
 @attrs.frozen

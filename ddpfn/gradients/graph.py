@@ -33,6 +33,6 @@ def walk(*tensors: Tensor | None) -> Graph:
             if child is not None and child not in seen:
                 seen.add(child)
                 stack.append(child)
-    kinds = {type(node): node for node in seen}
-    communicates = any(map(torch_private.is_python_function, kinds.values()))
-    return Graph(leaves, any(map(torch_private.is_reentrant, kinds.values())), seen, communicates)
+    kinds = set(map(type, seen))
+    custom = any(map(torch_private.is_python_function, kinds))
+    return Graph(leaves, custom and any(map(torch_private.is_reentrant, seen)), seen, custom)

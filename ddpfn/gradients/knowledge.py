@@ -9,6 +9,7 @@ from ddpfn.core.step import name_of
 from ddpfn.gradients import audit, notes
 from ddpfn.gradients.counting import LOSS, Key, Rule, Rules
 from ddpfn.gradients.notes import Note
+from ddpfn.gradients.shortcut import Shortcut
 from ddpfn.util.exceptions import SplitWarning
 
 # A term that appears late gets an audit of its own, but not without end.
@@ -25,10 +26,10 @@ _FOR_A_METRIC = (
 
 
 class Knowledge:
-    """It learns only from what all ranks have been told, so every rank's is the same."""
+    """But for `shortcut`, it learns only what all ranks are told, so every rank's is the same."""
 
     def __init__(self, fn: Any, rules: Rules) -> None:
-        self.fn, self.rules = fn, rules
+        self.fn, self.rules, self.shortcut = fn, rules, Shortcut()
         #: What the next pass must do. `accumulate.Job` says what each means.
         self.rehearse, self.lockstep, self.grain = False, False, 1
         self._splits, self._extra_audits = 0, 0
@@ -36,6 +37,8 @@ class Knowledge:
         #: Sets of terms that one call has made together, and so are not each other's alternatives.
         self._together: set[frozenset[Key]] = set()
         self._obstacle: str | None = None
+        #: A total from which there is nothing more to learn. Equal notes give this very object.
+        self._settled: Note | None = None
         #: For each scalar that is not exact, the reason.
         self._wrong: dict[Any, str] = {}
 
@@ -45,12 +48,15 @@ class Knowledge:
 
     def wants_an_audit_after(self, total: Note) -> bool:
         """Whether the pass has met a term that no audit has seen."""
-        if self._extra_audits == _EXTRA_AUDITS or self.rules.known.keys() >= _terms(total):
+        if total is self._settled or self._extra_audits == _EXTRA_AUDITS:
+            return False
+        if self.rules.known.keys() >= _terms(total):
             return False
         self._extra_audits += 1
         return LOSS not in self._wrong
 
     def learn_from_audit(self, findings: list[audit.Finding], on_mesh: bool) -> None:
+        self._settled = None
         for finding in findings:
             self.rehearse |= finding.rehearse
             self.grain = max(self.grain, finding.grain)
@@ -75,6 +81,8 @@ class Knowledge:
 
     def learn_from_pass(self, total: Note, split: bool, on_mesh: bool) -> bool:
         """Returns whether the pass has weighted a term wrongly, and must be run again."""
+        if total is self._settled:
+            return False
         rules, again = self.rules, False
         for key in _terms(total):
             used = total.tallies[key].rules
@@ -97,7 +105,9 @@ class Knowledge:
         )
         if self._obstacle and any(doubtful):
             self._wrong.setdefault(LOSS, f"It may or may not: on fewer rows, {self._obstacle}.")
-        return self._learn_branches(total) or again
+        again |= self._learn_branches(total)
+        self._settled = None if again else total
+        return again
 
     def _calls_distributed(self) -> None:
         self.lockstep = True

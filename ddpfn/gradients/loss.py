@@ -43,7 +43,7 @@ def read(result: Any, made: Scalars, rows: Callable[[], int], train: bool) -> Ou
     if not train and isinstance(result, Mapping):
         return Output(Kind.NONE, None, None, *_sorted(result, made, rows, where))
     loss, extra = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
-    scalars, others = _sorted(extra, made, rows, where)
+    scalars, others = ({}, {}) if loss is result else _sorted(extra, made, rows, where)
     total = loss.total if isinstance(loss, Mean | Sum) else loss
     value = _scalar(total, loss, where)
     if LOSS in others:

@@ -14,6 +14,7 @@ from ddpfn.gradients import graph
 from ddpfn.gradients.buckets import Buckets, settled
 from ddpfn.gradients.counting import Key, Root
 from ddpfn.gradients.loss import Output
+from ddpfn.util import torch_private
 
 Grads = dict[str, Tensor]
 
@@ -30,6 +31,8 @@ class Forward:
 
     roots: list[Root]
     graph: graph.Graph
+    #: The set of the parameters among the graph's leaves.
+    used: int = 0
     #: What a wrapper returned. Backward then starts there, and hooks give the roots their weights.
     output: Tensor | None = None
     #: This slice adds nothing, so whatever reaches the parameters must be dropped.
@@ -47,11 +50,9 @@ def zero_roots(loss: Tensor | None, view: context.Slice, found: graph.Graph) -> 
 
 def seed(root: Root, factor: Factor) -> Tensor:
     weight = root.weight * factor(root.key)
-    return (
-        weight.to(root.tensor)
-        if isinstance(weight, Tensor)
-        else torch.full_like(root.tensor, weight)
-    )
+    if isinstance(weight, Tensor):
+        return weight.to(root.tensor)
+    return root.tensor.new_full(root.tensor.shape, weight)
 
 
 def declared_sparse(replica: Replica) -> set[str]:
@@ -133,11 +134,12 @@ class Engine:
         self._untouched = False
         roots = [root for root in roots if root.tensor.requires_grad]
         found = graph.walk(output.value, *(root.tensor for root in roots))
-        self._foreign = self._foreign or any(id(leaf) not in self.bits for leaf in found.leaves)
+        used = self.used_by(found.leaves)
+        self._foreign = self._foreign or used.bit_count() < len(found.leaves)
         self._opaque = self._opaque or found.opaque
-        self._reached |= 0 if view.stands_in else self.used_by(found.leaves)
+        self._reached |= 0 if view.stands_in else used
         zeros = [] if roots else zero_roots(output.value, view, found)
-        return Forward(roots or [Root(tensor, 0.0, None) for tensor in zeros], found)
+        return Forward(roots or [Root(tensor, 0.0, None) for tensor in zeros], found, used)
 
     def backward(self, forward: Forward | None, factor: Factor, used: int | None) -> None:
         """With `used`, this is the last backward, and reduction may start during it."""
@@ -146,13 +148,13 @@ class Engine:
         tensors = [root.tensor for root in forward.roots]
         seeds = [seed(root, factor) for root in forward.roots]
         # `inputs` keeps gradients out of other modules, such as a teacher that the loss calls.
-        inputs = list(self.params.values()) if self._foreign and not self._opaque else None
+        inputs = list(self.params.values()) if self._foreign and not self._opaque else []
         overlap: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         if used is not None and self.group.overlaps:
             self._started = self._plan(used)
             overlap = self._started.overlapping(forward.graph.leaves)
         with overlap:
-            torch.autograd.backward(tensors, seeds, inputs=inputs)
+            torch_private.backward(tensors, seeds, inputs)
 
     def touched(self, predicted: int) -> int:
         """The parameters that this rank's backwards did reach."""

@@ -27,22 +27,26 @@ class Note(NamedTuple):
     changed: int
     flags: int
 
-    def exchanged(self, group: Group, call: str) -> list["Note"]:
-        """Every rank's note. A collective."""
+    def exchanged(self, group: Group, call: str) -> "Notes":
+        """A collective."""
         if group.size == 1:
-            return [self]
+            return Notes([self])
         # As plain tuples, which pickle several times faster than named ones.
         tallies = {key: (*map(int, t.rules), None, *t[1:]) for key, t in self.tallies.items()}
         mine = pickle.dumps((*self[:4], tallies, *self[5:]))
         group.record("control", len(mine))
-        return [self if data == mine else _unpacked(data) for data in group.exchange(call, mine)]
+        return _unpacked(*group.exchange(call, mine))
 
-    @classmethod
-    def total(cls, notes: list["Note"]) -> "Note":
+
+class Notes(list[Note]):
+    """Every rank's note."""
+
+    @functools.cached_property
+    def total(self) -> Note:
         """It refuses ranks whose losses do not go together."""
-        if len(notes) == 1:
-            return notes[0]
-        kinds, slices, rows, seen, tallies, layouts, footprints, *bits = zip(*notes, strict=True)
+        if len(self) == 1:
+            return self[0]
+        kinds, slices, rows, seen, tallies, layouts, footprints, *bits = zip(*self, strict=True)
         if len(set(kinds) - {Kind.NONE}) > 1:
             sides = {kind: f"{Kind(kind)} on rank {n}" for n, kind in enumerate(kinds) if kind}
             raise TypeError(mixed_kinds(*list(sides.values())[:2]))
@@ -53,7 +57,7 @@ class Note(NamedTuple):
                 "as one."
             )
         sums = sum(slices), sum(rows), sum(seen), add_up(tallies), set().union(*layouts)
-        return cls(max(kinds), *sums, 0, *(functools.reduce(operator.or_, one) for one in bits))
+        return Note(max(kinds), *sums, 0, *(functools.reduce(operator.or_, one) for one in bits))
 
 
 #: The rank is inside a collective of the loss, and needs every other rank to run a forward.
@@ -64,15 +68,19 @@ UNSURE = 2
 GATHERS, DISTRIBUTED, COMPILED = 4, 8, 16
 #: It has a slice that may have cut apart rows which belong together.
 SPLITS_GROUPS = 32
+#: It has skipped a trace that turned out to be needed, so the pass must be run again.
+UNTRACED = 64
 
 
-def _unpacked(data: bytes) -> Note:
-    note = Note._make(pickle.loads(data))
-    plain: dict[Key, Any] = note.tallies
-    for key, fields in plain.items():
-        end = fields.index(None)
-        note.tallies[key] = Tally(frozenset(map(Rule, fields[:end])), *fields[end + 1 :])
-    return note
+@functools.lru_cache(maxsize=8)  # Most steps bring the same notes as the one before.
+def _unpacked(*messages: bytes) -> Notes:
+    notes = Notes(Note._make(pickle.loads(message)) for message in messages)
+    for note in notes:
+        plain: dict[Key, Any] = note.tallies
+        for key, fields in plain.items():
+            end = fields.index(None)
+            note.tallies[key] = Tally(frozenset(map(Rule, fields[:end])), *fields[end + 1 :])
+    return notes
 
 
 def mixed_kinds(first: str, second: str) -> str:

@@ -23,7 +23,7 @@ from ddpfn.gradients.worker import Worker
 from ddpfn.util import captured, tree
 
 # Each repeat follows something newly learnt about the loss, of which there is little to learn.
-_MOST_PASSES = 6
+_MOST_PASSES = 8
 
 
 def run_pass(
@@ -55,6 +55,7 @@ def run_pass(
             rehearse=known.rehearse,
             lockstep=known.lockstep,
             grain=known.grain,
+            shortcut=known.shortcut,
             changed_buffers=lambda: worker.statistics.changed(state.buffers) if train else 0,
         )
 
@@ -68,6 +69,8 @@ def run_pass(
         outcome = _bound_pass(job(), state, here, worker, scale or 1.0)
         total, steady = outcome.total, dict(known.rules.steady)
         split = total.slices > outcome.copies
+        if total.flags & notes.UNTRACED:
+            continue
         if total.flags & notes.COMPILED and split and not known.rules.compiled:
             known.rules.compiled = True
             run_audit() if may_audit else None

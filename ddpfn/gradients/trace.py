@@ -4,6 +4,7 @@
 the list afterwards.
 """
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -207,8 +208,8 @@ def _is_users_collective(func: Any) -> bool:
     return True
 
 
-def traced(fn: Any, model: Any, batch: Any, trace: Trace) -> Any:
-    with trace:
+def traced(fn: Any, model: Any, batch: Any, trace: Trace | None) -> Any:
+    with trace or contextlib.nullcontext():
         return fn(model, batch)
 
 

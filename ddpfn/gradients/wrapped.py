@@ -163,7 +163,13 @@ class WrappedEngine(Engine):
             )
         leaves = [leaf for part in graphs for leaf in part.leaves]
         found = graph.Graph(leaves, any(part.opaque for part in graphs))
-        return Forward(roots, found, output.sum(), view.stands_in or not (view.taps or roots))
+        return Forward(
+            roots,
+            found,
+            self.used_by(leaves),
+            output.sum(),
+            view.stands_in or not (view.taps or roots),
+        )
 
     def _touches(self, used: int) -> Iterator[Tensor]:
         """A zero that depends on each unused parameter. A wrapper would wait for its gradient."""

@@ -107,9 +107,43 @@ def outside_mode(kind: type, call: Callable[..., Any], /, *args: Any, **kwargs: 
         torch._C._push_on_torch_function_stack(mode)
 
 
-def is_python_function(node: Any) -> bool:
-    """Whether a graph node is that of a `torch.autograd.Function`."""
-    return isinstance(node, torch.autograd.function.BackwardCFunction)
+def mean_of(node: Any) -> tuple[tuple[int, ...], Tensor | None] | None:
+    """If a graph node is that of a mean: the shape that it is over, and any exact count."""
+    kind = type(node).__name__
+    if kind == "MeanBackward0":
+        return tuple(node._saved_self_sym_sizes), None
+    if kind in ("NllLossBackward0", "NllLoss2DBackward0") and node._saved_reduction == 1:
+        count = node._saved_total_weight
+        exact = node._saved_weight is None and count.itemsize >= 4
+        return (tuple(node._saved_target.shape), count) if exact else None
+    if kind == "MseLossBackward0" and node._saved_reduction == 1:
+        return tuple(node._saved_target.shape), None
+    return None
+
+
+def backward(tensors: list[Tensor], seeds: list[Tensor], inputs: list[Any]) -> None:
+    """`torch.autograd.backward` without its checks, which take a sixth of a small model's."""
+    torch.autograd.graph._engine_run_backward(
+        tuple(tensors),
+        tuple(seeds),
+        False,
+        False,
+        tuple(inputs),
+        allow_unreachable=True,
+        accumulate_grad=True,
+    )
+
+
+def fused_adam_(decoupled: bool, tensors: list[list[Tensor]], **options: Any) -> None:
+    """Step Adam on its six lists, the last of which is the steps. All have one device and dtype."""
+    torch._foreach_add_(tensors[-1], 1)
+    (torch._fused_adamw_ if decoupled else torch._fused_adam_)(*tensors, **options)
+
+
+@functools.cache
+def is_python_function(kind: type) -> bool:
+    """Whether this type of graph node is that of a `torch.autograd.Function`."""
+    return issubclass(kind, torch.autograd.function.BackwardCFunction)
 
 
 def named_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -155,12 +189,12 @@ def gloo_timeouts(limit: datetime.timedelta) -> Iterator[None]:
 
 def flatten(tensors: list[Any]) -> Tensor:
     """The tensors end to end. It and `unflatten` loop in C++, at half the cost."""
-    return torch._utils._flatten_dense_tensors(tensors)
+    return torch._C._nn.flatten_dense_tensors(tensors)
 
 
 def unflatten(flat: Tensor, like: list[Tensor]) -> list[Tensor]:
     """Contiguous views of `flat`."""
-    return torch._utils._unflatten_dense_tensors(flat, like)
+    return torch._C._nn.unflatten_dense_tensors(flat, like)
 
 
 def scale_(tensors: list[Tensor], factor: float | Tensor) -> None:

@@ -258,7 +258,7 @@ def test_one_term_takes_no_second_forward_and_the_audit_no_more_rows_than_a_slic
 
 def test_counts_on_a_device_are_read_once_a_step(monkeypatch):
     """Here they stay tensors, as they do where reading one would wait."""
-    for module in ("terms", "counting"):
+    for module in ("terms", "counting", "shortcut"):
         keep = lambda value: value.detach().double() if torch.is_tensor(value) else value  # noqa: E731
         monkeypatch.setattr(f"ddpfn.gradients.{module}.wide", keep)
     for name in ("ignore_index", "masked mean", "clamped count"):
@@ -386,3 +386,21 @@ def test_a_resume_repeats_the_bits_of_a_loss_with_several_terms(tmp_path):
 
     go(saves := ddpfn.with_checkpoints(tmp_path, every=1), steps=2)
     assert_same_bits(go(saves, epochs=2).state, go(epochs=2).state)
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_a_loss_of_one_mean_that_gains_a_term_and_a_metric_later(world):
+    def loss(model, batch):
+        value = F.cross_entropy(*flat(out := model(batch["x"]), batch))
+        if model[1].bias[0] == first:
+            return value
+        return value + errors(out, batch)[batch["mask"]].mean(), {"rows": len(out)}
+
+    model = network()
+    first = model[1].bias[0].item()
+    expected = plain(
+        model, DataLoader(DATA, 5), lambda *a: r[0] if type(r := loss(*a)) is tuple else r
+    )
+    result = simulate(training(model, DATA, 5, with_no_sync(2), loss=loss), world)
+    assert_matches(result.state, expected)
+    assert [row.get("rows") for row in result.history] == [None, 5, 4]

@@ -1,5 +1,7 @@
 """The parts of torch's private API that ddpfn uses."""
 
+import copy
+import functools
 import warnings
 
 import pytest
@@ -51,3 +53,35 @@ def test_the_private_api_that_we_use_is_still_there():
     torch_private.preload()
     with pytest.raises(ValueError, match="not been initialized"):
         torch_private.default_store()
+
+
+def test_the_private_api_that_counts_and_audits_use():
+    x, y = torch.randn(4, 3, requires_grad=True), torch.tensor([0, -100, 2, 1])
+    loss = nn.functional.cross_entropy(x, y)
+    assert torch_private.mean_of(loss.grad_fn) == ((4,), 3)
+    for mean in (x.mean(), nn.functional.mse_loss(x, x * 2)):
+        assert torch_private.mean_of(mean.grad_fn) == ((4, 3), None)
+    assert torch_private.mean_of(nn.functional.mse_loss(x, x, reduction="sum").grad_fn) is None
+    torch_private.backward([x.sum()], [torch.tensor(2.0)], [])
+    assert x.grad.eq(2).all() and not torch_private.is_python_function(type(loss.grad_fn))
+    given = torch_private.named_arguments(op := torch.ops.aten.add.Tensor, (y, y), {"alpha": 2})
+    assert torch.equal(torch_private.call_by_name(op, given), 3 * y)
+
+    class Counting(torch.overrides.TorchFunctionMode):
+        calls = 0
+
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            self.calls += 1
+            return func(*args, **(kwargs or {}))
+
+    layer = nn.Tanh()
+    torch_private.intercept_calls(layer, functools.partial(torch_private.outside_mode, Counting))
+    with Counting() as mode:
+        layer(x).sin()
+    assert mode.calls == 1 and not torch_private.has_module_hooks(layer)
+    assert torch_private.INTERCEPTOR not in vars(copy.deepcopy(layer))
+    assert (
+        "torch.nn.modules.module",
+        "_global_forward_hooks",
+    ) in torch_private.global_hook_places()
+    assert torch_private.loader_workers(iter([])) == []

@@ -47,6 +47,8 @@ class Ledger:
 
 
 def unpack(result: Any, who: str = "A step") -> tuple[Any, Any]:
+    if type(result) is tuple and len(result) == 2 and type(result[1]) is dict:
+        return result
     if not (isinstance(result, tuple | list) and len(result) == 2):
         size = f" of {len(result)}" if isinstance(result, tuple | list) else ""
         hint = " To make a step from a loss, use ddpfn.train_step(loss_fn)." * (who == "A step")
