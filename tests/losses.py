@@ -115,6 +115,14 @@ EXACT = {
     "count.item()": lambda m, out, b: (
         (errors(out, b) * b["mask"]).sum() / max(b["mask"].sum().item(), 1)
     ),
+    "all rows over few": lambda m, out, b: errors(out, b).sum() / b["mask"].sum().clamp(min=1),
+    "max(len, 1)": lambda m, out, b: (e := errors(out, b)[b["mask"]]).sum() / max(len(e), 1),
+    "mean over a padded mean": lambda m, out, b: (
+        (errors(out, b) * b["mask"]).mean() / (b["mask"].double().mean() + 0.01)
+    ),
+    "mean over a clamped mean": lambda m, out, b: (
+        (errors(out, b) * b["mask"]).mean() / b["mask"].double().mean().clamp(min=0.4)
+    ),
     "ratio of means": lambda m, out, b: (
         (errors(out, b) * b["mask"]).mean() / b["mask"].double().mean()
     ),

@@ -203,7 +203,7 @@ class Pass:
                 slices, ranks = len(self._slices), self._group.size
                 mistakes.note_rows(error, batch, rows, job.cut.rows, slices, ranks)
             raise
-        made = shortcut if trace is None else Scalars(trace.events)
+        made = shortcut if trace is None else Scalars(trace.events, rows)
         self._flags |= notes.COMPILED * made.compiled
         output = loss.read(result, made, lambda: rows, job.train)
         if trace is None and shortcut.failed:

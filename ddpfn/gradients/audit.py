@@ -52,6 +52,8 @@ class Finding:
     calls_distributed: bool = False
     #: Why the experiment could not be made.
     obstacle: str | None = None
+    #: In how many of the two slices each term was not zero. Zeros fit any rule.
+    live: dict[Key, int] = attrs.Factory(dict)
 
 
 def audit(
@@ -112,6 +114,8 @@ class _Auditor:
                 found = self._experiment(batch, rows, bounds, stills[0])
                 if stills[0].levelled and not found.wrong:
                     found = _both(found, self._experiment(batch, rows, bounds, stills[1]))
+                if not found.wrong and _has_unproven_sum(found):
+                    found = self._with_rows_twice(found, batch, rows, stills[0])
             except Exception as error:
                 if any(still.blocked for still in stills):
                     return Finding(calls_distributed=True)
@@ -121,6 +125,16 @@ class _Auditor:
                 return attrs.evolve(found, grain=grain if any(f.wrong for f in findings) else 1)
             findings.append(found)
         return min(findings, key=lambda one: one.obstacle is not None, default=Finding())
+
+    def _with_rows_twice(self, first: Finding, batch: Any, rows: int, still: Still) -> Finding:
+        """A sum doubles with its rows, and a term that divides by a count of its own does not."""
+        rule, size = self._here.settings.rows, first.rows
+        try:
+            part = rule.cut(batch, rows, 0, size)
+            twice = rule.joined(part, size, part)
+            return _both(first, self._experiment(twice, 2 * size, (0, size, 2 * size), still))
+        except Exception:  # Not every kind of batch can be joined.
+            return first
 
     def _experiment(
         self, batch: Any, rows: int, bounds: tuple[int, int, int], still: Still
@@ -148,7 +162,10 @@ class _Auditor:
                 sliced, stale = run((0, middle), (middle, size)), False
             wrong = _verdicts(whole, sliced, errors, tolerance)
             if not wrong or tolerance.reruns:
-                return Finding(size, fits, rules.steady, wrong, rehearse=sliced.rehearsed)
+                live = fitting.slices_with_a_value(rules, sliced)
+                return Finding(
+                    size, fits, rules.steady, wrong, rehearse=sliced.rehearsed, live=live
+                )
             reruns = tuple(run((0, size), nudge=seed) for seed in range(1, _RERUNS + 1))
             tolerance = attrs.evolve(tolerance, reruns=reruns)
 
@@ -164,6 +181,14 @@ class _Auditor:
                 of_share = term.divisor in loaded or (term.divisor == rows and rows in held)
                 if fits.get(key) == {Rule.SUM} and term.divisor is not None and of_share:
                     fits[key] = {Rule.SHARE}
+
+
+def _has_unproven_sum(found: Finding) -> bool:
+    """A term that is zero in one of two slices adds up like a sum, whatever it is."""
+    sums = (
+        key for key, rules in found.fits.items() if Rule.SUM in rules and Rule.COUNT not in rules
+    )
+    return any(found.live.get(key) == 1 for key in sums)
 
 
 def _is_number(leaf: Any) -> bool:
@@ -212,9 +237,12 @@ def _verdicts(
 
 
 def _percent(fraction: float) -> str:
+    if not math.isfinite(fraction):
+        return "far"
     return f"{100 * fraction:.{0 if fraction >= 0.1 else 2 if fraction >= 1e-4 else 6}f}%"
 
 
 def _both(first: Finding, second: Finding) -> Finding:
     fits = {key: found & first.fits.get(key, found) for key, found in second.fits.items()}
-    return attrs.evolve(second, fits=first.fits | fits, rehearse=first.rehearse or second.rehearse)
+    live, rehearse = first.live | second.live, first.rehearse or second.rehearse
+    return attrs.evolve(second, fits=first.fits | fits, live=live, rehearse=rehearse)

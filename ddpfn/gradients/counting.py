@@ -22,6 +22,8 @@ from ddpfn.gradients.terms import Number, Site, Term, merged
 Key = tuple[Any, ...]
 LOSS = "loss"
 _LOOP = -1
+# A Mean whose count is 0 drops its total. This weight keeps it, and is lost in any true count.
+_NEXT_TO_NOTHING = 2.0**-100
 
 
 class Rule(enum.IntEnum):
@@ -53,7 +55,8 @@ def sizes(rule: Rule, term: Term, rows: int, share_rows: int) -> tuple[Number, N
     length = 1 if term.length is None else term.length
     if rule is Rule.DIVISORS:
         size = length * term.divisors / (abs(term.factor) or 1)
-        return size, size if term.counted is None else size * (term.counted != 0)
+        size = size if term.counted is None else size * (term.counted != 0)
+        return size, size
     if rule is Rule.ELEMENTS:
         if term.reduction != "mean":
             return None
@@ -76,11 +79,22 @@ class Tally(NamedTuple):
     by_count: bool = False
     #: What the slices divided a sum by, where that was taken for a constant.
     constants: tuple[Number, ...] = ()
+    #: For a mean over a padded or clamped mean, its length, with which padding and floor grow.
+    length: Number = 0
+    #: How many slices gave a value other than zero, for a term that is not plain.
+    live: Number = 0
+    #: For a mean over all of a tensor, how many elements each row had.
+    widths: frozenset[int] = frozenset()
 
     @property
     def is_plain(self) -> bool:
         """Whether the trace alone leaves little doubt about the term's weight."""
         return self.rules == {Rule.COUNT}
+
+    @property
+    def on_device(self) -> tuple[Number, ...]:
+        """The numbers that may be tensors."""
+        return self.count, self.length, self.live, *self.constants
 
     def __add__(self, other: Any) -> "Tally":
         return Tally(
@@ -91,13 +105,17 @@ class Tally(NamedTuple):
             max(self.floor, other.floor),
             self.by_count or other.by_count,
             self.constants + other.constants,
+            self.length + other.length,
+            self.live + other.live,
+            self.widths | other.widths,
         )
 
     def denominator(self, copies: int) -> float:
         """`copies` is how many times the ranks together have run each row."""
         if Rule.SUM in self.rules:
             return copies
-        return self.count and max(self.count + copies * self.padding, copies * self.floor)
+        times = self.length or copies
+        return max(self.count + times * self.padding, times * self.floor or -math.inf)
 
 
 def add_up(tallies: Iterable[dict[Key, Tally]]) -> dict[Key, Tally]:
@@ -205,24 +223,32 @@ class Counts:
         if (found := sizes(rule, term, rows, self._share_rows)) is None:
             rule, found = Rule.ROWS, (rows, rows)
         size, count = found
-        plain = rule is Rule.COUNT and term.length is None
+        counted = rule is Rule.COUNT
+        guarded = rule in (Rule.COUNT, Rule.ELEMENTS) and bool(term.padding or term.floor)
+        length = term.length if counted else math.prod(term.shape)
+        of_rows = counted and term.reduction == "mean" and term.shape[:1] == (rows,)
+        whole = of_rows and term.most is None and not gathers
         rough = (term.most or rows) if isinstance(count, Tensor) or term.most else count
         fixed = rule is Rule.SUM and term.reduction == "sum" and term.divisor is not None
         tally = Tally(
             frozenset([rule]),
             count,
             rough,
-            term.padding * plain,
-            term.floor * plain,
-            rule is Rule.COUNT and term.most is not None and not gathers,
+            term.padding * guarded,
+            term.floor * guarded,
+            # An unsplit run has no audit, and must weight its steps in the same way.
+            counted and bool(term.reduction) and term.most is not None and not gathers,
             (term.divisor,) * fixed,
+            length if guarded and length is not None else 0,
+            0 if counted else 1 * (value != 0),
+            frozenset([math.prod(term.shape[1:])] * whole),
         )
         self._tally(key, tally)
         weight: Number = term.factor * size
         total = weight * value
-        if isinstance(count, Tensor):
-            weight, total = (torch.where(count == 0, 0.0, one) for one in (weight, total))
-        elif not count:  # Its value is 0 / 0, and it adds nothing.
+        if isinstance(size, Tensor):
+            weight, total = (torch.where(size == 0, 0.0, one) for one in (weight, total))
+        elif not size:  # Its value is 0 / 0, and it adds nothing.
             return []
         over = key[:1] if rule is Rule.ROWS else key
         self._totals[over] = self._totals.get(over, 0.0) + total
@@ -233,19 +259,23 @@ class Counts:
 
     def read(self) -> None:
         """Bring the counts that are on a device to the host, with one wait for them all."""
-        numbers = [n for t in self.tallies.values() for n in (t.count, *t.constants)]
+        numbers = [n for t in self.tallies.values() for n in t.on_device]
         if tensors := [number.double() for number in numbers if isinstance(number, Tensor)]:
             values = iter(torch.stack(tensors).tolist())
             for key, tally in self.tallies.items():
-                count, *constants = (
-                    next(values) if isinstance(n, Tensor) else n
-                    for n in (tally.count, *tally.constants)
+                count, length, live, *constants = (
+                    next(values) if isinstance(n, Tensor) else n for n in tally.on_device
                 )
-                self.tallies[key] = tally._replace(count=count, constants=tuple(constants))
+                self.tallies[key] = tally._replace(
+                    count=count, length=length, live=live, constants=tuple(constants)
+                )
 
     def unread(self) -> dict[Key, Tally]:
         """The tallies without the numbers that may be on a device."""
-        return {key: t._replace(count=t.rough, constants=()) for key, t in self.tallies.items()}
+        return {
+            key: tally._replace(count=tally.rough, length=0, live=0, constants=())
+            for key, tally in self.tallies.items()
+        }
 
     def metric(self, name: Any, everyone: dict[Key, Tally], copies: int) -> Mean:
         """This rank's part of a scalar. The ranks' parts merge to the whole batch's value."""
@@ -257,7 +287,13 @@ class Counts:
         by_count = len(keys) == 2 and everyone[keys[1]].by_count
         weighed_by = keys[1] if by_count else (name,)
         mine = self.tallies[weighed_by].count if weighed_by in self.tallies else 0
-        return Mean(part * float(everyone[weighed_by].count), mine)
+        tally = everyone[weighed_by]
+        weight = float(tally.count)
+        if (tally.padding or tally.floor) and (name,) in self.tallies:
+            # Such a term has a value even where it counts nothing.
+            mine = mine or _NEXT_TO_NOTHING * self.tallies[name,].count
+            weight = weight or _NEXT_TO_NOTHING * everyone[name,].count
+        return Mean(part * weight, mine)
 
 
 _BY_ROWS = frozenset([Rule.ROWS])

@@ -1,5 +1,6 @@
 """Compare a loss on some rows whole with the same rows in slices."""
 
+import collections
 import math
 from collections.abc import Set
 from typing import Any
@@ -83,9 +84,19 @@ def fits(
         }
         if Rule.SUM in found[key] and any(part.shape != term.shape for _, part in parts):
             found[key] -= {Rule.ROWS}  # The values cannot tell these apart while they are zero.
+        if len(parts) == 1 and Rule.SUM in found[key]:
+            found[key] -= {Rule.SLICES}  # One slice is no evidence for a mean over slices.
+        if term.floor and term.counted < term.floor:
+            found[key] -= {Rule.SUM}  # A count that is held at its floor looks like a constant.
         if not found[key]:
             errors[key] = relative(sum(sums[Rule.ROWS] or []), value)
     return found, errors
+
+
+def slices_with_a_value(rules: Rules, sliced: Trial) -> collections.Counter[Key]:
+    """In how many slices each term is not zero."""
+    found = (pair for _, terms in _keyed(rules, sliced) for pair in terms.items())
+    return collections.Counter(key for key, term in found if abs(term.factor * term.value) > 0)
 
 
 def _weighted(
@@ -101,7 +112,7 @@ def _weighted(
     elif rule is not Rule.ROWS and not math.isclose(sum(n for _, n in pairs), count, rel_tol=1e-2):
         return None
     shares = (
-        t.factor * t.value * s / size for (_, t), (s, n) in zip(parts, pairs, strict=True) if n
+        t.factor * t.value * s / size for (_, t), (s, _) in zip(parts, pairs, strict=True) if s
     )
     return [0.0, *shares] if size else None
 

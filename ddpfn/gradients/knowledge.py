@@ -19,6 +19,11 @@ _FOR_A_LOSS = (
     "with ddpfn.all_sum(total): both work under with_no_sync. If it is a total over a count, "
     "return ddpfn.Mean(total, count). If rows come in pairs, make each pair one row."
 )
+_PADDED = "It takes a mean over rows that ranks have padded to different lengths: mask the padding."
+_SKIPS = (
+    "A loop in it skips terms on some rows, so they cannot be told apart. Add every term, as "
+    "total / count.clamp(min=1)."
+)
 _FOR_A_METRIC = (
     "Return it as ddpfn.Mean(total, count), Sum, Max or Min, or as Gather(..., then=...) if it "
     "looks across rows."
@@ -34,6 +39,9 @@ class Knowledge:
         self.rehearse, self.lockstep, self.grain = False, False, 1
         self._splits, self._extra_audits = 0, 0
         self._fits: dict[Key, set[Rule]] = {}
+        #: The terms that an audit has seen other than zero, and that a split step has.
+        self._proven: set[Key] = set()
+        self._weighted: set[Key] = set()
         #: Sets of terms that one call has made together, and so are not each other's alternatives.
         self._together: set[frozenset[Key]] = set()
         self._obstacle: str | None = None
@@ -47,13 +55,21 @@ class Knowledge:
         return LOSS not in self._wrong and audit.is_due(self._splits + 1)
 
     def wants_an_audit_after(self, total: Note) -> bool:
-        """Whether the pass has met a term that no audit has seen."""
+        """Whether the pass has met a term that audits have not seen, or have seen only as zero."""
         if total is self._settled or self._extra_audits == _EXTRA_AUDITS:
             return False
-        if self.rules.known.keys() >= _terms(total):
+        woken = (key for key in self._fits.keys() - self._proven if key in total.tallies)
+        if self.rules.known.keys() >= _terms(total) and not any(
+            total.tallies[key].live for key in woken
+        ):
             return False
         self._extra_audits += 1
         return LOSS not in self._wrong
+
+    def weights_otherwise(self, total: Note) -> bool:
+        """Whether some term's rule is no longer the one that this pass used."""
+        known = self.rules.known
+        return any(total.tallies[key].rules != {known[key]} for key in _terms(total) & known.keys())
 
     def learn_from_audit(self, findings: list[audit.Finding], on_mesh: bool) -> None:
         self._settled = None
@@ -61,6 +77,7 @@ class Knowledge:
             self.rehearse |= finding.rehearse
             self.grain = max(self.grain, finding.grain)
             self._together.add(frozenset(finding.fits))
+            self._proven.update(finding.live)
             for place, steady in finding.steady.items():
                 self.rules.steady[place] = steady and self.rules.steady.get(place, True)
             for name, how in finding.wrong.items():
@@ -73,7 +90,7 @@ class Knowledge:
         self._obstacle = obstacles[0] if all(obstacles) and obstacles and not self._fits else None
         for key, fitting in self._fits.items():
             used = self.rules.known.get(key)
-            if used not in fitting and used is not None and self._splits:
+            if used not in fitting and key in self._weighted:
                 self._wrong.setdefault(key[0], "The earlier steps gave one term the wrong weight.")
             if not fitting:
                 self._wrong.setdefault(key[0], "No one way to weight it suits all batches.")
@@ -92,6 +109,8 @@ class Knowledge:
                 self._fits.pop(key, None)
             if len(set(total.tallies[key].constants)) > 1:
                 self._wrong.setdefault(key[0], "It divides a sum by a number that differs by rank.")
+            if len(total.tallies[key].widths) > 1:
+                self._wrong.setdefault(key[0], _PADDED)
         if not split:
             return again
         if total.flags & notes.DISTRIBUTED and not on_mesh:
@@ -106,6 +125,10 @@ class Knowledge:
         if self._obstacle and any(doubtful):
             self._wrong.setdefault(LOSS, f"It may or may not: on fewer rows, {self._obstacle}.")
         again |= self._learn_branches(total)
+        self._check_loops(total)
+        if not again:
+            counted = {key: total.tallies[key] for key in _terms(total)}
+            self._weighted.update(key for key, t in counted.items() if t.is_plain or t.live)
         self._settled = None if again else total
         return again
 
@@ -128,6 +151,15 @@ class Knowledge:
                     self._fits |= {key: {Rule.ROWS} for key in pair}
                     again = True
         return again
+
+    def _check_loops(self, total: Note) -> None:
+        """A loop's terms are known by their order, so one that is skipped shifts the others."""
+        for key in {key for one in self._together | total.layouts for key in one if key[-1] > 0}:
+            first = (*key[:-1], 0)
+            rules = {self.rules.known.get(first), self.rules.known.get(key)}
+            alike = rules in ({Rule.SUM}, {Rule.ROWS})
+            if not alike and any(first in one and key not in one for one in total.layouts):
+                self._wrong.setdefault(key[0], _SKIPS)
 
     def end_step(self, run: Run, split: bool, auditing: bool) -> None:
         """Warn of what is not exact, once a run. Every rank does, so a strict filter stops all."""

@@ -76,7 +76,10 @@ def run_pass(
             run_audit() if may_audit else None
             continue
         if may_audit and split and not audited and known.wants_an_audit_after(total):
+            audited = True
             run_audit()
+            if known.weights_otherwise(total):
+                continue
         again = known.learn_from_pass(total, split, on_mesh) or steady != known.rules.steady
         known.rehearse |= outcome.grads is None
         if outcome.grads is not None and not again:

@@ -58,16 +58,19 @@ class _Node:
 class Scalars:
     """How each scalar of one trace was made."""
 
-    def __init__(self, events: list[Event]) -> None:
+    def __init__(self, events: list[Event], rows: int = 0) -> None:
+        self._rows = rows
         self._nodes: dict[int, _Node] = {}
         self._selected: set[int] = set()
-        self._read: list[_Node] = []
+        #: Scalars that Python has looked at, each with the number that it was compared to, if any.
+        self._read: list[tuple[_Node, tuple[Any, ...]]] = []
+        self._divided_by: list[float] = []
         self.compiled = False
         for event in events:
             if event.op == "select":
                 self._selected.update(event.shape[:1])
             elif event.op == "read":
-                self._read.append(node := self._node(event.operands[0]))
+                self._read.append((node := self._node(event.operands[0]), event.operands[1:]))
                 if type(event.out) is float:  # Each float is an object of its own.
                     self._nodes[id(event.out)] = node
             else:
@@ -86,6 +89,8 @@ class Scalars:
         if event.op in ("sum", "mean"):
             self.compiled |= event.site[1] is None
             weight = max(weight, 1 + (event.op == "mean"))
+        if event.op == "div" and type(operands[-1]) is not _Node:
+            self._divided_by.append(operands[-1])
         weight = 2 if weight and event.op == "div" else weight
         self._nodes[id(event.out)] = _Node(event.out, event, operands, weight)
 
@@ -128,14 +133,31 @@ class Scalars:
         # The innermost divisor that was itself counted is the likeliest to be the count.
         divisors = sorted(path.divisors[::-1], key=lambda one: not _weight(one))
         if divisors and (_weight(divisors[0]) or "length" not in fields):
-            fields |= self._division(divisors[0], value)
+            fields |= self._division(divisors[0], value, fields.get("shape", ()))
         return Term(value.reshape(()) if value.ndim else value, path.factor, **fields)
 
-    def _division(self, divisor: Any, value: Tensor) -> dict[str, Any]:
+    def _hidden_count(self, divisor: float, value: Tensor, shape: tuple[int, ...]) -> Number:
+        """The count for which `max(count, 1)` has given a plain 1, or None."""
+        if not 0 < divisor <= 1:
+            return None
+        reads = [(node, than) for node, than in self._read if node.weight]
+        if 0 in shape or (any(not node.tensor for node, _ in reads) and not value):
+            return 0
+        sums = [(node, than) for node, than in reads if node.weight == 1]
+        compared = [node for node, than in sums if than == (divisor,)]
+        only_use = compared and self._divided_by.count(divisor) == 1
+        if (self._rows == 1 or shape[:1] == (1,)) and not only_use:  # The 1 may be a length.
+            return None
+        nodes = compared or [node for node, than in sums if not than]
+        counts = {node.tensor.item() for node in nodes if not node.tensor.requires_grad}
+        low = [count for count in counts if 0 <= count <= divisor]
+        return low[0] if len(low) == 1 else None
+
+    def _division(self, divisor: Any, value: Tensor, shape: tuple[int, ...]) -> dict[str, Any]:
         if type(divisor) is not _Node:
-            # `max(count, 1)` is a plain 1 when nothing was counted.
-            guarded = divisor <= 1 and any(one.weight and not one.tensor for one in self._read)
-            return {"divisor": divisor, "counted": 0 if guarded and not value else divisor}
+            if (count := self._hidden_count(divisor, value, shape)) is None:
+                return {"divisor": divisor, "counted": divisor}
+            return {"divisor": divisor, "counted": count, "floor": divisor}
         fields: dict[str, Any] = {"divisor": wide(divisor.tensor.reshape(()))}
         node = divisor
         while node.op in ("same", "detach", "floor", "add"):

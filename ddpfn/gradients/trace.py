@@ -93,7 +93,8 @@ class Trace(TorchFunctionMode):
         out, first = func(*args, **kwargs), [*args, *kwargs.values()][0]
         if op == "read":
             if _is_scalar(first):
-                self.events.append(Event(op, out, (first,)))
+                numbers = [one for one in args[1:] if type(one) in (int, float)]
+                self.events.append(Event(op, out, (first, *numbers)))
         elif op == "select":
             if _has_mask(args[1:]):
                 self.events.append(Event(op, None, shape=tuple(out.shape)))

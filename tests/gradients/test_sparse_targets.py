@@ -1,0 +1,131 @@
+"""Losses whose targets are so few that some slices, or the audited rows, have none."""
+
+import pytest
+import torch
+from support import F64, assert_matches, close, plain, training
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, TensorDataset
+
+import ddpfn
+from ddpfn import SplitWarning
+from ddpfn.testing import simulate
+
+pytestmark = pytest.mark.filterwarnings("error::ddpfn.SplitWarning")
+SPLITS = [(1, 1), (2, 1), (1, 2), (3, 2)]
+
+
+def rows(model, batch):
+    return model(batch[0]).square().sum(1)
+
+
+def train(loss, marks, world, micro):
+    """The result, and plain PyTorch's model and losses, for batches of 8 rows."""
+    torch.manual_seed(0)
+    marks, model, losses = torch.tensor(marks, dtype=F64), nn.Linear(4, 3).to(F64), []
+    data = TensorDataset(torch.randn(len(marks), 4, dtype=F64), marks)
+    expected = plain(model, DataLoader(data, 8), loss, losses=losses)
+    step = training(model, data, 8, ddpfn.with_no_sync(micro), loss=loss)
+    return simulate(step, world), expected, losses
+
+
+def assert_exact(loss, marks):
+    for split in SPLITS:
+        result, expected, losses = train(loss, marks, *split)
+        assert_matches(result.state, expected)
+        close([row["loss"] for row in result.history], losses)
+
+
+GUARDS = {
+    "clamp": lambda count: count.clamp(min=1),
+    "plus one": lambda count: count + 1,
+    "max": lambda count: max(count, 1),
+    "max, the other way": lambda count: max(1, count),
+}
+
+
+@pytest.mark.parametrize("guard", GUARDS)
+@pytest.mark.parametrize(
+    "marks",
+    [[0] * 8, [1] * 4 + [0] * 4, [0.2] * 8, [0] * 8 + [1, 1, 0, 1] + [0] * 4],
+    ids=["none", "half", "soft", "late"],
+)
+def test_rows_without_positives_still_add_to_a_focal_loss(guard, marks):
+    assert_exact(lambda m, b: rows(m, b).sum() / GUARDS[guard](b[1].sum()), marks)
+
+
+def test_a_count_from_all_sum_may_be_zero():
+    assert_exact(lambda m, b: rows(m, b).mean() / ddpfn.all_sum(b[1].sum()).clamp(min=1), [0] * 8)
+
+
+def chosen(m, b):
+    count = b[1].sum()
+    return torch.where(count > 0, (rows(m, b) * b[1]).sum() / count.clamp(min=1), 0.0)
+
+
+HIDDEN_COUNTS = {
+    "where": chosen,
+    "nan_to_num": lambda m, b: rows(m, b)[b[1] > 0].mean().nan_to_num(),
+    "divided first": lambda m, b: (rows(m, b) * b[1] / b[1].sum().clamp(min=1)).sum(),
+}
+SPARSE = [1, 0, 0, 0, 0, 1, 0, 0]
+
+
+@pytest.mark.parametrize("name", HIDDEN_COUNTS)
+@pytest.mark.parametrize("marks", [SPARSE, [0] * 5 + [1, 0, 0], [0] * 16 + SPARSE])
+def test_a_mean_over_one_target_is_not_taken_for_a_sum(name, marks):
+    with pytest.warns(SplitWarning):
+        train(HIDDEN_COUNTS[name], marks, 2, 1)
+
+
+@pytest.mark.parametrize("marks", [SPARSE, [0] * 16 + SPARSE])
+def test_a_sum_over_one_target_is_a_sum(marks):
+    assert_exact(lambda m, b: (rows(m, b) * b[1]).sum(), marks)
+
+
+def test_a_loop_that_skips_a_head_is_told():
+    def heads(m, b):
+        out, kept = m(b[0]).square(), b[1] > 0
+        return sum(out[kept[:, n], n].mean() for n in range(2) if kept[:, n].any())
+
+    with pytest.warns(SplitWarning, match="skips terms"):
+        train(heads, [[1, 1]] * 4 + [[0, 1]] * 4, 1, 2)
+
+
+def test_a_term_that_is_switched_on_later_is_audited_then():
+    def warming_up(m, b):
+        return rows(m, b).mean() + b[1][0].item() * m(b[0]).var(0).mean()
+
+    with pytest.warns(SplitWarning, match="off"):
+        train(warming_up, [0] * 16 + [1] * 8, 2, 1)
+
+
+def test_a_count_that_starts_at_zero_is_still_added_up():
+    def counting(m, b):
+        return rows(m, b).mean(), {"found": (b[1] > 0).sum().item()}
+
+    marks = torch.tensor([0] * 16 + [1, 1, 0, 1, 1, 0, 1, 0])
+    data = TensorDataset(torch.ones(24, 4), marks)
+    result = simulate(training(nn.Linear(4, 3), data, 8, loss=counting), 2)
+    assert [row["found"] for row in result.history] == [0, 0, 5]
+
+
+def test_an_epoch_weights_its_steps_alike_at_any_split():
+    def loss(m, b):
+        return rows(m, b) @ b[1] / b[1].sum()
+
+    values = [train(loss, [0.1] * 8 + [1] * 8, *split)[0].metrics["loss"] for split in SPLITS[:3]]
+    close(values, [sum(train(loss, [0.1] * 8 + [1] * 8, 1, 1)[2]) / 2] * 3)
+
+
+def test_a_mean_over_each_ranks_own_padding_is_told():
+    data = [torch.ones(length, 4, dtype=F64) for length in (1, 2, 3, 6)]
+    step = training(
+        nn.Linear(4, 3, bias=False).to(F64),
+        data,
+        4,
+        loss=lambda m, b: m(b).square().mean(),
+        collate_fn=lambda samples: pad_sequence(samples, batch_first=True),
+    )
+    with pytest.warns(SplitWarning, match="padded to different lengths"):
+        simulate(step, 2)
