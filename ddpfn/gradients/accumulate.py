@@ -120,6 +120,13 @@ class Pass:
 
     def run(self, scale: float) -> Outcome:
         """The loss is multiplied by `scale` during backward, and the gradient divided by it."""
+        try:
+            return self._run(scale)
+        finally:
+            # It refers back to this pass, and a cycle would keep the old state in memory.
+            self._inside = self._here
+
+    def _run(self, scale: float) -> Outcome:
         job, engine = self._job, self._engine
         if engine.lockstep or job.lockstep:
             self._keep_in_step(self._count(flags=notes.ASKS))
