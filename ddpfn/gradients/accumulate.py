@@ -166,7 +166,7 @@ class Pass:
             return None
         assert self._spare is not None
         (batch, rows), rank = self._spare if stands_in else (self._slices[index], self._group.rank)
-        rehearsing, sliced = answers is not None, job.cut.most > 1
+        rehearsing, sliced, sharded = answers is not None, job.cut.most > 1, self._engine.sharded
         answers = answers or (self._replay.answers(learning=False) if sliced else None)
 
         def place() -> tuple[int, int]:
@@ -183,12 +183,13 @@ class Pass:
             if answers:
                 answers.close()
             if stands_in:
-                return output, []
+                # FSDP needs its backward to reach all that a real slice's does.
+                return output, answers.zero_roots(output.value) if answers and sharded else []
             roots = self._take(output, size, given, index)
             return output, roots + (self._replay.roots(answers, index) if answers else [])
 
         rng.reseed(*job.seed(index))
-        if rehearsing and not self._engine.sharded:
+        if rehearsing and not sharded:
             return Forward(call(batch)[1], Graph([], False))
         forward = self._engine.forward(call, batch, view)
         if not stands_in:

@@ -60,6 +60,12 @@ class Answers:
     def close(self) -> None:
         self._closed = True
 
+    def zero_roots(self, loss: Tensor | None) -> list[Root]:
+        """Roots that reach the loss and all that went into its collectives, and add nothing."""
+        values = [loss, *(value for call in self.calls for value in call.values)]
+        live = [value for value in values if isinstance(value, Tensor) and value.requires_grad]
+        return [Root(value.sum().real * 0, 1, None) for value in live]
+
     def __call__(self, name: str, values: list[Any]) -> list[Any]:
         if self._closed:
             raise RuntimeError(

@@ -307,7 +307,7 @@ def test_a_count_that_the_collate_fn_took(split):
 
 
 def clip(m, out, b, gather=ddpfn.all_gather, total=ddpfn.all_sum):
-    logits = gather(out[:, 0]) @ gather(out[:, 1]).T * m[-1].bias[0].exp()
+    logits = gather(out[:, 0]) @ gather(out[:, 1]).T * m[0].weight[0, 0].exp()
     labels = torch.arange(len(logits))
     return (F.cross_entropy(logits, labels) + F.cross_entropy(logits.T, labels)) / 2
 
@@ -326,7 +326,7 @@ def chained(m, out, b, gather=ddpfn.all_gather, total=ddpfn.all_sum):
 
 
 @pytest.mark.parametrize("term", [clip, summed_dice, chained])
-@pytest.mark.parametrize("how", ["audited", "unaudited", "ddp", "fsdp"])
+@pytest.mark.parametrize("how", ["audited", "unaudited", "ddp", "fsdp", "blocks"])
 def test_collectives_in_a_loss_are_exact_under_with_no_sync(term, how):
     def loss(model, batch):
         assert len(batch["x"]) <= 3
@@ -335,7 +335,7 @@ def test_collectives_in_a_loss_are_exact_under_with_no_sync(term, how):
     model, losses, same = network(), [], lambda x: x
     whole = loss_of(lambda *a: term(*a, gather=same, total=same))
     expected = plain(model, DataLoader(DATA, 6), whole, losses=losses)
-    wrap = {"ddp": DDP, "fsdp": fully_shard}.get(how)
+    wrap = {"ddp": DDP, "fsdp": fully_shard, "blocks": per_block}.get(how)
     more = ddpfn.wrap_with(wrap) if wrap else with_audit(how == "audited")
     for world, micro in [(3, 2)] if wrap else [(1, 2), (1, 6), (3, 2), (2, 1)]:
         step = training(model, DATA, 6, with_no_sync(micro), more, loss=loss)
