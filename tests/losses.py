@@ -57,6 +57,13 @@ def guarded(m, out, b):
     return errors(out, b)[b["mask"]].mean()
 
 
+def skipping(m, out, b):
+    means = [
+        e[kept].mean() for e, kept in zip(errors(out, b), b["mask"], strict=True) if kept.any()
+    ]
+    return torch.stack(means).mean() if means else out.sum() * 0
+
+
 class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -156,6 +163,30 @@ EXACT = {
     "hook and no_grad": hooked,
     "in place": in_place,
     "optional": optional,
+    "nan_to_num": lambda m, out, b: F.cross_entropy(*flat(out, b)).nan_to_num(),
+    "where": lambda m, out, b: torch.where(
+        b["mask"].any(), (errors(out, b) * b["mask"]).sum() / b["mask"].sum(), 0.0
+    ),
+    "a cap that is not reached": lambda m, out, b: F.cross_entropy(*flat(out, b)).clamp(max=1e4),
+    "torch.max(count, 1)": lambda m, out, b: (
+        errors(out, b).sum() / torch.max(b["mask"].sum(), torch.tensor(1))
+    ),
+    "two over max(count, 1)": lambda m, out, b: (
+        errors(out, b).sum() / max(b["mask"].sum(), 1)
+        + out.square().sum() / max(b["mask"].sum(), 1)
+        + out.abs().sum() / len(out)
+    ),
+    "chunks": lambda m, out, b: (
+        sum(
+            F.cross_entropy(*chunk, reduction="sum")
+            for chunk in zip(*(part.split(8) for part in flat(out, b)), strict=True)
+        )
+        / b["mask"].sum()
+    ),
+    "a loop that skips rows": skipping,
+    "a hinge on each row": lambda m, out, b: (
+        sum(F.relu(row.mean() - 0.4) for row in errors(out, b)) / len(out)
+    ),
     "guarded": guarded,
 }
 

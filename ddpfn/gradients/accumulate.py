@@ -11,91 +11,27 @@ loss or for a wrapper, it stands in: it runs a borrowed slice that adds nothing.
 
 import contextlib
 import functools
-import math
-from collections.abc import Callable
 from typing import Any
 
-import attrs
 from torch import Tensor
 
 from ddpfn.comm.group import Group
 from ddpfn.core import metrics
 from ddpfn.core.context import Context, Slice
-from ddpfn.core.replica import Replica
 from ddpfn.core.rows import UnclearRows, own_dicts, to_device
-from ddpfn.core.settings import LossFn
-from ddpfn.gradients import loss, mistakes, notes
-from ddpfn.gradients.counting import LOSS, Counts, Key, Root, Rule, Rules
+from ddpfn.gradients import loss, mistakes, notes, tally
+from ddpfn.gradients.counting import Counts, Root, Seen
+from ddpfn.gradients.denominators import Denominators
 from ddpfn.gradients.graph import Graph
+from ddpfn.gradients.job import Job, Outcome
 from ddpfn.gradients.loss import Kind, Output
-from ddpfn.gradients.native import Engine, Forward, Grads
+from ddpfn.gradients.native import Forward
 from ddpfn.gradients.notes import Note, Notes
 from ddpfn.gradients.replay import Answers, Replay
-from ddpfn.gradients.shortcut import Shortcut
+from ddpfn.gradients.rules import LOSS, Key
 from ddpfn.gradients.terms import Scalars
 from ddpfn.gradients.trace import Trace, traced
 from ddpfn.util import captured, dtensor, rng, tree
-
-
-@attrs.frozen
-class Cut:
-    """A rank's share as slices, each with its rows."""
-
-    slices: list[tuple[Any, int]]
-    rows: int
-    #: The most slices that any rank may have.
-    most: int
-    #: Why the rows could not be counted. That matters only if a plain scalar needs a weight.
-    unclear: UnclearRows | None = None
-
-    @classmethod
-    def of(cls, share: Any, most: int, here: Context) -> "Cut":
-        try:
-            rows = here.count(share)
-        except UnclearRows as error:
-            if most > 1:
-                raise
-            return cls([(share, 1)], 1, most, error)
-        return cls(here.settings.rows.slices(share, rows, most, here.collated), rows, most)
-
-
-@attrs.frozen(kw_only=True)
-class Job:
-    """What a pass runs."""
-
-    fn: LossFn
-    replica: Replica
-    engine: Engine
-    rules: Rules
-    cut: Cut
-    train: bool
-    #: Ranks compare it at each count. With a slice's number, `seed` fixes its random numbers.
-    name: str
-    seed: Callable[[int], tuple[Any, ...]]
-    #: Run all slices once beforehand, to learn the counts and the results of collectives.
-    rehearse: bool = False
-    #: Every rank runs the same number of slices, since the loss calls torch.distributed.
-    lockstep: bool = False
-    #: The rows of a slice must be a multiple of this, to keep pairs or other groups together.
-    grain: int = 1
-    shortcut: Shortcut = attrs.Factory(Shortcut)
-    #: A bit for each buffer that the forwards have changed.
-    changed_buffers: Callable[[], int] = lambda: 0
-    #: For the audit: from a slice's number and whether the loss has made a collective, what
-    #: `rank()` and `world_size()` give; and who sees each slice's output.
-    posing: Callable[[int, bool], tuple[int, int]] | None = None
-    watch: Callable[[int, Output], object] = lambda index, output: None
-
-
-@attrs.frozen
-class Outcome:
-    total: Note
-    #: None if the pass must be run again with a rehearsal.
-    grads: Grads | None
-    #: This rank's.
-    metrics: metrics.Metrics
-    #: How many times the ranks together ran each row.
-    copies: int
 
 
 class Pass:
@@ -144,7 +80,7 @@ class Pass:
                 if job.train:
                     # A collective in backward could fall between different buckets on two ranks.
                     early = last and not total.flags & ~notes.COMPILED
-                    factor = functools.partial(_factor, scale, estimates, total)
+                    factor = functools.partial(estimates.factor, scale)
                     with self._inside:
                         engine.backward(forward, factor, total.used if early else None)
                 del forward
@@ -240,7 +176,9 @@ class Pass:
             self._metrics.setdefault(name, None)
             if metric is not None:
                 metrics.merge_into(self._metrics, {name: metric})
-        roots = self._counts.add(output.scalars, rows, bool(self._flags & notes.GATHERS))
+        roots = self._counts.add(
+            output.scalars, Seen(batch, rows, bool(self._flags & notes.GATHERS))
+        )
         if output.value is None or output.kind is Kind.SCALAR:
             return roots
         if output.count and index == 0 and len(self._slices) > 1:
@@ -285,11 +223,11 @@ class Pass:
         """Every rank's note. Only a `final` count waits for a device."""
         counts, changed = self._counts, 0
         if final:
-            counts.read()
+            counts.tallies = tally.read(counts.tallies)
             changed = self._job.changed_buffers() if self._slices else 0
         mine = Note(
             *(int(self._kind), len(self._slices), self._job.cut.rows, self._seen),
-            *(counts.tallies if final else counts.unread(), counts.layouts),
+            *(counts.tallies if final else tally.unread(counts.tallies), counts.layouts),
             *(self._engine.footprint(forward), self._used, changed, self._flags | flags),
         )
         return mine.exchanged(self._group, self._job.name)
@@ -308,23 +246,16 @@ class Pass:
     def _copies(self, total: Note) -> int:
         return self._group.size if self._here.call.replicated and total.seen == total.rows else 1
 
-    def _denominators(self, total: Note) -> dict[Key, float]:
-        copies = self._copies(total)
-        return {key: tally.denominator(copies) for key, tally in total.tallies.items()}
-
-    def _estimates(self, total: Note, final: bool, rehearsed: Note | None) -> dict[Key, float]:
+    def _estimates(self, total: Note, final: bool, rehearsed: Note | None) -> Denominators:
         """What to divide by in backward, so that gradients have about their right size."""
         if final:
-            return self._denominators(total)
-        estimates = {
-            key: 1 if Rule.SUM in tally.rules else _times(tally.count, total)
-            for key, tally in total.tallies.items()
-        }
+            return Denominators.true(total, self._copies(total))
+        estimates = Denominators.estimated(total)
         if rehearsed is None:
             return estimates
         # Estimates are kept where they serve, so that a rehearsal does not change the last bits.
-        true = self._denominators(rehearsed)
-        return true if self._replay.in_use or not _ratio(estimates, true, rehearsed) else estimates
+        true = Denominators.true(rehearsed, self._copies(rehearsed))
+        return true if self._replay.in_use or not estimates.correction(true) else estimates
 
     def _rehearse(self) -> Note:
         """Run the slices without a backward, until counts and collectives are known."""
@@ -336,7 +267,8 @@ class Pass:
                     self._rehearse_slice(index, denominators)
             total = self._count(final=True).total
             self._begin()
-            before, denominators = denominators, self._denominators(total)
+            before = denominators
+            denominators = Denominators.true(total, self._copies(total)).by_key
             if self._replay.settle(apart, before == denominators):
                 return total
 
@@ -356,7 +288,7 @@ class Pass:
 
     # Sum.
 
-    def _sum(self, total: Note, estimates: dict[Key, float], scale: float) -> Outcome:
+    def _sum(self, total: Note, estimates: Denominators, scale: float) -> Outcome:
         job, engine, copies = self._job, self._engine, self._copies(total)
         values = self._reported(total, copies)
         if not job.train:
@@ -366,18 +298,14 @@ class Pass:
             self._used = engine.touched(self._used) if self._slices else 0
             total = total._replace(used=self._count().total.used)
         exact = self._last_round() == 0  # Then the first count was the last.
-        denominators = estimates if exact else self._denominators(total)
-        grads, ratio = (
-            engine.finish(total.used),
-            1 if exact else _ratio(estimates, denominators, total),
-        )
+        true = estimates if exact else Denominators.true(total, copies)
+        grads, ratio = engine.finish(total.used), 1 if exact else estimates.correction(true)
         guessed = total.flags & notes.GATHERS and job.cut.most > 1 and not self._replay.in_use
         if ratio is None or guessed:
             return Outcome(total, None, values, copies)
         if ratio != scale:
             dtensor.scale_(grads.values(), ratio / scale)
-        counted = all(denominators.values()) or any(denominators[key] for key in _loss_keys(total))
-        return Outcome(total, grads if counted else {}, values, copies)
+        return Outcome(total, grads if true.count_anything else {}, values, copies)
 
     def _reported(self, total: Note, copies: int) -> metrics.Metrics:
         values: metrics.Metrics = {}
@@ -399,30 +327,3 @@ class Pass:
             )
         parts = self._group.gather_objects("the metrics of a scattering wrapper", values, "metrics")
         return metrics.merge_ranks(parts, replicated=False)
-
-
-def _times(count: float, total: Note) -> float:
-    """The count of the whole batch, if its other rows are like those seen so far."""
-    return count if total.seen in (0, total.rows) else count * total.rows / total.seen
-
-
-def _estimate(estimates: dict[Key, float], key: Key, total: Note) -> float:
-    return estimates.get(key) or total.rows or 1
-
-
-def _factor(scale: float, estimates: dict[Key, float], total: Note, key: Key | None) -> float:
-    return scale if key is None else scale / _estimate(estimates, key, total)
-
-
-def _loss_keys(total: Note) -> set[Key]:
-    """The keys of the denominators that the loss's terms are divided by."""
-    terms = {key: tally for key, tally in total.tallies.items() if key[0] == LOSS and len(key) > 1}
-    keys = {key[:1] if Rule.ROWS in tally.rules else key for key, tally in terms.items()}
-    return keys or total.tallies.keys() & {(LOSS,)}
-
-
-def _ratio(estimates: dict[Key, float], true: dict[Key, float], total: Note) -> float | None:
-    """The one factor that corrects every term of the loss, if there is one."""
-    keys = [key for key in total.tallies if key in _loss_keys(total) and true[key]]
-    first, *others = [_estimate(estimates, key, total) / true[key] for key in keys] or [1.0]
-    return first if all(math.isclose(one, first, rel_tol=1e-12) for one in others) else None

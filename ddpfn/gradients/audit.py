@@ -19,9 +19,9 @@ from ddpfn.core.context import Context
 from ddpfn.core.rows import to_device
 from ddpfn.core.state import TrainState
 from ddpfn.gradients import fitting
-from ddpfn.gradients.accumulate import Job
-from ddpfn.gradients.counting import LOSS, Key, Rule, Rules
 from ddpfn.gradients.fitting import Tolerance
+from ddpfn.gradients.job import Job
+from ddpfn.gradients.rules import LOSS, Key, Rule, Rules
 from ddpfn.gradients.scratch import Scratch, Trial, whole_weights
 from ddpfn.util import captured, rng, tree
 from ddpfn.util.still import Still
@@ -44,6 +44,8 @@ class Finding:
     #: The rules that fit each term, and which sites have a steady number of terms.
     fits: dict[Key, set[Rule]] = attrs.Factory(dict)
     steady: dict[Any, bool] = attrs.Factory(dict)
+    #: As `Rules.over_targets`.
+    over_targets: set[Key] = attrs.Factory(set)
     #: For each scalar that is not exact, words for how far off it is.
     wrong: dict[Any, str] = attrs.Factory(dict)
     #: The loss is exact only on slices whose rows are a multiple of this.
@@ -151,7 +153,10 @@ class _Auditor:
         whole, sliced = run((0, size)), run((0, middle), (middle, size))
         tolerance = Tolerance.of(still.dtypes, here.run.device)
         fitting.learn_loops(rules, [whole, sliced])
-        stale = rules.steady != self._job.rules.steady
+        rules.over_targets = rules.over_targets | fitting.over_targets(rules, whole)
+        stale = rules.steady != self._job.rules.steady or any(
+            term.may_count is not None for _, found in sliced.slices for term in found.get(LOSS, ())
+        )
         while True:
             fits, errors = fitting.fits(rules, whole, sliced, tolerance)
             _excuse_branches(rules, whole, sliced, fits, errors)
@@ -164,7 +169,13 @@ class _Auditor:
             if not wrong or tolerance.reruns:
                 live = fitting.slices_with_a_value(rules, sliced)
                 return Finding(
-                    size, fits, rules.steady, wrong, rehearse=sliced.rehearsed, live=live
+                    size,
+                    fits,
+                    rules.steady,
+                    rules.over_targets,
+                    wrong,
+                    rehearse=sliced.rehearsed,
+                    live=live,
                 )
             reruns = tuple(run((0, size), nudge=seed) for seed in range(1, _RERUNS + 1))
             tolerance = attrs.evolve(tolerance, reruns=reruns)

@@ -1,13 +1,6 @@
-"""Give each term of a scalar the weight with which the slices add up to the whole batch.
+"""Count the terms of one rank's slices, and give each term its weight in backward."""
 
-A slice adds `size * term / denominator`, where the denominator comes from all slices of all ranks.
-A `Rule` says what the two are.
-"""
-
-import enum
-import itertools
 import math
-from collections.abc import Iterable, Iterator, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -15,114 +8,22 @@ from torch import Tensor
 
 from ddpfn.core.metrics import Mean
 from ddpfn.core.metrics.values import wide
-from ddpfn.gradients.terms import Number, Site, Term, merged
+from ddpfn.gradients.rules import LOSS, Key, Rule, Rules, length_under, sizes
+from ddpfn.gradients.tally import DIVISOR, SIDE, WIDTH, Tallies, Tally, add_to
+from ddpfn.gradients.terms import Number, Term
+from ddpfn.util import tree
 
-#: A scalar's name, the site of one of its terms, and which of the terms from that site it is.
-#: The name alone is the key of the rows for which that scalar was reported.
-Key = tuple[Any, ...]
-LOSS = "loss"
-_LOOP = -1
 # A Mean whose count is 0 drops its total. This weight keeps it, and is lost in any true count.
 _NEXT_TO_NOTHING = 2.0**-100
+_ONLY = {rule: frozenset([rule]) for rule in Rule}
 
 
-class Rule(enum.IntEnum):
-    """Where several rules fit a term, the first is taken."""
+class Seen(NamedTuple):
+    """What a loss function was given, and whether it has made a collective."""
 
-    #: By the count that the trace saw.
-    COUNT = enum.auto()
-    #: By all that the term was divided by, plain numbers too, as in `total / 2 / len(x)`.
-    DIVISORS = enum.auto()
-    #: By a mean's elements, where its first dimension is not the rows.
-    ELEMENTS = enum.auto()
-    #: By rows. It also suits a term that is the same on every slice, such as a penalty.
-    ROWS = enum.auto()
-    #: A sum over a count that came with the rank's share, and that each slice gets whole.
-    SHARE = enum.auto()
-    SUM = enum.auto()
-    #: Every slice alike, as for a loss that multiplies by `world_size()`.
-    SLICES = enum.auto()
-
-
-def sizes(rule: Rule, term: Term, rows: int, share_rows: int) -> tuple[Number, Number] | None:
-    """A slice's size and what it adds to the denominator, or None if the rule does not apply."""
-    if rule is Rule.ROWS:
-        return rows, rows
-    if rule in (Rule.SUM, Rule.SLICES):
-        return 1, 1
-    if rule is Rule.SHARE:
-        return None if term.divisor is None else (term.divisor, term.divisor * rows / share_rows)
-    length = 1 if term.length is None else term.length
-    if rule is Rule.DIVISORS:
-        size = length * term.divisors / (abs(term.factor) or 1)
-        size = size if term.counted is None else size * (term.counted != 0)
-        return size, size
-    if rule is Rule.ELEMENTS:
-        if term.reduction != "mean":
-            return None
-        length = math.prod(term.shape)
-    if term.divisor is None:
-        return None if term.length is None else (length, length)
-    return length * term.divisor, length * term.counted
-
-
-class Tally(NamedTuple):
-    """What some slices know of one term. Ranks exchange these."""
-
-    rules: frozenset[Rule]
-    count: Number
-    #: What stands in for `count` until a device has been waited for.
-    rough: float
-    padding: float = 0
-    floor: float = 0
-    #: Epochs weight a scalar of this one term by its count, and not by rows.
-    by_count: bool = False
-    #: What the slices divided a sum by, where that was taken for a constant.
-    constants: tuple[Number, ...] = ()
-    #: For a mean over a padded or clamped mean, its length, with which padding and floor grow.
-    length: Number = 0
-    #: How many slices gave a value other than zero, for a term that is not plain.
-    live: Number = 0
-    #: For a mean over all of a tensor, how many elements each row had.
-    widths: frozenset[int] = frozenset()
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether the trace alone leaves little doubt about the term's weight."""
-        return self.rules == {Rule.COUNT}
-
-    @property
-    def on_device(self) -> tuple[Number, ...]:
-        """The numbers that may be tensors."""
-        return self.count, self.length, self.live, *self.constants
-
-    def __add__(self, other: Any) -> "Tally":
-        return Tally(
-            self.rules | other.rules,
-            self.count + other.count,
-            self.rough + other.rough,
-            max(self.padding, other.padding),
-            max(self.floor, other.floor),
-            self.by_count or other.by_count,
-            self.constants + other.constants,
-            self.length + other.length,
-            self.live + other.live,
-            self.widths | other.widths,
-        )
-
-    def denominator(self, copies: int) -> float:
-        """`copies` is how many times the ranks together have run each row."""
-        if Rule.SUM in self.rules:
-            return copies
-        times = self.length or copies
-        return max(self.count + times * self.padding, times * self.floor or -math.inf)
-
-
-def add_up(tallies: Iterable[dict[Key, Tally]]) -> dict[Key, Tally]:
-    total: dict[Key, Tally] = {}
-    for key, tally in itertools.chain.from_iterable(one.items() for one in tallies):
-        total[key] = total[key] + tally if key in total else tally
-    return total
+    batch: Any
+    rows: int
+    gathers: bool
 
 
 class Root(NamedTuple):
@@ -133,47 +34,13 @@ class Root(NamedTuple):
     key: Key | None
 
 
-class Rules:
-    """What is known of the terms of one loss function. All ranks keep the same."""
-
-    def __init__(self, parameter_shapes: Set[tuple[int, ...]]) -> None:
-        self._parameter_shapes = parameter_shapes
-        self.known: dict[Key, Rule] = {}
-        #: For a site with several terms: whether it has as many on any rows, as a loop over
-        #: layers does and a loop over rows does not.
-        self.steady: dict[tuple[Any, Site], bool] = {}
-        #: Compiled code does not show where a term was made, so sites are only function names.
-        self.compiled = False
-
-    def by_site(self, name: Any, terms: list[Term]) -> dict[tuple[Any, Site], list[Term]]:
-        found: dict[tuple[Any, Site], list[Term]] = {}
-        for term in terms:
-            site = (term.site[0], None) if self.compiled else term.site
-            found.setdefault((name, site), []).append(term)
-        return found
-
-    def keyed(self, name: Any, terms: list[Term]) -> Iterator[tuple[Key, Term]]:
-        for place, group in self.by_site(name, terms).items():
-            if self.steady.get(place, len(group) == 1):
-                yield from (((*place, number), term) for number, term in enumerate(group))
-            else:
-                yield (*place, _LOOP), merged(group)
-
-    def proposal(self, term: Term) -> Rule:
-        """The rule that the trace alone suggests."""
-        if term.length is not None or (term.reduction and term.divisor is not None):
-            return Rule.COUNT
-        of_rows = term.reduction == "sum" and term.shape not in self._parameter_shapes
-        return Rule.SUM if of_rows else Rule.ROWS
-
-
 class Counts:
     """One rank's terms in one pass, from which it reports its scalars at the end."""
 
     def __init__(self, rules: Rules, share_rows: int, alone: bool) -> None:
         """`alone` says that the batch is neither shared with other ranks nor sliced."""
         self._rules, self._share_rows, self._alone = rules, share_rows, alone
-        self.tallies: dict[Key, Tally] = {}
+        self.tallies: Tallies = {}
         #: For each slice, the keys of the terms that it has.
         self.layouts: set[frozenset[Key]] = set()
         self._totals: dict[Key, Number] = {}
@@ -181,16 +48,14 @@ class Counts:
     def add_declared(self, total: Tensor, count: float | None) -> list[Root]:
         """A loss that is a `Mean`, or with no count, a `Sum`. It reports itself."""
         rule, count = (Rule.SUM, 1) if count is None else (Rule.COUNT, count)
-        self._tally((LOSS,), Tally(frozenset([rule]), count, count))
+        add_to(self.tallies, (LOSS,), Tally(_ONLY[rule], count, count))
         return [Root(total, 1, (LOSS,))] if count else []
 
-    def add(
-        self, scalars: dict[Any, tuple[Any, list[Term]]], rows: int, gathers: bool
-    ) -> list[Root]:
+    def add(self, scalars: dict[Any, tuple[Any, list[Term]]], seen: Seen) -> list[Root]:
         """Count one slice's scalars, and return the roots of its loss."""
-        roots, layout = [], []
+        roots, layout, rows = [], [], seen.rows
         for name, (scalar, terms) in scalars.items():
-            self._tally((name,), Tally(_BY_ROWS, rows, rows))
+            add_to(self.tallies, (name,), Tally(_ONLY[Rule.ROWS], rows, rows))
             mine = []
             for key, term in self._rules.keyed(name, terms):
                 value = wide(term.value)
@@ -199,7 +64,7 @@ class Counts:
                 if not term.factor or (constant and not isinstance(value, Tensor) and value == 0):
                     continue
                 layout.append(key)
-                mine += self._add_term(key, term, value, rows, gathers)
+                mine += self._add_term(key, term, value, seen)
             if name == LOSS:
                 roots = (
                     [Root(scalar, rows, (LOSS,))] if self._stays_whole(mine, terms, rows) else mine
@@ -216,34 +81,27 @@ class Counts:
         sure = not any(isinstance(root.weight, Tensor) for root in roots)
         return (unsplit and sure) or all(root.key == (LOSS,) for root in roots)
 
-    def _add_term(
-        self, key: Key, term: Term, value: Number, rows: int, gathers: bool
-    ) -> list[Root]:
-        rule = self._rules.known.get(key) or self._rules.proposal(term)
-        if (found := sizes(rule, term, rows, self._share_rows)) is None:
-            rule, found = Rule.ROWS, (rows, rows)
-        size, count = found
+    def _add_term(self, key: Key, term: Term, value: Number, seen: Seen) -> list[Root]:
+        rule, rows = self._rules.known.get(key) or self._rules.proposal(term), seen.rows
+        found = sizes(rule, term, rows, self._share_rows)
+        rule, (size, count) = (rule, found) if found else (Rule.ROWS, (rows, rows))
         counted = rule is Rule.COUNT
         guarded = rule in (Rule.COUNT, Rule.ELEMENTS) and bool(term.padding or term.floor)
-        length = term.length if counted else math.prod(term.shape)
-        of_rows = counted and term.reduction == "mean" and term.shape[:1] == (rows,)
-        whole = of_rows and term.most is None and not gathers
-        rough = (term.most or rows) if isinstance(count, Tensor) or term.most else count
-        fixed = rule is Rule.SUM and term.reduction == "sum" and term.divisor is not None
         tally = Tally(
-            frozenset([rule]),
+            _ONLY[rule],
             count,
-            rough,
-            term.padding * guarded,
-            term.floor * guarded,
+            rough=(term.most or rows) if isinstance(count, Tensor) or term.most else count,
+            padding=term.padding * guarded,
+            floor=term.floor * guarded,
+            length=length_under(rule, term) if guarded and term.length is not None else 0,
             # An unsplit run has no audit, and must weight its steps in the same way.
-            counted and bool(term.reduction) and term.most is not None and not gathers,
-            (term.divisor,) * fixed,
-            length if guarded and length is not None else 0,
-            0 if counted else 1 * (value != 0),
-            frozenset([math.prod(term.shape[1:])] * whole),
+            by_count=bool(counted and term.reduction and not seen.gathers)
+            and term.most is not None,
+            misfit=found is None,
+            live=not counted and value != 0,
+            alike=_alike(rule, term, size, seen),
         )
-        self._tally(key, tally)
+        add_to(self.tallies, key, tally)
         weight: Number = term.factor * size
         total = weight * value
         if isinstance(size, Tensor):
@@ -254,30 +112,7 @@ class Counts:
         self._totals[over] = self._totals.get(over, 0.0) + total
         return [Root(term.value, weight, over)]
 
-    def _tally(self, key: Key, tally: Tally) -> None:
-        self.tallies[key] = self.tallies[key] + tally if key in self.tallies else tally
-
-    def read(self) -> None:
-        """Bring the counts that are on a device to the host, with one wait for them all."""
-        numbers = [n for t in self.tallies.values() for n in t.on_device]
-        if tensors := [number.double() for number in numbers if isinstance(number, Tensor)]:
-            values = iter(torch.stack(tensors).tolist())
-            for key, tally in self.tallies.items():
-                count, length, live, *constants = (
-                    next(values) if isinstance(n, Tensor) else n for n in tally.on_device
-                )
-                self.tallies[key] = tally._replace(
-                    count=count, length=length, live=live, constants=tuple(constants)
-                )
-
-    def unread(self) -> dict[Key, Tally]:
-        """The tallies without the numbers that may be on a device."""
-        return {
-            key: tally._replace(count=tally.rough, length=0, live=0, constants=())
-            for key, tally in self.tallies.items()
-        }
-
-    def metric(self, name: Any, everyone: dict[Key, Tally], copies: int) -> Mean:
+    def metric(self, name: Any, everyone: Tallies, copies: int) -> Mean:
         """This rank's part of a scalar. The ranks' parts merge to the whole batch's value."""
         keys = [key for key in everyone if key[0] == name]
         denominators = {key: everyone[key].denominator(copies) for key in keys}
@@ -296,4 +131,28 @@ class Counts:
         return Mean(part * weight, mine)
 
 
-_BY_ROWS = frozenset([Rule.ROWS])
+def _alike(rule: Rule, term: Term, size: Number, seen: Seen) -> tuple[tuple[int, Number], ...]:
+    """As `Tally.alike`, for one slice."""
+    found: list[tuple[int, Number]] = []
+    if rule is Rule.SUM and term.reduction == "sum" and term.divisor is not None:
+        found.append((DIVISOR, term.divisor))
+    if rule is Rule.COUNT and term.reduction == "mean" and _is_by_row(term, seen):
+        found.append((WIDTH, math.prod(term.shape) // seen.rows))
+    if term.bent is not None and isinstance(size, Tensor):
+        found.append((SIDE, torch.where(size == 0, math.nan, term.bent.float())))
+    elif term.bent is not None and size:
+        found.append((SIDE, wide(term.bent)))
+    return tuple(found)
+
+
+def _is_by_row(term: Term, seen: Seen) -> bool:
+    """Whether a mean is over the same number of places in each row, flattened or not."""
+    # One row has no padding, so it cannot show whether the loss would have masked any.
+    if seen.gathers or not term.shape or (term.most is not None and seen.rows == 1):
+        return False
+    places, rest = divmod(term.shape[0], seen.rows)
+    if rest or places == 1:
+        return not rest
+    shapes = (getattr(leaf, "shape", ()) for _, leaf in tree.leaves(seen.batch))
+    # A language model has one target fewer than it has tokens.
+    return any(s[:2] in ((seen.rows, places), (seen.rows, places + 1)) for s in shapes)

@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 import torch
 
-from ddpfn.gradients.counting import LOSS, Key, Rule, Rules, sizes
+from ddpfn.gradients.rules import LOSS, Key, Rule, Rules, sizes
 from ddpfn.gradients.scratch import Trial
 from ddpfn.gradients.terms import Term
 
@@ -65,6 +65,12 @@ def _keyed(rules: Rules, trial: Trial) -> list[tuple[int, dict[Key, Term]]]:
     ]
 
 
+def over_targets(rules: Rules, whole: Trial) -> set[Key]:
+    """On several rows, a term that is divided by their number shows a plain one above 1."""
+    [(_, terms)] = _keyed(rules, whole)
+    return {key for key, term in terms.items() if term.most is not None or term.floor}
+
+
 def fits(
     rules: Rules, whole: Trial, sliced: Trial, tolerance: Tolerance
 ) -> tuple[dict[Key, set[Rule]], dict[Key, float]]:
@@ -74,8 +80,9 @@ def fits(
     found: dict[Key, set[Rule]] = {}
     errors = {}
     for key, term in terms.items():
-        if not math.isfinite(abs(value := term.factor * term.value)):
-            continue
+        value = term.factor * term.value
+        if not math.isfinite(abs(value)) or 0 in (term.length, term.divisor):
+            continue  # These rows count nothing, and so are no evidence.
         parts = [(size, others[key]) for size, others in slices if key in others]
         others = [one[key].factor * one[key].value for one in reruns if key in one]
         sums = {rule: _weighted(rule, term, parts, rows) for rule in Rule if rule is not Rule.SHARE}

@@ -1,25 +1,31 @@
 """What a run has found out about one loss function, and what it has to tell the user."""
 
 import itertools
+import math
 import warnings
 from typing import Any
 
 from ddpfn.core.context import Run
 from ddpfn.core.step import name_of
 from ddpfn.gradients import audit, notes
-from ddpfn.gradients.counting import LOSS, Key, Rule, Rules
 from ddpfn.gradients.notes import Note
+from ddpfn.gradients.rules import LOSS, Key, Rule, Rules
 from ddpfn.gradients.shortcut import Shortcut
+from ddpfn.gradients.tally import DIVISOR, SIDE, WIDTH, Tally
 from ddpfn.util.exceptions import SplitWarning
 
 # A term that appears late gets an audit of its own, but not without end.
 _EXTRA_AUDITS = 4
+_STEPS_WITHOUT_A_MASK = 3
 _FOR_A_LOSS = (
     "If it looks across rows, join them first with ddpfn.all_gather(x), or add up their totals "
     "with ddpfn.all_sum(total): both work under with_no_sync. If it is a total over a count, "
     "return ddpfn.Mean(total, count). If rows come in pairs, make each pair one row."
 )
 _PADDED = "It takes a mean over rows that ranks have padded to different lengths: mask the padding."
+_THRESHOLD = (
+    "It puts a threshold on a mean, and parts of one batch have fallen on both sides of it."
+)
 _SKIPS = (
     "A loop in it skips terms on some rows, so they cannot be told apart. Add every term, as "
     "total / count.clamp(min=1)."
@@ -35,7 +41,7 @@ class Knowledge:
 
     def __init__(self, fn: Any, rules: Rules) -> None:
         self.fn, self.rules, self.shortcut = fn, rules, Shortcut()
-        #: What the next pass must do. `accumulate.Job` says what each means.
+        #: What the next pass must do. `job.Job` says what each means.
         self.rehearse, self.lockstep, self.grain = False, False, 1
         self._splits, self._extra_audits = 0, 0
         self._fits: dict[Key, set[Rule]] = {}
@@ -44,6 +50,10 @@ class Knowledge:
         self._weighted: set[Key] = set()
         #: Sets of terms that one call has made together, and so are not each other's alternatives.
         self._together: set[frozenset[Key]] = set()
+        #: The layouts of the last pass, from which there is nothing more to learn.
+        self._layouts: set[frozenset[Key]] = set()
+        #: For each mean over targets, the steps that looked as if it counts their padding.
+        self._unmasked: dict[Key, float] = {}
         self._obstacle: str | None = None
         #: A total from which there is nothing more to learn. Equal notes give this very object.
         self._settled: Note | None = None
@@ -66,14 +76,10 @@ class Knowledge:
         self._extra_audits += 1
         return LOSS not in self._wrong
 
-    def weights_otherwise(self, total: Note) -> bool:
-        """Whether some term's rule is no longer the one that this pass used."""
-        known = self.rules.known
-        return any(total.tallies[key].rules != {known[key]} for key in _terms(total) & known.keys())
-
     def learn_from_audit(self, findings: list[audit.Finding], on_mesh: bool) -> None:
-        self._settled = None
+        self._settled, self._layouts = None, set()
         for finding in findings:
+            self.rules.over_targets |= finding.over_targets
             self.rehearse |= finding.rehearse
             self.grain = max(self.grain, finding.grain)
             self._together.add(frozenset(finding.fits))
@@ -100,19 +106,17 @@ class Knowledge:
         """Returns whether the pass has weighted a term wrongly, and must be run again."""
         if total is self._settled:
             return False
-        rules, again = self.rules, False
+        known, again = self.rules.known, False
         for key in _terms(total):
-            used = total.tallies[key].rules
-            again |= used != {rules.known.setdefault(key, min(used))}
-            if len(used) > 1 or (Rule.ROWS in used and rules.known[key] is not Rule.ROWS):
-                rules.known[key] = Rule.ROWS  # The slices disagree, and this rule suits any term.
+            tally = total.tallies[key]
+            if tally.misfit or (len(tally.rules) > 1 and key not in self._fits):
+                known[key] = Rule.ROWS  # The slices disagree, and this rule suits any term.
                 self._fits.pop(key, None)
-            if len(set(total.tallies[key].constants)) > 1:
-                self._wrong.setdefault(key[0], "It divides a sum by a number that differs by rank.")
-            if len(total.tallies[key].widths) > 1:
-                self._wrong.setdefault(key[0], _PADDED)
-        if not split:
+            again |= tally.rules != {known.setdefault(key, min(tally.rules))}
+        if again or not split:
             return again
+        for key in _terms(total):
+            self._check_slices_are_alike(key, total.tallies[key])
         if total.flags & notes.DISTRIBUTED and not on_mesh:
             self._calls_distributed()
         if total.flags & notes.SPLITS_GROUPS:
@@ -124,13 +128,29 @@ class Knowledge:
         )
         if self._obstacle and any(doubtful):
             self._wrong.setdefault(LOSS, f"It may or may not: on fewer rows, {self._obstacle}.")
-        again |= self._learn_branches(total)
-        self._check_loops(total)
+        if total.layouts != self._layouts:
+            again = self._learn_branches(total)
+            self._check_loops(total)
+            self._layouts = total.layouts
         if not again:
             counted = {key: total.tallies[key] for key in _terms(total)}
             self._weighted.update(key for key, t in counted.items() if t.is_plain or t.live)
-        self._settled = None if again else total
+        suspicious = any(0 < steps < _STEPS_WITHOUT_A_MASK for steps in self._unmasked.values())
+        self._settled = None if again or suspicious else total
         return again
+
+    def _check_slices_are_alike(self, key: Key, tally: Tally) -> None:
+        if tally.differs_in(DIVISOR):
+            self._wrong.setdefault(key[0], "It divides a sum by a number that differs by rank.")
+        if tally.differs_in(SIDE):
+            self._wrong.setdefault(key[0], _THRESHOLD)
+        if tally.by_count and tally.count != tally.rough:
+            self._unmasked[key] = -math.inf  # It has ignored some targets, so it does have a mask.
+        elif tally.differs_in(WIDTH):
+            # Rows may happen to be of one length within each rank, and so need no mask.
+            self._unmasked[key] = self._unmasked.get(key, 0) + 1
+            if not tally.by_count or self._unmasked[key] >= _STEPS_WITHOUT_A_MASK:
+                self._wrong.setdefault(key[0], _PADDED)
 
     def _calls_distributed(self) -> None:
         self.lockstep = True

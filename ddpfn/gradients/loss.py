@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ddpfn.core import metrics
 from ddpfn.core.metrics import Mean, Sum
-from ddpfn.gradients.counting import LOSS
+from ddpfn.gradients.rules import LOSS
 from ddpfn.gradients.terms import Scalars, Term
 
 

@@ -12,8 +12,9 @@ from ddpfn.core import context
 from ddpfn.core.replica import Replica
 from ddpfn.gradients import graph
 from ddpfn.gradients.buckets import Buckets, settled
-from ddpfn.gradients.counting import Key, Root
+from ddpfn.gradients.counting import Root
 from ddpfn.gradients.loss import Output
+from ddpfn.gradients.rules import Key
 from ddpfn.util import torch_private
 
 Grads = dict[str, Tensor]

@@ -6,8 +6,9 @@ import pickle
 from typing import Any, NamedTuple
 
 from ddpfn.comm.group import Group, name_ranks
-from ddpfn.gradients.counting import Key, Rule, Tally, add_up
 from ddpfn.gradients.loss import Kind
+from ddpfn.gradients.rules import Key, Rule
+from ddpfn.gradients.tally import Tallies, Tally, add_to
 
 
 class Note(NamedTuple):
@@ -18,7 +19,7 @@ class Note(NamedTuple):
     slices: int
     rows: int
     seen: int
-    tallies: dict[Key, Tally]
+    tallies: Tallies
     layouts: set[frozenset[Key]]
     #: What must be equal on all ranks for a backward to be safe.
     footprint: int
@@ -56,7 +57,10 @@ class Notes(list[Note]):
                 "than on rank 0, which FSDP cannot reduce. Use them on every rank, or shard them "
                 "as one."
             )
-        sums = sum(slices), sum(rows), sum(seen), add_up(tallies), set().union(*layouts)
+        together: Tallies = {}
+        for key, tally in (pair for one in tallies for pair in one.items()):
+            add_to(together, key, tally)
+        sums = sum(slices), sum(rows), sum(seen), together, set().union(*layouts)
         return Note(max(kinds), *sums, 0, *(functools.reduce(operator.or_, one) for one in bits))
 
 

@@ -12,12 +12,13 @@ from ddpfn.core.settings import LossFn
 from ddpfn.core.state import TrainState, adopted
 from ddpfn.core.walks import evolved
 from ddpfn.gradients import loss, mistakes, notes
-from ddpfn.gradients.accumulate import Cut, Job, Outcome, Pass
+from ddpfn.gradients.accumulate import Pass
 from ddpfn.gradients.audit import audit
 from ddpfn.gradients.buffers import warn_local
-from ddpfn.gradients.counting import LOSS
+from ddpfn.gradients.job import Cut, Job, Outcome
 from ddpfn.gradients.loss import Kind
 from ddpfn.gradients.native import Grads
+from ddpfn.gradients.rules import LOSS
 from ddpfn.gradients.terms import Scalars
 from ddpfn.gradients.worker import Worker
 from ddpfn.util import captured, tree
@@ -78,8 +79,6 @@ def run_pass(
         if may_audit and split and not audited and known.wants_an_audit_after(total):
             audited = True
             run_audit()
-            if known.weights_otherwise(total):
-                continue
         again = known.learn_from_pass(total, split, on_mesh) or steady != known.rules.steady
         known.rehearse |= outcome.grads is None
         if outcome.grads is not None and not again:

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from ddpfn.comm.group import Group
 from ddpfn.gradients import graph
-from ddpfn.gradients.counting import Key, Root
+from ddpfn.gradients.counting import Root
+from ddpfn.gradients.rules import Key
 from ddpfn.util import tree
 
 

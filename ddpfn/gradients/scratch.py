@@ -16,9 +16,10 @@ from ddpfn.core.replica import Replica
 from ddpfn.core.settings import LossFn
 from ddpfn.core.template import Template
 from ddpfn.gradients import probe
-from ddpfn.gradients.accumulate import Cut, Job, Pass
-from ddpfn.gradients.counting import Rules
+from ddpfn.gradients.accumulate import Pass
+from ddpfn.gradients.job import Cut, Job
 from ddpfn.gradients.native import Engine
+from ddpfn.gradients.rules import Rules
 from ddpfn.gradients.terms import Term
 from ddpfn.gradients.trace import skip_plain_layers
 from ddpfn.util import captured, dtensor, torch_private, tree

@@ -40,6 +40,10 @@ class Term:
     #: The count is of targets, of a mask or of selected rows, rather than of a tensor's size.
     #: Then this is the most that it could be, which is known without waiting for a device.
     most: int | None = None
+    #: On one row, a plain divisor of 1 may be its length, or `max(count, 1)` with this count.
+    may_count: Number = None
+    #: For a term under a threshold, such as a clamp: a tensor that says whether that changed it.
+    bent: Tensor | None = None
 
 
 @attrs.define(eq=False)
@@ -98,7 +102,11 @@ class Scalars:
         """A scalar that the trace did not see being made is one term, of which nothing is known."""
         if (root := self._nodes.get(id(scalar))) is None:
             return [Term(scalar)]
-        found, todo = [], [(root, _Path(detached=not isinstance(scalar, Tensor)))]
+        return self._terms_of(root, _Path(detached=not isinstance(scalar, Tensor)))
+
+    def _terms_of(self, root: _Node, path: "_Path") -> list[Term]:
+        found: list[Term] = []
+        todo, previous = [(root, path)], path
         while todo:
             node, path = todo.pop()
             if type(node) is not _Node:
@@ -108,9 +116,25 @@ class Scalars:
                 path = attrs.evolve(path, detached=True)
             if _may_be_opened(node) and (parts := list(_parts(node, path))):
                 todo += reversed(parts)
-            else:
-                found.append(self._term(node, path))
+                continue
+            term = self._term(node, path)
+            if node.op in ("floor", "bend") and node.weight:
+                term = self._with_what_it_bends(term, node)
+            elif found and path.divisors == previous.divisors and _are_chunks(found[-1], term):
+                term = _joined(found.pop(), term)
+            found.append(term)
+            previous = path
         return found
+
+    def _with_what_it_bends(self, term: Term, node: _Node) -> Term:
+        """While all slices are on one side of a threshold, they add up as what is under it does."""
+        nodes = [one for one in node.operands if type(one) is _Node]
+        main = max(nodes, key=lambda one: (one.tensor.requires_grad, one.weight))
+        bent = ((node.tensor != main.tensor) & ~node.tensor.isnan()).reshape(())
+        inner = [one for one in self._terms_of(main, _Path()) if one.reduction]
+        like = inner[0] if len(inner) == 1 and term.most is None else term
+        bent = bent if like.bent is None else bent + 2 * like.bent
+        return attrs.evolve(like, value=term.value, factor=term.factor, bent=bent)
 
     def _term(self, node: _Node, path: "_Path") -> Term:
         value, event = node.tensor, node.event
@@ -136,27 +160,27 @@ class Scalars:
             fields |= self._division(divisors[0], value, fields.get("shape", ()))
         return Term(value.reshape(()) if value.ndim else value, path.factor, **fields)
 
-    def _hidden_count(self, divisor: float, value: Tensor, shape: tuple[int, ...]) -> Number:
-        """The count for which `max(count, 1)` has given a plain 1, or None."""
+    def _hidden_count(self, divisor: float, value: Tensor, shape: tuple[int, ...]) -> Any:
+        """The count for which `max(count, 1)` may have given a plain 1, and whether it is sure."""
         if not 0 < divisor <= 1:
-            return None
+            return None, False
         reads = [(node, than) for node, than in self._read if node.weight]
         if 0 in shape or (any(not node.tensor for node, _ in reads) and not value):
-            return 0
+            return 0, True
         sums = [(node, than) for node, than in reads if node.weight == 1]
         compared = [node for node, than in sums if than == (divisor,)]
         only_use = compared and self._divided_by.count(divisor) == 1
-        if (self._rows == 1 or shape[:1] == (1,)) and not only_use:  # The 1 may be a length.
-            return None
+        sure = only_use or not (self._rows == 1 or shape[:1] == (1,))
         nodes = compared or [node for node, than in sums if not than]
         counts = {node.tensor.item() for node in nodes if not node.tensor.requires_grad}
         low = [count for count in counts if 0 <= count <= divisor]
-        return low[0] if len(low) == 1 else None
+        return (low[0], sure) if len(low) == 1 else (None, False)
 
     def _division(self, divisor: Any, value: Tensor, shape: tuple[int, ...]) -> dict[str, Any]:
         if type(divisor) is not _Node:
-            if (count := self._hidden_count(divisor, value, shape)) is None:
-                return {"divisor": divisor, "counted": divisor}
+            count, sure = self._hidden_count(divisor, value, shape)
+            if not sure:
+                return {"divisor": divisor, "counted": divisor, "may_count": count}
             return {"divisor": divisor, "counted": count, "floor": divisor}
         fields: dict[str, Any] = {"divisor": wide(divisor.tensor.reshape(()))}
         node = divisor
@@ -231,6 +255,18 @@ def _parts(node: _Node, path: _Path) -> Iterator[tuple[Any, _Path]]:
         items = operands[0].operands if operands[0].op == "stack" else operands
         each = path.over(len(items)) if op == "mean" and len(items) > 1 else path
         yield from ((item, each) for item in items)
+
+
+def _are_chunks(a: Term, b: Term) -> bool:
+    """Whether two terms with one divisor are sums from one loop, as of a chunked cross-entropy."""
+    alike = (a.site, a.factor, a.reduction) == (b.site, b.factor, "sum")
+    return alike and a.site[1] is not None and None not in (a.most, b.most) and a.bent is None
+
+
+def _joined(a: Term, b: Term) -> Term:
+    return attrs.evolve(
+        a, value=a.value + b.value, shape=(math.prod(a.shape) + math.prod(b.shape),)
+    )
 
 
 def merged(terms: list[Term]) -> Term:

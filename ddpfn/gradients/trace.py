@@ -30,8 +30,10 @@ _ARITHMETIC = {
     "neg": "neg negative __neg__ neg_",
     "same": "to float double long type type_as clone cpu contiguous view reshape squeeze unsqueeze",
     "detach": "detach",
-    "floor": "clamp clamp_min clip maximum clamp_ clamp_min_",
-    "other": "pow_ sqrt_ log_ exp_ abs_ copy_",
+    "floor": "clamp clamp_min clip max maximum clamp_ clamp_min_",
+    # Linear on each side of a threshold.
+    "bend": "clamp_max clamp_max_ min minimum relu relu_ abs __abs__ abs_ nan_to_num where",
+    "other": "pow_ sqrt_ log_ exp_ copy_",
 }
 #: The losses of torch.nn, each with the names of its arguments.
 _LOSSES = {
@@ -109,16 +111,21 @@ class Trace(TorchFunctionMode):
         operands = tuple(args[: 1 if op in ("same", "detach", "neg", "other") else 2])
         if op == "floor" and len(operands) == 1:
             operands += (kwargs.get("min"),)
+        if op == "bend" or (op == "floor" and (operands[1] is None or len(args) + len(kwargs) > 2)):
+            op, operands = "bend", (*args, *[one for one in kwargs.values() if _is_scalar(one)])
+            operands = tuple([one for one in operands if isinstance(one, Tensor)])
         if not all(_is_scalar(one) or isinstance(one, (int, float)) for one in operands):
             return func(*args, **kwargs)
         in_place = name.startswith("__i") or (name.endswith("_") and not name.startswith("__"))
         before = args[0].clone() if in_place else None
-        if op == "div" and torch.compiler.is_compiling() and not (in_place or kwargs):
-            # A compiled backward visits every output, so one 0 / 0 would reach all the gradients.
-            out = quotient(*args) if all(_is_scalar(one) for one in args) else func(*args)
+        plain = op == "div" and not (in_place or kwargs) and all(_is_scalar(one) for one in args)
+        if plain and (torch.compiler.is_compiling() or not args[1].is_cpu):
+            # Backward visits a term that counts nothing, if it is compiled or if its count is on a
+            # device. One 0 / 0 would then reach all the gradients.
+            out = quotient(*args)
         else:
             out = func(*args, **kwargs)
-        options = len(args) + len(kwargs) > len(operands) and op != "same"  # Such as `alpha`.
+        options = len(args) + len(kwargs) > len(operands) and op not in ("same", "bend")
         if _is_scalar(out) and (in_place or out is not args[0]):
             event = Event(
                 "other" if options else op, out, operands, before, recorded=torch.is_grad_enabled()

@@ -9,10 +9,10 @@ from ddpfn.core.settings import LossFn
 from ddpfn.core.state import TrainState, adopted
 from ddpfn.core.walks import template_of
 from ddpfn.gradients.buffers import Statistics
-from ddpfn.gradients.counting import Rules
 from ddpfn.gradients.knowledge import Knowledge
 from ddpfn.gradients.leftovers import Leftovers
 from ddpfn.gradients.native import Engine
+from ddpfn.gradients.rules import Rules
 from ddpfn.gradients.scratch import Scratch
 from ddpfn.gradients.trace import skip_plain_layers
 from ddpfn.gradients.wrapped import WrappedEngine

@@ -15,9 +15,10 @@ from ddpfn.core.settings import Wrap
 from ddpfn.gradients import graph, probe
 from ddpfn.gradients.adapter import Wrapper
 from ddpfn.gradients.buckets import Buckets, settled
-from ddpfn.gradients.counting import LOSS, Root
+from ddpfn.gradients.counting import Root
 from ddpfn.gradients.native import Call, Engine, Factor, Forward, Grads, seed, zero_roots
 from ddpfn.gradients.probe import Reduction
+from ddpfn.gradients.rules import LOSS
 from ddpfn.util import dtensor, torch_private
 
 _NARROW_TERMS = 8

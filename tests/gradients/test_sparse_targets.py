@@ -4,6 +4,7 @@ import pytest
 import torch
 from support import F64, assert_matches, close, plain, training
 from torch import nn
+from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -74,6 +75,9 @@ SPARSE = [1, 0, 0, 0, 0, 1, 0, 0]
 @pytest.mark.parametrize("name", HIDDEN_COUNTS)
 @pytest.mark.parametrize("marks", [SPARSE, [0] * 5 + [1, 0, 0], [0] * 16 + SPARSE])
 def test_a_mean_over_one_target_is_not_taken_for_a_sum(name, marks):
+    if name != "divided first":
+        assert_exact(lambda m, b: HIDDEN_COUNTS[name](m, b) + rows(m, b).mean(), marks)
+        return
     with pytest.warns(SplitWarning):
         train(HIDDEN_COUNTS[name], marks, 2, 1)
 
@@ -118,14 +122,46 @@ def test_an_epoch_weights_its_steps_alike_at_any_split():
     close(values, [sum(train(loss, [0.1] * 8 + [1] * 8, 1, 1)[2]) / 2] * 3)
 
 
-def test_a_mean_over_each_ranks_own_padding_is_told():
-    data = [torch.ones(length, 4, dtype=F64) for length in (1, 2, 3, 6)]
-    step = training(
-        nn.Linear(4, 3, bias=False).to(F64),
-        data,
-        4,
-        loss=lambda m, b: m(b).square().mean(),
-        collate_fn=lambda samples: pad_sequence(samples, batch_first=True),
-    )
+THRESHOLDS = {
+    "clamp": lambda mean: mean.clamp(min=0.01),
+    "relu": lambda mean: F.relu(mean - 0.01),
+    "abs": lambda mean: (mean - 0.01).abs(),
+    "maximum": lambda mean: torch.maximum(torch.tensor(0.01), mean),
+    "where": lambda mean: torch.where(mean > 0.01, mean, 0.01),
+}
+
+
+@pytest.mark.parametrize("name", THRESHOLDS)
+def test_a_threshold_on_a_mean_is_told_at_the_step_where_it_matters(name):
+    def free_bits(m, b):
+        return THRESHOLDS[name](((rows(m, b) + 1) * b[1]).mean())
+
+    assert_exact(free_bits, [1] * 16 + [0] * 8)
+    with pytest.warns(SplitWarning, match="threshold"):
+        train(free_bits, [1] * 20 + [0] * 4, 2, 1)  # The third step has no audit.
+
+
+def padded(loss, lengths, padding=0):
+    def collate(samples):
+        return pad_sequence(samples, batch_first=True, padding_value=padding)
+
+    model = nn.Embedding(3, 3).to(F64)
+    data = [torch.ones(length, dtype=torch.long) for length in lengths]
+    state = simulate(training(model, data, 4, loss=loss, collate_fn=collate), 2).state
+    return state, plain(model, DataLoader(data, 4, collate_fn=collate), loss)
+
+
+def next_token(m, b):
+    return F.cross_entropy(m(b.clamp(min=0))[:, :-1].flatten(0, 1), b[:, 1:].flatten())
+
+
+@pytest.mark.parametrize(
+    "loss", [lambda m, b: m(b).square().mean(), lambda m, b: m(b).flatten(0, 1).mean(), next_token]
+)
+def test_a_mean_over_each_ranks_own_padding_is_told(loss):
     with pytest.warns(SplitWarning, match="padded to different lengths"):
-        simulate(step, 2)
+        padded(loss, [2, 3, 4, 6] * 3)
+
+
+def test_masked_padding_is_not_told_when_a_ranks_rows_happen_to_be_of_one_length():
+    assert_matches(*padded(next_token, [3, 3, 6, 6, 2, 3, 4, 6] + [3, 3, 6, 6] * 4, -100))

@@ -1,0 +1,54 @@
+"""What each term is divided by: first an estimate, for backward, and then the true count."""
+
+import math
+from typing import NamedTuple
+
+from ddpfn.gradients.notes import Note
+from ddpfn.gradients.rules import LOSS, Key, Rule
+
+
+class Denominators(NamedTuple):
+    by_key: dict[Key, float]
+    #: The ranks' total, from which they were made.
+    total: Note
+
+    @classmethod
+    def true(cls, total: Note, copies: int) -> "Denominators":
+        """After every slice has been counted. The ranks together ran each row `copies` times."""
+        return cls({key: tally.denominator(copies) for key, tally in total.tallies.items()}, total)
+
+    @classmethod
+    def estimated(cls, total: Note) -> "Denominators":
+        """Those of the whole batch, if its other rows are like the ones counted so far."""
+        rows, seen = (1, 1) if total.seen in (0, total.rows) else (total.rows, total.seen)
+        counts = {
+            key: 1 if Rule.SUM in tally.rules else tally.count * rows / seen
+            for key, tally in total.tallies.items()
+        }
+        return cls(counts, total)
+
+    def of(self, key: Key) -> float:
+        """Never zero, since a term that has counted nothing so far may do so in a later slice."""
+        return self.by_key.get(key) or self.total.rows or 1
+
+    def factor(self, scale: float, key: Key | None) -> float:
+        """What to multiply the weight of a root by."""
+        return scale if key is None else scale / self.of(key)
+
+    @property
+    def count_anything(self) -> bool:
+        return all(self.by_key.values()) or any(self.by_key[key] for key in self._of_the_loss())
+
+    def correction(self, true: "Denominators") -> float | None:
+        """The one factor that turns these estimates into `true` for every term, if there is one."""
+        wanted = true._of_the_loss()
+        ratios = [self.of(key) / n for key, n in true.by_key.items() if n and key in wanted]
+        first, *others = ratios or [1.0]
+        return first if all(math.isclose(one, first, rel_tol=1e-12) for one in others) else None
+
+    def _of_the_loss(self) -> set[Key]:
+        """The keys of the denominators that the loss's terms are divided by."""
+        tallies = self.total.tallies
+        terms = {key: tally for key, tally in tallies.items() if key[0] == LOSS and len(key) > 1}
+        keys = {key[:1] if Rule.ROWS in tally.rules else key for key, tally in terms.items()}
+        return keys or tallies.keys() & {(LOSS,)}
