@@ -25,6 +25,7 @@ nav:
       - wrappers.md
       - own-steps.md
       - testing.md
+      - devices.md
       - many-machines.md
       - migrating.md
   - Background:

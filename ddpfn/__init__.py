@@ -2,7 +2,7 @@
 
 from ddpfn import logs, stored_names, testing  # noqa: F401
 from ddpfn.checkpoint.weights import load_weights
-from ddpfn.core.collectives import all_gather, all_sum, rank, world_size
+from ddpfn.core.collectives import all_gather, all_sum, device, rank, world_size
 from ddpfn.core.hook import Moment
 from ddpfn.core.metrics import Gather, Max, Mean, Min, Sum
 from ddpfn.core.state import TrainState
@@ -58,6 +58,7 @@ __all__ = [
     "all_gather",
     "all_sum",
     "compose",
+    "device",
     "eval_step",
     "grad",
     "load_weights",

@@ -16,13 +16,14 @@ from torch import Tensor
 from ddpfn.core import metrics, state, walks
 from ddpfn.core.metrics.values import BY_STEP
 from ddpfn.core.state import TrainState
-from ddpfn.util import tree
+from ddpfn.util import tree, unread
 
 _SEQUENCES: dict[str, Any] = {k.__name__: k for k in (tuple, set, frozenset, torch.Size)}
 _MAPPINGS: dict[str, Any] = {
     kind.__name__: kind for kind in (dict, collections.OrderedDict, collections.Counter)
 }
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set)}
+_OF_TENSORS = ("deque", "sparse", "complex_tensor", "numpy", "metric")
 _METRICS: dict[str, Any] = {kind.__name__: kind for kind in BY_STEP}
 
 
@@ -145,11 +146,11 @@ class Codec:
             return get(*body)
         body = inner(body)
         if tag in _SEQUENCES:
-            return _SEQUENCES[tag](body)
+            return _SEQUENCES[tag](body if tag == "tuple" else tree.map_tensors(unread.read, body))
         if tag in _MAPPINGS:
             return _MAPPINGS[tag](dict(body))
         if tag in _METRICS:
-            return _METRICS[tag](*body)
+            return _METRICS[tag](*tree.map_tensors(unread.read, body))
         if tag == "TrainState":
             if body[0] >= len(self._models):  # Only its fields are wanted, or it will be refused.
                 return body[1]
@@ -157,7 +158,7 @@ class Codec:
         if tag == "object":
             shape = self._shapes.get(body[0])
             return dict(body[1]) if shape is None else tree.rebuild(copy.copy(shape), body[1])
-        return _SIMPLE[tag](body)
+        return _SIMPLE[tag](tree.map_tensors(unread.read, body) if tag in _OF_TENSORS else body)
 
 
 def _is_plain(items: list[Any]) -> bool:

@@ -1,8 +1,8 @@
 """The files of one checkpoint: which rank writes each tensor, and reading them back."""
 
-import contextlib
+import functools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,44 +13,63 @@ from torch import Tensor
 
 from ddpfn.checkpoint import folder
 from ddpfn.checkpoint.codec import Stored
+from ddpfn.comm.group import Group
 from ddpfn.core import walks
-from ddpfn.util import dtensor, tree
+from ddpfn.util import dtensor, tree, unread
 
-
-def _name(rank: int) -> str:
-    return f"tensors-{rank}.safetensors"
+#: A rank sets copies aside until it has this part of the state, or these bytes if that is more.
+_PARTS, _LEAST_BYTES = 64, 16 << 20
 
 
 class Files:
-    """Deals tensors out among the ranks, so that each holds and writes only its part."""
+    """Deals tensors out among the ranks, so that each holds and writes only its part.
 
-    def __init__(self, rank: int, size: int) -> None:
-        self._rank, self._size = rank, size
+    What a rank has to gather or fetch from a device, it writes as it goes, to several files.
+    """
+
+    def __init__(self, draft: Path, rank: int, size: int) -> None:
+        self._draft, self._rank, self._size = draft, rank, size
+        self._digests: dict[str, str] = {}
+        #: The tensors of this rank's next file, the addresses of their memory, and its number.
         self._mine: dict[str, Tensor] = {}
         self._memory: set[int] = set()
+        self._number = rank
         self._dealt: dict[int, Stored] = {}
+        #: It is raised only at the end, since the other ranks need this one for their gathers.
+        self._error: OSError | None = None
 
-    def deal(self, value: Any) -> None:
+    def deal(self, value: Any, group: Group) -> None:
         """Give each tensor of a value that all ranks hold to one of them. A collective."""
-        loads = [0] * self._size
         # By path, since ranks may have built their dicts in different orders.
         leaves = sorted(tree.leaves(walks.opened(value)), key=lambda leaf: leaf[0])
-        for number, (_, leaf) in enumerate(leaves):
-            if isinstance(leaf, Tensor) and not leaf.is_sparse:
-                owner = loads.index(min(loads))
-                loads[owner] += leaf.numel() * leaf.itemsize + 1
-                whole = dtensor.whole(leaf)
-                if owner == self._rank:
-                    self.keep(str(number), whole)
-                self._dealt[id(leaf)] = Stored(_name(owner), str(number), leaf.is_complex())
+        tensors = [t for _, t in leaves if isinstance(t, Tensor) and not t.is_sparse]
+        sizes = [tensor.numel() * tensor.itemsize for tensor in tensors]
+        most = max(_LEAST_BYTES, sum(sizes) // max(_PARTS, 4 * self._size))
+        loads, copied, mine = [0] * self._size, 0, {}
+        for number, (tensor, size) in enumerate(zip(tensors, sizes, strict=True)):
+            owner = loads.index(min(loads))
+            loads[owner] += size + 1
+            whole = dtensor.whole(tensor)
+            if owner == self._rank:
+                mine[number] = self.keep(str(number), whole)
+                copied += size * (whole is not tensor or not whole.is_cpu)
+            if copied >= most:
+                copied = 0
+                self._write_tensors()
+        for part in group.gather_objects("dealing out a checkpoint", mine):
+            self._dealt |= {id(tensors[number]): stored for number, stored in part.items()}
 
     def place(self, tensor: Tensor) -> Stored:
         """Where a tensor was dealt. Any other goes into this rank's file."""
         return self._dealt.get(id(tensor)) or self.keep(f"own-{len(self._mine)}", tensor)
 
+    @property
+    def _name(self) -> str:
+        return f"tensors-{self._number}.safetensors"
+
     def keep(self, key: str, tensor: Tensor) -> Stored:
-        stored = Stored(_name(self._rank), key, tensor.is_complex())
-        tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
+        stored = Stored(self._name, key, tensor.is_complex())
+        tensor = tensor.detach().resolve_conj().resolve_neg().contiguous().cpu()
         tensor = torch.view_as_real(tensor) if stored.is_complex else tensor
         memory = tensor.untyped_storage()
         if memory.data_ptr() in self._memory or memory.nbytes() != tensor.nbytes:
@@ -59,37 +78,41 @@ class Files:
         self._mine[key] = tensor
         return stored
 
-    def write(self, draft: Path, texts: dict[str, bytes]) -> dict[str, str]:
-        """Put this rank's files on disk, and return their checksums by name."""
-        draft.mkdir(parents=True, exist_ok=True)
-        names = list(texts)
-        for name, text in texts.items():
-            (draft / name).write_bytes(text)
+    def _write_tensors(self) -> None:
         if self._mine:
-            names.append(name := _name(self._rank))
-            try:
-                safetensors.torch.save_file(self._mine, draft / name)
-            except safetensors.SafetensorError as error:
-                raise OSError(str(error)) from error
+            self._write(self._name, functools.partial(safetensors.torch.save_file, self._mine))
+        self._mine, self._memory, self._number = {}, set(), self._number + self._size
+
+    def _write(self, name: str, save: Callable[[Path], object]) -> None:
+        path = self._draft / name
+        try:
+            self._draft.mkdir(parents=True, exist_ok=True)
+            save(path)
             # safetensors makes it private, whatever the umask says.
-            (draft / name).chmod(draft.stat().st_mode & 0o666)
-        digests = {}
-        for name in names:
-            folder.sync(draft / name)
-            with (draft / name).open("rb") as file:
-                digests[name] = folder.digest(file)
-        return digests
+            path.chmod(self._draft.stat().st_mode & 0o666)
+            folder.sync(path)
+            with path.open("rb") as file:
+                self._digests[name] = folder.digest(file)
+        except (OSError, safetensors.SafetensorError) as error:
+            self._error = self._error or OSError(str(error))
+
+    def finish(self, texts: dict[str, bytes]) -> dict[str, str]:
+        """Put the rest of this rank's files on disk, and return all their checksums by name."""
+        for name, text in texts.items():
+            self._write(name, functools.partial(Path.write_bytes, data=text))
+        self._write_tensors()
+        if self._error is not None:
+            raise self._error
+        return self._digests
 
 
-@contextlib.contextmanager
-def reading(checkpoint: Path) -> Iterator[tuple[Any, Callable[[str, str], Tensor]]]:
-    """The contents of state.json, and a way to get its tensors that outlasts their deletion."""
-    with contextlib.ExitStack() as stack:
-        names = json.loads((checkpoint / folder.MANIFEST).read_bytes())["files"]
-        files = {
-            name: stack.enter_context(safetensors.safe_open(checkpoint / Path(name).name, "pt"))
-            for name in names
-            if name.endswith(".safetensors")
-        }
-        data = json.loads((checkpoint / "state.json").read_bytes())
-        yield data, lambda file, key: files[file].get_tensor(key)
+def opened(checkpoint: Path) -> tuple[Any, Callable[[str, str], Tensor]]:
+    """The contents of state.json, and a way to get its tensors unread, even once deleted."""
+    names = json.loads((checkpoint / folder.MANIFEST).read_bytes())["files"]
+    files = {
+        name: unread.open_file(checkpoint / Path(name).name)
+        for name in names
+        if name.endswith(".safetensors")
+    }
+    data = json.loads((checkpoint / "state.json").read_bytes())
+    return data, lambda file, key: unread.in_file(files[file], key)

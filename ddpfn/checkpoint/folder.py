@@ -1,7 +1,6 @@
 """A folder of checkpoints on disk: each is complete and verified, or is not used."""
 
 import contextlib
-import fcntl
 import hashlib
 import io
 import json
@@ -9,6 +8,7 @@ import os
 import re
 import shutil
 import stat
+import sys
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -44,12 +44,11 @@ def listed(folder: Path) -> list[Path]:
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Keep other runs out. The kernel drops the lock however the process ends."""
-    # Not lockf, whose lock ends when any code in the process closes the file, as a copy does.
     with (folder / ".ddpfn-lock").open("ab") as file:
         deadline = time.monotonic() + _PATIENCE
         while True:
             try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                _lock(file)
                 break
             except (BlockingIOError, PermissionError):
                 if time.monotonic() > deadline:
@@ -65,13 +64,26 @@ def locked(folder: Path) -> Iterator[None]:
             _locks.discard(file)
 
 
+def _lock(file: IO[bytes]) -> None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+    else:
+        import fcntl
+
+        # Not lockf, whose lock ends when any code in the process closes the file, as a copy does.
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
 def _close_locks() -> None:
     """A forked child, such as a loader worker, would hold the lock for as long as it lived."""
     while _locks:
         _locks.pop().close()
 
 
-os.register_at_fork(after_in_child=_close_locks)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_locks)
 
 
 def draft(folder: Path) -> Path:
@@ -93,7 +105,10 @@ def digest(file: io.BufferedReader) -> str:
 
 
 def sync(path: Path) -> None:
-    fd = os.open(path, os.O_RDONLY)
+    # Windows cannot open a folder, and flushes a file only for a writer.
+    if (windows := sys.platform == "win32") and path.is_dir():
+        return
+    fd = os.open(path, os.O_RDWR if windows else os.O_RDONLY)
     try:
         os.fsync(fd)
     finally:

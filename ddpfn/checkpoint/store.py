@@ -11,11 +11,11 @@ from torch import Tensor
 
 from ddpfn.checkpoint import compatibility, folder, logged
 from ddpfn.checkpoint.codec import Codec, Stored, Unsavable
-from ddpfn.checkpoint.files import Files, reading
+from ddpfn.checkpoint.files import Files, opened
 from ddpfn.checkpoint.record import Position, Record, Values
 from ddpfn.core import context, metrics, walks
 from ddpfn.core.settings import Checkpoints
-from ddpfn.util import dtensor
+from ddpfn.util import dtensor, unread
 
 # It stands for the finished epochs in state.json, until their cached text takes its place.
 _EPOCHS = "\0finished epochs"
@@ -104,28 +104,30 @@ class Store:
         return self._world.gather_objects(call, value)
 
     def _load(self, checkpoint: Path, start: Any) -> tuple[Any, Record]:
-        with reading(checkpoint) as (data, get):
-            # Models are saved by number, and this run may list the same ones in another order.
-            order = list(data.get("groups") or Codec.order_of_models(data["state"]))
-            self._learn(compatibility.with_models_in(order, start))
-            decode = functools.partial(self._codec.decode, get=get)
-            fields = {**decode(data["position"]), **decode(data["metrics"])}
-            compatibility.identities(
-                checkpoint, decode(data["identity"]), self._identity, fields["batch"]
+        """The tensors of the state and of the hooks' memory are left unread."""
+        data, get = opened(checkpoint)
+        # Models are saved by number, and this run may list the same ones in another order.
+        order = list(data.get("groups") or Codec.order_of_models(data["state"]))
+        self._learn(compatibility.with_models_in(order, start))
+        lazily = functools.partial(self._codec.decode, get=get)
+        decode = functools.partial(self._codec.decode, get=lambda *at: unread.read(get(*at)))
+        fields = {**decode(data["position"]), **decode(data["metrics"])}
+        compatibility.identities(
+            checkpoint, decode(data["identity"]), self._identity, fields["batch"]
+        )
+        loaded = compatibility.fitted(checkpoint, lazily(data["state"]), start)
+        compatibility.same_groups(checkpoint, data.get("groups", {}), self._groups)
+        memory = lazily(data["memory"])
+        first = decode(data["hyperparameters"])
+        if changed := compatibility.changed(first, self._hyperparameters):
+            self._run.warn_once(
+                f"with_checkpoints: {changed}, but the run goes on with the optimizer and "
+                f"scheduler saved in {checkpoint}. To change them, use a new folder and "
+                "ddpfn.load_weights."
             )
-            loaded = compatibility.fitted(checkpoint, decode(data["state"]), start)
-            compatibility.same_groups(checkpoint, data.get("groups", {}), self._groups)
-            memory = decode(data["memory"])
-            first = decode(data["hyperparameters"])
-            if changed := compatibility.changed(first, self._hyperparameters):
-                self._run.warn_once(
-                    f"with_checkpoints: {changed}, but the run goes on with the optimizer and "
-                    f"scheduler saved in {checkpoint}. To change them, use a new folder and "
-                    "ddpfn.load_weights."
-                )
-            self._hyperparameters = first
-            self._history = bytearray((checkpoint / "history.jsonl").read_bytes())
-            history = [decode(json.loads(line)) for line in self._history.splitlines()]
+        self._hyperparameters = first
+        self._history = bytearray((checkpoint / "history.jsonl").read_bytes())
+        history = [decode(json.loads(line)) for line in self._history.splitlines()]
         self._encoded = len(history)
         position = Position(*(fields.pop(name) for name in Position._fields))
         stopped_by, closing = fields.pop("stopped_by"), fields.pop("closing")
@@ -154,16 +156,16 @@ class Store:
         """`best` is a best state that the end of the run has found, and that is not in memory."""
         world, root = self._world, self._where.folder
         self._check_resumable(value)
-        files = Files(world.rank, world.size)
+        files = Files(folder.draft(root), world.rank, world.size)
         parts = {"state": value, "memory": record.memory}
         if best is not None:
             parts["best"] = walks.map_states(lambda one: walks.evolved(one, opt_state=None), best)
         parts = walks.with_all_slots(parts, self._run.group, files.place)
-        files.deal(parts)
+        files.deal(parts, world)
         digests, problem = {}, None
         texts = self._texts(parts, record, files) if world.rank == 0 else {}
         try:
-            digests = files.write(folder.draft(root), texts)
+            digests = files.finish(texts)
         except OSError as error:
             problem = str(error)
         outcomes = world.gather_objects("saving a checkpoint", (digests, problem, _has_nan(value)))

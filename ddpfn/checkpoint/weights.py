@@ -1,9 +1,7 @@
 """Open a checkpoint without a run."""
 
-import contextlib
 import os
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,10 +10,10 @@ from torch import nn
 
 from ddpfn.checkpoint import compatibility, folder
 from ddpfn.checkpoint.codec import Codec
-from ddpfn.checkpoint.files import reading
+from ddpfn.checkpoint.files import opened
 from ddpfn.core import state
 from ddpfn.core.hook import BEST
-from ddpfn.util import checks, tree
+from ddpfn.util import checks, tree, unread
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -31,7 +29,8 @@ def load_weights(
         key: Which model, if the state was a dict or list of several.
         best: Load the state that `with_best_state` kept.
     """
-    with _newest(checks.path("load_weights", path)) as (checkpoint, data, get), torch.no_grad():
+    checkpoint, data, get = _newest(checks.path("load_weights", path))
+    with torch.no_grad():
         if not checks.flag("load_weights", "best", best):
             saved = Codec(None).decode(data["state"], get)
         elif "best" in data:
@@ -55,7 +54,12 @@ def load_weights(
         if problem := compatibility.difference(weights, targets, dtypes=False):
             raise ValueError(f"load_weights: {checkpoint} is of another model: {problem}.")
         for name, target in targets.items():
-            target.copy_(weights[name])
+            if target.is_meta:
+                raise ValueError(
+                    f"load_weights: {name!r} is on the meta device, which holds no values. Call "
+                    'model.to_empty(device="cpu") first.'
+                )
+            target.copy_(unread.read(weights[name]))
     return model
 
 
@@ -67,26 +71,23 @@ def _candidates(path: Path) -> list[Path]:
     return [path] if (path / folder.MANIFEST).exists() else folder.listed(path)
 
 
-@contextlib.contextmanager
-def _newest(path: Path) -> Iterator[tuple[Path, Any, Any]]:
+def _newest(path: Path) -> tuple[Path, Any, Any]:
     """Open the newest sound checkpoint, in a folder that a live run may be pruning."""
     found, problems = _candidates(path), list[Exception]()
     while len(problems) < len(found):
         checkpoint = found[len(problems)]
-        with contextlib.ExitStack() as stack:
+        try:
             try:
-                try:
-                    opened = stack.enter_context(reading(checkpoint))
-                finally:  # If the files would not open, this says what is wrong with them.
-                    folder.verify(checkpoint)
-            except folder.Damaged as error:
-                now = _candidates(path)
-                found, problems = now, [*problems, error] if now == found else []
-                continue
-            for problem in problems:
-                warnings.warn(f"load_weights: {problem}. Trying the one before it.", stacklevel=4)
-            yield checkpoint, *opened
-            return
+                data, get = opened(checkpoint)
+            finally:  # If the files would not open, this says what is wrong with them.
+                folder.verify(checkpoint)
+        except folder.Damaged as error:
+            now = _candidates(path)
+            found, problems = now, [*problems, error] if now == found else []
+            continue
+        for problem in problems:
+            warnings.warn(f"load_weights: {problem}. Trying the one before it.", stacklevel=3)
+        return checkpoint, data, get
     if problems:
         raise problems[0]
     raise FileNotFoundError(f"load_weights: there is no checkpoint in {path}.")

@@ -57,6 +57,16 @@ class DistributedGroup(Group):
         self.timeout = timeout
         self._host, self._device = host, device
         self._limit = datetime.timedelta(seconds=timeout)
+        self._served = [
+            part.partition(":")[0] for part in dist.get_backend_config(device).split(",")
+        ]
+        #: An event that the device reaches after the latest sum, and when that sum was queued.
+        self._queued: tuple[Any, float] | None = None
+
+    def waiting_since(self) -> float | None:
+        """A device's sum does not block the host, which then waits in whatever reads a tensor."""
+        queued = self._queued
+        return queued[1] if queued and not queued[0].query() else self.since
 
     def bucket_bytes(self, device: torch.device) -> int:
         return 4 << 20 if device.type == "cpu" else 25 << 20
@@ -86,6 +96,10 @@ class DistributedGroup(Group):
         return slots
 
     def start_sum(self, flat: Tensor) -> Wait:
+        if not flat.is_cpu and flat.device.type not in self._served:
+            # gloo takes the tensors of few devices, so the others go by way of the host.
+            summed = self.start_sum(copy := flat.cpu())
+            return lambda: (summed(), flat.copy_(copy))
         group = self._host if flat.is_cpu else self._device
         work: Any = dist.all_reduce(flat, group=group, async_op=True)
 
@@ -94,5 +108,9 @@ class DistributedGroup(Group):
             # Given a limit, NCCL would block the host instead of ordering two streams.
             work.wait(*([self._limit] if flat.is_cpu else []))
             self.since = None
+            if not flat.is_cpu:
+                event = torch.get_device_module(flat.device.type).Event()
+                event.record()
+                self._queued = event, time.monotonic()
 
         return wait

@@ -51,7 +51,7 @@ class Group:
     size = 1
     #: The loop's step. It is part of each call, so that calls of different steps never pair up.
     step = 0
-    #: Since when this rank has been waiting for the others, for the stall report.
+    #: Since when this rank's host has been waiting for the others.
     since: float | None = None
     #: The most recent call.
     call = ""
@@ -72,6 +72,10 @@ class Group:
             return self.start_sum(flat)
         wait = self.start_sum(wide := flat.float())
         return lambda: (wait(), flat.copy_(wide))
+
+    def waiting_since(self) -> float | None:
+        """For the stall report, which reads it from another thread."""
+        return self.since
 
     def bucket_bytes(self, device: torch.device) -> int:
         """Tensors are worth packing together up to this size."""

@@ -7,7 +7,6 @@ again only after a later barrier, which its readers reach once they have read it
 
 import contextlib
 import ctypes
-import fcntl
 import mmap
 import os
 import time
@@ -29,7 +28,8 @@ _SPIN = 0.002
 _NAP = 0.1
 
 
-def _host() -> tuple[Any, ...]:
+def host() -> tuple[Any, ...]:
+    """Equal for processes that can open each other's files. It is an OSError except on Linux."""
     spaces = (os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "net"))
     return Path("/proc/sys/kernel/random/boot_id").read_text(), *spaces
 
@@ -45,8 +45,8 @@ def _file_bytes(size: int) -> int:
 def upgrade(base: DistributedGroup, spin: bool) -> Group:
     """The same ranks over shared memory, or `base` itself if any of them cannot use it."""
     fd, offer = None, None
-    with contextlib.suppress(OSError):
-        offer = (_host(), os.getpid(), -1)
+    with contextlib.suppress(OSError, AttributeError):  # Only Linux has these files and calls.
+        offer = (host(), os.getpid(), -1)
         if base.rank == 0:
             # The file never has a name, so no ending, however abrupt, leaves it behind.
             fd = os.open(_FOLDER, os.O_TMPFILE | os.O_RDWR, 0o600)
@@ -55,7 +55,7 @@ def upgrade(base: DistributedGroup, spin: bool) -> Group:
             offer = (*offer[:2], fd)
     offers = base.gather_objects("the shared memory offer", offer)
     group = None
-    if all(offers) and len({host for host, _, _ in offers}) == 1 and offers[0][2] >= 0:
+    if all(offers) and len({one[0] for one in offers}) == 1 and offers[0][2] >= 0:
         with contextlib.suppress(OSError):
             if fd is None:
                 fd = os.open(f"/proc/{offers[0][1]}/fd/{offers[0][2]}", os.O_RDWR)
@@ -90,7 +90,7 @@ class SharedMemoryGroup(Group):
         #: The slots cut to recent lengths, since cutting costs as much as a small sum.
         self._views: dict[tuple[int, torch.dtype], list[list[Tensor]]] = {}
         # The kernel drops this lock when the process ends, which is how peers notice.
-        fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, self.rank)
+        _lock(fd, self.rank, exclusive=True)
 
     def close(self) -> None:
         os.close(self._fd)
@@ -131,7 +131,7 @@ class SharedMemoryGroup(Group):
 
     def _gone(self, peer: int) -> bool:
         try:
-            fcntl.lockf(self._fd, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, peer)
+            _lock(self._fd, peer, exclusive=False)
         except OSError:
             return False
         return True
@@ -183,6 +183,12 @@ class SharedMemoryGroup(Group):
         _add(terms, banks[self._bank][self.rank][start:stop])
         for slot, (start, stop) in zip(banks[self._barrier()], bounds, strict=True):
             chunk[start:stop].copy_(slot[start:stop])
+
+
+def _lock(fd: int, rank: int, exclusive: bool) -> None:
+    import fcntl  # Windows has none.
+
+    fcntl.lockf(fd, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB, 1, rank)
 
 
 def _add(terms: list[Tensor], out: Tensor) -> None:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ddpfn.comm.group import Group, Wait, done
-from ddpfn.util import rng
+from ddpfn.util import devices, rng
 from ddpfn.util.cuts import even_parts
 
 T = TypeVar("T")
@@ -84,14 +84,14 @@ class Hub:
     def run(self, main: Callable[[Group], T]) -> T:
         """Call `main` as each rank, and return what the first of them returns."""
         results: list[T] = []
-        device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+        accelerator = devices.accelerator_in_use()
+        index = devices.current_index(accelerator)
 
         def work(group: ThreadGroup) -> None:
             group.turn.acquire()
             try:
                 if self._failure is None:
-                    if device is not None:
-                        torch.cuda.set_device(device)
+                    devices.select(accelerator, index)
                     # A device's own backward thread is shared, so no rank may block in it.
                     with torch.autograd.set_multithreading_enabled(False):
                         result = main(group)

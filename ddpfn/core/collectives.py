@@ -44,6 +44,16 @@ def world_size() -> int:
     return here.run.group.size if here.slice is None else here.slice.place()[1]
 
 
+@uncompiled
+def device() -> torch.device:
+    """The device that this rank computes on. In a direct call it is the state's, else the CPU.
+
+    A run moves the state, the batches and the modules that a step has captured. This is for the
+    rest, such as a tensor of class weights, or a mesh.
+    """
+    return context.current().run.device
+
+
 def all_sum(tree: Any) -> Any:
     """Sum every tensor and number of a nested container over the ranks, in one collective.
 

@@ -148,6 +148,12 @@ class Context:
     def __exit__(self, *_: object) -> None:
         _current.reset(self._tokens.pop())
 
+    def on(self, device: torch.device) -> "Context":
+        """For a direct call, which computes where its state is."""
+        if self.run.active or device == self.run.device:
+            return self
+        return attrs.evolve(self, run=attrs.evolve(self.run, device=device))
+
     def note(self, *actions: Action) -> None:
         if self.call.usage is not None:
             self.call.usage.note(self.settings, *actions)

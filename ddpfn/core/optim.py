@@ -6,16 +6,33 @@ The dict has `slots` (each parameter's state, by name), `groups` (hyperparameter
 
 import inspect
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ddpfn.util import torch_private, tree
+from ddpfn.util import torch_private, tree, unread
 
 OptState = dict[str, Any]
 _ADAM_OPTIONS = ("lr", "eps", "weight_decay", "amsgrad", "maximize")
+#: The optimizers that update each number by itself, so that a parameter can be cut anywhere.
+ELEMENTWISE = tuple(
+    getattr(torch.optim, name)
+    for name in (
+        "SGD",
+        "Adam",
+        "AdamW",
+        "Adamax",
+        "NAdam",
+        "RAdam",
+        "RMSprop",
+        "Adadelta",
+        "Adagrad",
+    )
+)
+#: Their slots that hold one number for a whole parameter.
+COUNTERS = ("step", "mu_product")
 _DATA = (numbers.Number, str, Tensor, type(None))
 
 
@@ -85,19 +102,26 @@ def laid_out_like(param: Tensor, tensor: Any) -> Any:
         return tensor
     if tensor.stride() == param.stride():
         return tensor
+    if unread.is_unread(tensor):
+        return unread.tensor(param, unread.reader(tensor), tensor.dtype)
     return torch.empty_like(param, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
 
-def copied(saved: OptState, params: Mapping[str, Tensor], device: torch.device | None) -> OptState:
+def copied(
+    saved: OptState,
+    params: Mapping[str, Tensor],
+    device: torch.device | None,
+    copy: Callable[[Tensor, torch.device | None], Tensor] = unread.copy,
+) -> OptState:
     """A copy that shares no tensor with `saved`, with its slots on `device`."""
     # torch keeps `step` on the CPU, except for fused and capturable optimizers.
     steps_move = any(group.get("fused") or group.get("capturable") for group in saved["groups"])
 
     def slot(name: str, key: str, value: Any) -> Any:
         to = device if steps_move or key != "step" else None
-        return tree.map_tensors(lambda t: laid_out_like(params[name], t.to(to, copy=True)), value)
+        return tree.map_tensors(lambda t: laid_out_like(params[name], copy(t, to)), value)
 
-    new = tree.map_tensors(lambda t: t.detach().clone(), {**saved, "slots": {}})
+    new = tree.map_tensors(lambda t: unread.copy(t, None).detach(), {**saved, "slots": {}})
     for name, slots in saved["slots"].items():
         new["slots"][name] = {key: slot(name, key, value) for key, value in slots.items()}
     return new

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ddpfn.core import context, optim
+from ddpfn.core.staging import Staging
 from ddpfn.core.template import Template
 from ddpfn.util import dtensor, torch_private
 
@@ -59,6 +60,7 @@ class Replica:
         #: Something else relies on the parameters' memory, so states are copied in and out.
         self.pinned = False
         self._params_from: Tensors | None = None
+        self._housed: dict[str, Tensor] | None = None
         self._buffers_from: dict[str, Tensor] = {}
         self._opt_from: optim.OptState | None = None
 
@@ -80,33 +82,74 @@ class Replica:
 
     def live_params(self) -> dict[str, Any]:
         """What the model holds right now, which FSDP changes during a pass."""
-        return {n: torch_private.parameter_table(m).get(key) for n, (m, key) in self.places.items()}
+        return {name: self._live_param(name) for name in self.places}
 
-    def rewire(self, change: Callable[[], Any], who: str) -> Any:
-        """Run code that may shard the model or move its parameters, and follow what it did."""
-        before = {name: (p, dtensor.local(p).data_ptr()) for name, p in self.params.items()}
+    def _live_param(self, name: str) -> Any:
+        owner, key = self.places[name]
+        return torch_private.parameter_table(owner).get(key)
+
+    def rewire(
+        self, change: Callable[[], Any], who: str, params: Tensors, device: torch.device
+    ) -> Any:
+        """Run code that may shard the model or move its parameters, and follow what it did.
+
+        The code finds the values of `params` in the model, on `device` and in memory of their own.
+        """
+        before = self.params
         owners = [owner for owner, _ in (*self.places.values(), *self.buffer_owners.values())]
-        result = change()
+        dtypes = {name: param.dtype for name, param in before.items()}
+        if self.pinned:
+            self.bind_params(params)
+            result = change()
+        else:
+            with Staging(before, params, device, self._live_param) as staging:
+                result = change()
+            staging.finish()
+            self.pinned = any(staging.addresses.get(n) != p.data_ptr() for n, p in before.items())
         live, modules = self.live_params(), set(self.model.modules())
-        kept = all(p is not None and p.dtype == before[n][0].dtype for n, p in live.items())
+        kept = all(p is not None and p.dtype == dtypes[name] for name, p in live.items())
         same = kept and set(map(id, live.values())) == set(map(id, self.model.parameters()))
-        groups = getattr(self.optimizer, "param_groups", ())
-        same = same and all(id(p) in self.names for group in groups for p in group["params"])
         if not same or not modules.issuperset(owners):
             raise ValueError(
                 f"{who}: the model's layers or parameters were replaced, flattened, added to or "
                 "cast, so they no longer match the state. Make such changes before "
                 "TrainState.create. For BatchNorm use with_sync_batchnorm(), for precision "
-                "with_autocast(), and for sharding, as in DeepSpeed's ZeRO stages, fully_shard."
+                "with_autocast(), and for sharding fully_shard."
             )
-        for group in groups:
-            group["params"][:] = [live[self.names[id(p)]] for p in group["params"]]
+        for group in getattr(self.optimizer, "param_groups", ()):
+            # A sharded optimizer may have put flat parts of its own in their place.
+            group["params"][:] = [live.get(self.names.get(id(p), ""), p) for p in group["params"]]
         self._note_params()
-        self.pinned |= any(
-            p is not before[name][0] or dtensor.local(p).data_ptr() != before[name][1]
-            for name, p in live.items()
-        )
+        self._params_from = params if self.pinned else None
         return result
+
+    def holds(self, params: Tensors) -> bool:
+        return self.pinned and params is self._params_from
+
+    def house(self, params: dict[str, Tensor]) -> None:
+        """Make the tensors of a private state the pinned parameters themselves, to spare a copy.
+
+        `evict` must come before any other code sees that state.
+        """
+        if params is not self._housed:
+            self.bind_params(params)
+            params.update({name: param.detach() for name, param in self.params.items()})
+            self._housed = params
+
+    def evict(self) -> None:
+        if (params := self._housed) is not None:
+            params.update({name: tensor.clone() for name, tensor in params.items()})
+            self._housed = None
+
+    def let_go(self) -> None:
+        """Hold none of a state's parameters or optimizer slots."""
+        if not self.pinned:
+            for param in self.params.values():
+                param.data = param.new_empty(0)
+            self._params_from = None
+        if self.optimizer is not None:
+            self._holder.state.clear()
+        self._opt_from = None
 
     def detach_from_state(self) -> None:
         """Give the parameters memory of their own, before other code is let loose on them."""
@@ -123,6 +166,7 @@ class Replica:
         """`trusted`: no user code can have changed the dict since it was last bound."""
         if (self.pinned or trusted) and params is self._params_from:
             return
+        self.evict()
         with torch.no_grad():
             for name, param in self.params.items():
                 if self.pinned:
@@ -257,6 +301,7 @@ class Replica:
         `sealed` says that no user code has seen the arguments since the last step.
         """
         if not in_place:
+            self.evict()
             saved = optim.copied(saved, params, None)
             if not self.pinned:
                 params = {n: t.clone() if n in self.trainable else t for n, t in params.items()}
@@ -284,7 +329,9 @@ class Replica:
                 param.grad = grad
         if schedule:
             self._scheduler.step()
-        if self.pinned:
+        if params is self._housed:  # The optimizer may have given them other memory.
+            params.update({name: param.detach() for name, param in self.trainable.items()})
+        elif self.pinned:
             new = {n: p.detach() for n, p in self.trainable.items()}
             new = {n: params[n].copy_(t) if in_place else t.clone() for n, t in new.items()}
             params = {**params, **new}

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.utils.rnn import PackedSequence
 
 from ddpfn.util import tree
 from ddpfn.util.cuts import even_parts
@@ -102,13 +103,17 @@ class Rows:
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    def move(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            return leaf.to(device, non_blocking=True)
-        return leaf.to(device) if hasattr(leaf, "to") else leaf
+    def move(node: Any) -> Any:
+        if isinstance(node, Tensor):
+            return node.to(device, non_blocking=True)
+        if isinstance(node, PackedSequence):  # It keeps its sizes on the host.
+            return node.to(device)  # type: ignore[arg-type]
+        if (pairs := tree.children(node)) is not None:
+            return tree.rebuild(node, [(key, move(child)) for key, child in pairs])
+        return node.to(device) if hasattr(node, "to") else node
 
     with tree.explaining_loops(batch, "batch"):
-        return tree.map_leaves(move, batch)
+        return move(batch)
 
 
 def own_dicts(batch: Any) -> Any:

@@ -1,5 +1,6 @@
 """`TrainState`: a frozen snapshot of a model, its optimizer and its scheduler."""
 
+import os
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -7,12 +8,12 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from ddpfn.core import context, metrics, optim
+from ddpfn.core import context, filling, metrics, optim
 from ddpfn.core.ownership import Lease
 from ddpfn.core.replica import Replica, replica_for
 from ddpfn.core.settings import Update
 from ddpfn.core.template import Template
-from ddpfn.util import checks, dtensor, tree
+from ddpfn.util import checks, devices, dtensor, tree, unread
 
 FIELDS = ("params", "buffers", "opt_state", "step", "extras", "seed", "loss_scale")
 
@@ -55,22 +56,58 @@ class TrainState(tree.Leaf):
         scheduler: Any = None,
         *,
         seed: int = 0,
+        weights: str | os.PathLike[str] | None = None,
+        init: Callable[[nn.Module], object] | None = None,
     ) -> Self:
         """Snapshot ordinary torch objects, which ddpfn never touches again.
 
         Parameter groups, tied and frozen weights and each layer's train or eval mode are kept.
-        `seed`, not `torch.manual_seed`, decides dropout and whatever else a step draws.
+
+        Args:
+            seed: It, not `torch.manual_seed`, decides dropout and whatever else a step draws.
+            weights: A safetensors file, or a folder of them, to take the model's values from. Each
+                tensor is read when a rank needs it, so the model may be on the meta device.
+            init: A function as for `model.apply`, for the meta tensors that `weights` lacks.
         """
         seed = checks.whole("TrainState.create", "seed", seed, least=0)
         template = Template(model, optimizer, scheduler)
-        params = {name: p.detach().clone() for name, p in model.named_parameters()}
-        buffers = {name: b.detach().clone() for name, b in model.named_buffers()}
+        tensors, later = filling.tensors_of(model), filling.filled(model, weights, init, seed)
+        # The snapshot of a model on one device stays on the host, where a run wants it anyway.
+        home, *others = {t.device for t in tensors.values() if not t.is_meta} or {devices.CPU}
+        rest = None if others else devices.CPU
+        copies = later | {
+            n: unread.copy(t.detach(), rest) for n, t in tensors.items() if n not in later
+        }
+        params = {name: copies[name] for name, _ in model.named_parameters()}
+        buffers = {name: copies[name] for name, _ in model.named_buffers()}
         saved = None
         if optimizer is not None:
             names = {id(p): name for name, p in model.named_parameters()}
             live = optim.read(optimizer, optimizer, optim.schedulers(scheduler), names)
-            saved = optim.copied(live, params, None)
-        return cls(params=params, buffers=buffers, opt_state=saved, seed=seed, template=template)
+            saved = optim.copied(live, params, rest)
+        waits = later or (home != devices.CPU and not others)
+        return cls(
+            params=params,
+            buffers=buffers,
+            opt_state=saved,
+            seed=seed,
+            template=template,
+            lease=Lease(bound_for=home if waits else None),
+        )
+
+    def _make_readable(self) -> None:
+        self._check_not_donated()
+        if (device := self._lease.bound_for) is not None:
+            for table in (self._params, self._buffers):
+                table.update({name: unread.copy(t, device) for name, t in table.items()})
+            if self._opt_state is not None:
+                self._opt_state.update(optim.copied(self._opt_state, self._params, device))
+            self._lease.bound_for = None
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self._lease.bound_for is not None:  # A stored state must not depend on other files.
+            self._make_readable()
+        return object.__reduce_ex__(self, protocol)
 
     def _check_not_donated(self) -> None:
         if self._lease.spent:
@@ -83,19 +120,19 @@ class TrainState(tree.Leaf):
     @property
     def params(self) -> dict[str, Tensor]:
         """All parameters, by the bare model's names. Tied weights have their first name."""
-        self._check_not_donated()
+        self._make_readable()
         return self._params
 
     @property
     def buffers(self) -> dict[str, Tensor]:
         """All buffers, by the bare model's names."""
-        self._check_not_donated()
+        self._make_readable()
         return self._buffers
 
     @property
     def opt_state(self) -> optim.OptState | None:
         """The optimizer's `"slots"` by parameter name, and its `"groups"` of hyperparameters."""
-        self._check_not_donated()
+        self._make_readable()
         return self._opt_state
 
     def replace(self, **fields: Any) -> Self:
@@ -106,6 +143,8 @@ class TrainState(tree.Leaf):
                 f"TrainState.replace: there is no field {unknown[0]!r}; the fields are "
                 f"{', '.join(FIELDS)}. Keep your own data in extras."
             )
+        if fields.keys() & {"params", "buffers", "opt_state"}:
+            self._make_readable()
         for name, old in (("params", self._params), ("buffers", self._buffers)):
             if name in fields:
                 _check_like(f"TrainState.replace: {name}", fields[name], old, complete=True)
@@ -258,12 +297,18 @@ def adopted(state: TrainState, replica: Replica) -> TrainState:
     ):
         return state
 
-    def spread(node: Any, param: Any = None) -> Any:
+    return spread(state, like)
+
+
+def spread(state: TrainState, like: Mapping[str, Tensor]) -> TrainState:
+    """`state` with each tensor sharded as the parameter of its name is in `like`."""
+
+    def visit(node: Any, param: Any = None) -> Any:
         # By name, so that an EMA in extras stays compatible with the parameters.
         pairs = tree.children(node)
         if pairs is None:
             return dtensor.spread_like(param, node)
-        return tree.rebuild(node, [(k, spread(child, like.get(k, param))) for k, child in pairs])
+        return tree.rebuild(node, [(k, visit(child, like.get(k, param))) for k, child in pairs])
 
-    fields = spread({"params": state.params, "opt_state": state.opt_state, "extras": state.extras})
+    fields = visit({"params": state.params, "opt_state": state.opt_state, "extras": state.extras})
     return attrs.evolve(state, **fields)

@@ -152,7 +152,7 @@ class Step:
             return virtual.call(settings, state, batch, self._call_directly)
         with contextlib.nullcontext() if self.sealed else rng.preserved():
             here = Context(settings, outer.run, Call(replicated=outer.call.replicated))
-            return self._call_directly(here, state, batch)
+            return self._call_directly(here.on(walks.device_of(state)), state, batch)
 
     def innermost_settings(self) -> Settings:
         """The settings of its innermost function, where all its transforms are in force."""

@@ -55,6 +55,10 @@ class Template:
         groups = getattr(optimizer, "param_groups", ())
         return [[names[id(param)] for param in group["params"]] for group in groups]
 
+    def frozen(self) -> set[str]:
+        """The names of the parameters that no update writes to."""
+        return {name for name, p in self._parts[0].named_parameters() if not p.requires_grad}
+
     def is_original(self, tensor: Tensor) -> bool:
         """Whether this is a parameter of the very model that the user passed in."""
         return self._originals.get(id(tensor)) is tensor or pickling.sent_as(tensor) in self._sent
@@ -145,7 +149,7 @@ def _check(model: Any, optimizer: Any, scheduler: Any) -> None:
             f"wrap_with({type(model).__name__})."
         )
     for name, param in model.named_parameters():
-        if nn.parameter.is_lazy(param) or param.is_meta:
+        if nn.parameter.is_lazy(param):
             raise ValueError(f"{where} {name!r} has no values yet. Initialise the model first.")
         if dtensor.is_sharded(param):
             raise ValueError(
@@ -181,6 +185,11 @@ def _check(model: Any, optimizer: Any, scheduler: Any) -> None:
             f"{where} the {type(optimizer).__name__} holds another optimizer, at {inner[0]}, whose "
             "state a TrainState cannot keep. Pass the inner one, and write the outer one's rule "
             "in the step, with its data in extras."
+        )
+    if any(getattr(leaf, "is_meta", False) for _, leaf in tree.leaves([*optimizer.state.values()])):
+        raise ValueError(
+            f"{where} the {type(optimizer).__name__} has made its state on the meta device, where "
+            "it has no values. Use an optimizer that makes its state at its first step."
         )
     if scheduler is None and "initial_lr" in optimizer.param_groups[0]:
         warnings.warn(

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
-
 from ddpfn.comm.group import Group
 from ddpfn.comm.threads import Collective, Hub
 from ddpfn.core import metrics, walks
@@ -45,5 +43,4 @@ def call(
         new, values = step(here, walks.exposed(state), share)
         return walks.exposed(new), metrics.over_ranks(values, here.call.ledger, run.group, False)
 
-    devices = (param.device for one in walks.states_in(state) for param in one.params.values())
-    return spread(settings.virtual, Run(device=next(devices, torch.device("cpu"))), one)
+    return spread(settings.virtual, Run(device=walks.device_of(state)), one)

@@ -3,7 +3,10 @@
 This is the only module other than state.py that uses the private fields of a `TrainState`.
 """
 
+import collections
 import copy
+import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,7 +19,7 @@ from ddpfn.core import optim
 from ddpfn.core.ownership import Lease
 from ddpfn.core.state import FIELDS, TrainState
 from ddpfn.core.template import Template
-from ddpfn.util import dtensor, tree
+from ddpfn.util import devices, dtensor, torch_private, tree, unread
 
 
 def template_of(state: TrainState) -> Template:
@@ -68,20 +71,91 @@ def map_tensors(fn: Callable[[Tensor], Any], value: Any) -> Any:
     return tree.map_by_path(visit, value)
 
 
-def private_copy(value: Any, device: torch.device | None = None) -> Any:
-    """A copy on `device` that shares no tensor with `value`, so a run may update it in place."""
+def at_rest(value: Any) -> Any:
+    """`value` with states that show their tensors as they are, even unread, for a run to place."""
+
+    def visit(state: TrainState) -> TrainState:
+        if state._lease.bound_for is None:
+            return state
+        tables: Any = {name: copy.copy(getattr(state, f"_{name}")) for name in FIELDS[:3]}
+        return attrs.evolve(state, **tables, lease=Lease())
+
+    return map_states(visit, value) if states_in(value) else value
+
+
+def device_of(value: Any) -> torch.device:
+    """Where a direct call computes: with the first parameter or other tensor of its state."""
+    for _, leaf in tree.leaves(value):
+        first = next(iter(leaf.params.values()), None) if isinstance(leaf, TrainState) else leaf
+        if isinstance(first, Tensor):
+            return first.device
+    return devices.CPU
+
+
+def private_copy(value: Any, device: torch.device, keep_shards: bool = False) -> Any:
+    """A copy on `device` that a run may update in place. It shares only frozen parameters.
+
+    `keep_shards` says that the sharded tensors were made just now, and need no copy.
+    """
+
+    def own(tensor: Tensor, to: torch.device | None) -> Tensor:
+        return (
+            tensor.to(to) if keep_shards and dtensor.is_sharded(tensor) else unread.copy(tensor, to)
+        )
 
     def visit(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            return leaf.detach().to(device, copy=True).requires_grad_(leaf.requires_grad)
         if not isinstance(leaf, TrainState):
-            return leaf
-        fields = private_copy({**fields_of(leaf), "opt_state": None}, device)
+            return own(leaf, device) if isinstance(leaf, Tensor) else leaf
+        frozen = leaf._template.frozen()
+        fields = tree.map_leaves(visit, {**fields_of(leaf), "params": None, "opt_state": None})
+        fields["params"] = {
+            name: param if name in frozen and param.device == device else visit(param)
+            for name, param in leaf.params.items()
+        }
         if leaf.opt_state is not None:
-            fields["opt_state"] = optim.copied(leaf.opt_state, fields["params"], device)
+            fields["opt_state"] = optim.copied(leaf.opt_state, fields["params"], device, own)
         return attrs.evolve(leaf, **fields, lease=Lease(private=True))
 
     return tree.map_leaves(visit, value)
+
+
+def is_private(state: TrainState) -> bool:
+    return state._lease.private
+
+
+def reclaimed(take: Callable[[], Any], let_go: Callable[[], object]) -> Any:
+    """What `take` returns, with states that may be updated in place again.
+
+    Each tensor is swapped for an alias, and the old states are dropped. Memory that then has a
+    holder other than its alias was kept by someone, and is copied.
+
+    Args:
+        take: It gives up the caller's own hold on the value.
+        let_go: It drops what the working copies hold.
+    """
+    aliased: list[tuple[dict[str, Tensor], set[str], dict[str, Any]]] = []
+
+    def alias(state: TrainState) -> TrainState:
+        if state._lease.private or (saved := state.opt_state) is None:
+            return state
+        frozen, slots = state._template.frozen(), tree.map_tensors(Tensor.detach, saved["slots"])
+        params = {name: t if name in frozen else t.detach() for name, t in state.params.items()}
+        aliased.append((params, frozen, slots))
+        saved = optim.copied({**saved, "slots": {}}, params, None) | {"slots": slots}
+        return attrs.evolve(state, params=params, opt_state=saved, lease=Lease(private=True))
+
+    def own(tensor: Tensor, param: Tensor) -> Tensor:
+        alone = tensor.layout == torch.strided and torch_private.is_sole_holder(tensor)
+        return optim.laid_out_like(param, tensor if alone else tensor.clone())
+
+    value = map_states(alias, take())
+    let_go()
+    for params, frozen, slots in aliased:
+        for name in params.keys() - frozen:  # One at a time, so that a copy frees its original.
+            params[name] = own(params[name], params[name])
+        for name in slots:
+            slots[name] = tree.map_tensors(functools.partial(own, param=params[name]), slots[name])
+    return value
 
 
 def exposed(value: Any) -> Any:
@@ -114,10 +188,26 @@ def with_all_slots(value: Any, group: Group, lend: Callable[[Tensor], Any] = lam
     def visit(_: str, state: Any) -> Any:
         if not isinstance(state, TrainState) or not state._partial or state.opt_state is None:
             return state
-        own = tree.map_tensors(lend, state.opt_state["slots"])
-        parts = group.gather_objects("the optimizer's partitions", own)
-        found = {name: slots for part in parts for name, slots in part.items()}
-        slots = {name: found[name] for name in state.params if name in found}
+        mine = state.opt_state["slots"]
+        names = group.gather_objects("the optimizer's partitions", list(mine))
+        holders = collections.Counter(itertools.chain(*names))
+        own = {n: tree.map_tensors(lend, s) if holders[n] == 1 else s for n, s in mine.items()}
+        parts = group.gather_objects("the optimizer's slots", own)
+        slots = {
+            name: _joined([part[name] for part in parts if name in part], param)
+            for name, param in state.params.items()
+            if name in holders
+        }
         return attrs.evolve(state, opt_state={**state.opt_state, "slots": slots}, partial=False)
 
     return tree.map_by_path(visit, value)
+
+
+def _joined(pieces: list[dict[str, Any]], param: Tensor) -> dict[str, Any]:
+    """A parameter for which several ranks have slots is flattened and cut among them, in order."""
+    return {
+        key: value
+        if len(pieces) == 1 or key in optim.COUNTERS or value.shape == param.shape
+        else torch.cat([piece[key] for piece in pieces]).view(param.shape)
+        for key, value in pieces[0].items()
+    }

@@ -6,6 +6,7 @@ ever. So batches and exceptions are pickled here first, where a failure can be s
 
 import functools
 import multiprocessing.connection
+import os
 import pickle
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -111,7 +112,8 @@ def loader(view: Any, dataset: Any, options: Mapping[str, Any]) -> Callable[[], 
             _start_worker, dataset, users, signals.spares_workers()
         )
         # Other start methods cannot pickle a dataset that came from a script or a notebook.
-        options.setdefault("multiprocessing_context", "fork")
+        if hasattr(os, "fork"):
+            options.setdefault("multiprocessing_context", "fork")
     batches = DataLoader(view, batch_size=None, collate_fn=_as_is, **options)
     return lambda: map(_opened, watched(iter(batches)))
 

@@ -181,9 +181,9 @@ class Pass:
         )
         if output.value is None or output.kind is Kind.SCALAR:
             return roots
-        if output.count and index == 0 and len(self._slices) > 1:
+        if output.count is not None and index == 0 and len(self._slices) > 1:
             mistakes.check_count(self._here, batch, output.count)
-        return self._counts.add_declared(output.value, output.count)
+        return self._counts.add_declared(output.value, output.count, rows)
 
     def _leaving_no_trace(self, wanted: bool) -> contextlib.AbstractContextManager[Any]:
         """A stand-in or a rehearsal must not change the buffers."""

@@ -8,10 +8,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from ddpfn.core import context
-from ddpfn.core.replica import Replica
+from ddpfn.core.replica import Replica, Tensors
 from ddpfn.core.settings import Wrap
 from ddpfn.core.step import name_of
-from ddpfn.util import torch_private
+from ddpfn.gradients import zero_stages
+from ddpfn.util import torch_private, tree
+
+_SMALL = 1 << 20
 
 
 class Shell(nn.Module):
@@ -38,13 +41,18 @@ class Shell(nn.Module):
 
 
 class Wrapper:
-    def __init__(self, replica: Replica, run: context.Run, wrap: Wrap) -> None:
+    def __init__(self, replica: Replica, run: context.Run, wrap: Wrap, params: Tensors) -> None:
         self.name = name_of(wrap.wrapper)
         self.shell = Shell(replica.model)
         keywords = _offers(wrap, replica, run) | dict(wrap.keywords)
-        replica.detach_from_state()
-        made = replica.rewire(lambda: wrap.wrapper(self.shell, **keywords), "wrap_with")
+
+        def build() -> Any:
+            return zero_stages.checked(wrap.wrapper(self.shell, **keywords), run)
+
+        made = replica.rewire(build, "wrap_with", params, run.device)
         self.module, optimizer = made[:2] if isinstance(made, tuple) else (made, None)
+        if zero_stages.stage_of(made):
+            self.module = optimizer = zero_stages.Zero(made, replica, run)
         if not callable(self.module):
             raise TypeError(
                 f"wrap_with: {self.name} must return the wrapped module, or (module, optimizer), "
@@ -55,8 +63,16 @@ class Wrapper:
             m for m in self.shell.modules() if hasattr(m, "set_requires_gradient_sync")
         ]
         self.can_defer = bool(self.units) or callable(self.offers("no_sync"))
+        self.shards_root = self.module is self.shell and self.shell in self.units
+        if self.shards_root:
+            _cast_as_the_root_would(replica.model, *torch_private.fsdp_casts(self.shell))
+        self._may_hold_whole = (
+            sum(p.numel() * p.itemsize for p in replica.trainable.values()) <= _SMALL
+        )
         if optimizer is not None:
-            self._hand_over(replica, optimizer)
+            if optimizer is not self.module:
+                self._check_is_the_states(replica, optimizer)
+            replica.owner, replica.owner_step, replica.pinned = optimizer, self.offers("step"), True
 
     def offers(self, method: str) -> Any:
         """The wrapper's own attribute. Some wrappers pass unknown names on to the model."""
@@ -65,7 +81,7 @@ class Wrapper:
         found = getattr(self.module, method, None)
         return None if getattr(found, "__self__", None) is vars(self.shell)["_model"] else found
 
-    def _hand_over(self, replica: Replica, optimizer: Any) -> None:
+    def _check_is_the_states(self, replica: Replica, optimizer: Any) -> None:
         plain, inner = replica.optimizer, getattr(optimizer, "optim", optimizer)
         ours = [{id(p) for p in group["params"]} for group in getattr(plain, "param_groups", ())]
         theirs = [{id(p) for p in group["params"]} for group in optimizer.param_groups]
@@ -76,11 +92,8 @@ class Wrapper:
                 f"wrap_with: the {type(optimizer).__name__} from {self.name} is not the state's "
                 f"{type(plain).__name__} over the same groups of the model's own parameters, so "
                 "its state could not be saved or compared. Take an argument named `optimizer`, "
-                "and build from its class and param_groups. DeepSpeed's ZeRO stages flatten the "
-                "parameters: use stage 0, or fully_shard."
+                "and build from its class and param_groups."
             )
-        replica.owner, replica.owner_step = optimizer, self.offers("step")
-        replica.pinned = True
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -88,9 +101,29 @@ class Wrapper:
             if callable(self.offers("no_sync")):
                 stack.enter_context(self.module.no_sync())
             for unit in self.units:
-                unit.set_requires_gradient_sync(False)
-                stack.callback(unit.set_requires_gradient_sync, True)
+                # With no reduction at all, every rank would hold the whole model's gradient.
+                small = self._may_hold_whole
+                require = unit.set_requires_gradient_sync if small else unit.set_requires_all_reduce
+                require(False)
+                stack.callback(require, True)
             yield
+
+
+def _cast_as_the_root_would(model: nn.Module, inputs: Any, outputs: Any) -> None:
+    """Apply FSDP's casts to the calls of the model, as if that were its root and not the shell."""
+
+    def cast(dtype: Any, value: Any) -> Any:
+        return tree.map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, value)
+
+    def before(module: nn.Module, *given: Any) -> Any:
+        return cast(inputs if module is model else next(module.parameters()).dtype, given)
+
+    # A loss may call the model's layers itself.
+    layers = [m for m in model.modules() if m is model or [*m.parameters(recurse=False)]]
+    for module in layers if inputs is not None else ():
+        module.register_forward_pre_hook(before, with_kwargs=True)
+    if outputs is not None:
+        model.register_forward_hook(lambda _, __, result: cast(outputs, result))
 
 
 def _offers(wrap: Wrap, replica: Replica, run: context.Run) -> dict[str, Any]:

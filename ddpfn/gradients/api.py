@@ -11,7 +11,7 @@ from ddpfn.core.metrics import Metrics
 from ddpfn.core.settings import LossFn, Update
 from ddpfn.core.state import TrainState
 from ddpfn.core.step import BuiltIn, Step, name_of, on_update
-from ddpfn.core.walks import evolved, template_of
+from ddpfn.core.walks import device_of, evolved, template_of
 from ddpfn.gradients import mistakes
 from ddpfn.gradients.native import Grads
 from ddpfn.gradients.passes import run_pass
@@ -47,6 +47,7 @@ def grad(loss_fn: LossFn) -> Callable[[TrainState, Any], tuple[TrainState, Grads
         here = context.current()
         here.note("grad", "model")
         worker = Worker.of(state, here, "grad")
+        here = here if here.run.active else here.on(device_of(state))
         scaling = here.settings.loss_scaling
         scale, age = state.loss_scale or (_FIRST_SCALE, 0) if scaling else (1.0, 0)
         # Backward runs on this thread, so that activation checkpointing sees the context.

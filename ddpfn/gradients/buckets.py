@@ -37,7 +37,7 @@ class Buckets:
     """A plan that all ranks share. It keeps no gradient memory between steps.
 
     Small gradients are packed together. A large one is a bucket by itself, and is summed where
-    autograd left it.
+    autograd left it. Buckets are filled and sent in the order of `params`.
     """
 
     def __init__(self, params: Mapping[str, Tensor], sparse: set[str], group: Group) -> None:
@@ -45,7 +45,7 @@ class Buckets:
         self._loose = [n for n, p in params.items() if n in sparse or dtensor.is_sharded(p)]
         self._buckets: list[list[str]] = []
         filling: dict[Any, tuple[list[str], int]] = {}
-        for name, param in reversed(list(params.items())):  # Roughly the order of backward.
+        for name, param in params.items():
             if name in self._loose or not param.numel():
                 continue
             most = group.bucket_bytes(param.device)

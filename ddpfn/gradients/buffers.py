@@ -11,7 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from ddpfn.core import collectives, context
 from ddpfn.core.replica import Replica
-from ddpfn.util import torch_private, tree
+from ddpfn.gradients.leftovers import is_due
+from ddpfn.util import devices, torch_private, tree
 
 
 def _global_batch_norm(
@@ -73,8 +74,26 @@ class Statistics:
         self._layers = {name: m for name, m in modules if isinstance(m, torch_private.BatchNorm)}
         #: For each synchronised layer, the `forward` that the user had set on it, or None.
         self._synced: dict[str, Any] = {}
+        self._passes, self._thorough = 0, True
+        self._marks: dict[str, tuple[int, ...]] = {}
+        #: The buffers that a forward has been seen to change, and those not compared in this pass.
+        self._written: set[str] = set()
+        self._uncompared: set[str] = set()
 
-    def synchronise(self, wanted: bool) -> None:
+    def before_pass(self, here: context.Context, train: bool) -> None:
+        self._synchronise(here.settings.sync_batchnorm)
+        self._passes += train
+        self._uncompared = set()
+        at_once = here.run.device.type == "cpu" or not here.run.active
+        self._thorough = at_once or is_due(self._passes)
+        self._marks = {} if self._thorough else self._marks_now()
+
+    def _marks_now(self) -> dict[str, tuple[int, ...]]:
+        live = self._replica.live_buffers(detached=False).items()
+        dense = ((name, t) for name, t in live if t.layout == torch.strided)
+        return {name: (t.data_ptr(), torch_private.version(t)) for name, t in dense}
+
+    def _synchronise(self, wanted: bool) -> None:
         for name, layer in self._layers.items():
             torchs = isinstance(layer, nn.SyncBatchNorm)
             if (wanted or torchs) and name not in self._synced:
@@ -100,13 +119,21 @@ class Statistics:
         return isinstance(owner, torch_private.BatchNorm) and owner.training
 
     def changed(self, before: Mapping[str, Tensor]) -> int:
-        """A bit for each buffer that the forward has written to."""
-        bits = 0
-        for index, (name, now) in enumerate(self._replica.live_buffers().items()):
-            # Comparing waits for the device, so it is kept for buffers that may be constant.
-            if self._tracks(name) or not _equal(now, before[name]):
-                bits |= 1 << index
-        return bits
+        """A bit for each buffer that the forward has written to.
+
+        Comparing values waits for a device, so there most passes go by torch's count of writes.
+        """
+        live, known = self._replica.live_buffers(), () if self._thorough else self._written
+        marks = self._marks and self._marks_now()
+        certain = {name for name in live if self._tracks(name) or name in known}
+        same = {name for name, mark in marks.items() if mark == self._marks.get(name)}
+        self._uncompared = same - certain
+        compared = [name for name in live if name not in certain and name not in same]
+        found = {name for name in compared if not _equal(live[name], before[name])}
+        self._written |= found
+        return sum(
+            1 << index for index, name in enumerate(live) if name in certain or name in found
+        )
 
     def reconciled(
         self, before: dict[str, Tensor], bits: int, rows: int, here: context.Context
@@ -114,13 +141,17 @@ class Statistics:
         """The new buffers, equal on all ranks: the mean by rows wherever ranks differ."""
         live, group = self._replica.live_buffers(), here.run.group
         names = [name for index, name in enumerate(live) if bits >> index & 1]
-        self._replica.keep_buffers({n: t for n, t in before.items() if n not in names})
+        if self._uncompared:
+            # torch does not count a write through `.data`. This keeps it, and drift shows it.
+            before = before | {name: live[name] for name in self._uncompared}
+        taken = self._uncompared.union(names)
+        self._replica.keep_buffers({n: t for n, t in before.items() if n not in taken})
         if not names:
             return before
         new = {name: live[name] for name in names}
         suspects = [name for name in names if not self._tracks(name)]
         if group.size > 1:
-            parts = [torch.tensor([rows], device=live[names[0]].device), *new.values()]
+            parts = [live[names[0]].new_full([1], rows, dtype=torch.int64), *new.values()]
             mine = torch.cat(list(map(tree.raw_bytes, parts)))[None][:rows]
             group.record("buffers", mine.nbytes)
             table, _ = group.gather_rows("the buffers", mine)
@@ -135,7 +166,7 @@ class Statistics:
                 agreed = (values == values[:1]).all(0) | values[0].isnan()
                 merged = torch.where(agreed, values[0], _mean(values, weights))
                 new[name] = merged.view(new[name].shape)
-                if name in suspects and not agreed.all():
+                if self._thorough and name in suspects and not agreed.all():
                     _warn_buffer(here, name)
         if suspects and here.settings.micro_batches > 1:
             _warn_buffer(here, suspects[0])
@@ -144,12 +175,13 @@ class Statistics:
 
 def _mean(values: Tensor, weights: Tensor) -> Tensor:
     """The weighted mean of the rows. That of integers is rounded up."""
+    widest = devices.widest_float(values.device)
     if values.is_floating_point() or values.is_complex():
-        wide = values.to(torch.promote_types(values.dtype, torch.float64))
+        wide = values.to(torch.promote_types(values.dtype, widest))
         return ((weights * wide).sum(0) / weights.sum()).to(values.dtype)
-    # Only the differences pass through float64, which has too few digits for a large integer.
+    # Only the differences pass through floats, which have too few digits for a large integer.
     first = values[0].long()
-    gaps = (weights * (values.long() - first).double()).sum(0) / weights.sum()
+    gaps = (weights * (values.long() - first).to(widest)).sum(0) / weights.sum()
     return (first + gaps.ceil().long()).to(values.dtype)
 
 

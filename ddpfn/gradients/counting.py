@@ -45,11 +45,17 @@ class Counts:
         self.layouts: set[frozenset[Key]] = set()
         self._totals: dict[Key, Number] = {}
 
-    def add_declared(self, total: Tensor, count: float | None) -> list[Root]:
+    def add_declared(self, total: Tensor, count: Number | None, rows: int) -> list[Root]:
         """A loss that is a `Mean`, or with no count, a `Sum`. It reports itself."""
-        rule, count = (Rule.SUM, 1) if count is None else (Rule.COUNT, count)
+        rule, count = (Rule.SUM, 1) if count is None else (Rule.COUNT, self._known(count))
+        if isinstance(count, Tensor):
+            add_to(self.tallies, (LOSS,), Tally(_ONLY[rule], count, rows, hollow=count == 0))
+            return [Root(total, count != 0, (LOSS,))]
         add_to(self.tallies, (LOSS,), Tally(_ONLY[rule], count, count))
         return [Root(total, 1, (LOSS,))] if count else []
+
+    def _known(self, count: Number) -> Number:
+        return count.item() if self._rules.patient and isinstance(count, Tensor) else count
 
     def add(self, scalars: dict[Any, tuple[Any, list[Term]]], seen: Seen) -> list[Root]:
         """Count one slice's scalars, and return the roots of its loss."""
@@ -85,7 +91,7 @@ class Counts:
         rule, rows = self._rules.known.get(key) or self._rules.proposal(term), seen.rows
         found = sizes(rule, term, rows, self._share_rows)
         rule, (size, count) = (rule, found) if found else (Rule.ROWS, (rows, rows))
-        counted = rule is Rule.COUNT
+        size, counted = self._known(size), rule is Rule.COUNT
         guarded = rule in (Rule.COUNT, Rule.ELEMENTS) and bool(term.padding or term.floor)
         tally = Tally(
             _ONLY[rule],
@@ -99,6 +105,7 @@ class Counts:
             and term.most is not None,
             misfit=found is None,
             live=not counted and value != 0,
+            hollow=isinstance(size, Tensor) and size == 0,
             alike=_alike(rule, term, size, seen),
         )
         add_to(self.tallies, key, tally)

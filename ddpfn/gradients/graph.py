@@ -36,3 +36,14 @@ def walk(*tensors: Tensor | None) -> Graph:
     kinds = set(map(type, seen))
     custom = any(map(torch_private.is_python_function, kinds))
     return Graph(leaves, custom and any(map(torch_private.is_reentrant, seen)), seen, custom)
+
+
+def arrival(found: Graph) -> list[Tensor]:
+    """The leaves, in the order in which a backward will finish their gradients."""
+    first_use: dict[int, int] = {}
+    for node in found.nodes:
+        for child, _ in node.next_functions:
+            if (leaf := getattr(child, "variable", None)) is not None:
+                made = torch_private.creation_order(node)
+                first_use[id(leaf)] = min(made, first_use.get(id(leaf), made))
+    return sorted(found.leaves, key=lambda leaf: -first_use.get(id(leaf), 0))

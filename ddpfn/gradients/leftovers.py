@@ -139,7 +139,10 @@ def _outcome(
     with context.Context(here.settings, context.Run()), rng.preserved():
         rng.reseed("trial")
         loss, values = trial(model)
-        parts = [torch.as_tensor(v, dtype=torch.float64).reshape(1) for v in values.values()]
+        parts = [
+            torch.as_tensor(v, dtype=torch.float64, device="cpu").reshape(1)
+            for v in values.values()
+        ]
         if loss is not None and loss.requires_grad:
             leaves = [param for param in params.values() if param.requires_grad]
             loss.backward()

@@ -11,7 +11,7 @@ from torch import Tensor
 from ddpfn.core import metrics
 from ddpfn.core.metrics import Mean, Sum
 from ddpfn.gradients.rules import LOSS
-from ddpfn.gradients.terms import Scalars, Term
+from ddpfn.gradients.terms import Number, Scalars, Term
 
 
 class Kind(enum.IntEnum):
@@ -31,7 +31,7 @@ class Output:
     kind: Kind
     #: The loss, or its total. `count` is that of a `Mean`.
     value: Tensor | None
-    count: float | None
+    count: Number | None
     #: The plain scalars by name, the loss among them, each with its terms.
     scalars: dict[Any, tuple[Any, list[Term]]]
     #: Every name in order, with its metric, or with None for a plain scalar.
@@ -109,11 +109,11 @@ def _same(theirs: Any, ours: Any) -> bool:
     return isinstance(theirs, Mean | Sum) and repr(theirs.compute()) == repr(ours.compute())
 
 
-def _count(count: Any, where: str) -> float:
+def _count(count: Any, where: str) -> Number:
     if isinstance(count, Tensor) and (count.numel() != 1 or count.requires_grad):
         raise ValueError(
             f"{where}: the count of a Mean loss must be one number without a gradient, got "
             f"{count!r}. Use mask.sum(). For a count that learns, divide by all_sum(count) "
             "and return a Sum."
         )
-    return count.item() if hasattr(count, "item") else count
+    return metrics.values.wide(count.reshape(()) if hasattr(count, "reshape") else count)

@@ -1,6 +1,7 @@
 """Notice the slips in a loss function that would otherwise pass as a wrong number."""
 
 import dis
+import re
 import types
 from typing import Any
 
@@ -34,7 +35,9 @@ def check_can_be_replayed(collective: str, micro_batches: int) -> None:
 
 def note_rows(error: Exception, batch: Any, size: int, rows: int, slices: int, ranks: int) -> None:
     """A loss that worked on a whole batch may fail on `size` rows of it."""
-    if slices > 1:
+    if re.search("same device|on different devices|Input type .* weight type", str(error)):
+        error.add_note("Move a tensor that loss_fn makes or captures with .to(ddpfn.device()).")
+    elif slices > 1:
         cut = [path for path, leaf in tree.leaves(batch, "batch") if getattr(leaf, "ndim", 0)]
         error.add_note(
             f"loss_fn had {size} of this rank's {rows} rows. with_no_sync cut "
@@ -61,13 +64,13 @@ def check_evaluation(fn: Any, template: Template) -> None:
             )
 
 
-def check_count(here: context.Context, batch: Any, count: float) -> None:
+def check_count(here: context.Context, batch: Any, count: Tensor | float) -> None:
     """A single number in a batch is not cut, so it cannot be the count of one slice."""
-    if count and here.run.first_time("the count of a slice"):
+    if (isinstance(count, Tensor) or count) and here.run.first_time("the count of a slice"):
         for path, leaf in tree.leaves(batch, "batch"):
             single = type(leaf) in (int, float) or getattr(leaf, "shape", None) == ()
             # A row of a list of labels is no such number.
-            if single and path.endswith("']") and path.count("[") <= 2 and leaf == count:
+            if single and path.endswith("']") and path.count("[") <= 2 and leaf == count != 0:
                 here.run.warn_once(
                     f"with_no_sync: the loss's count equals {path}, which every slice gets whole. "
                     "If that is a total over the batch's rows, the loss comes out too small: "

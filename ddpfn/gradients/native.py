@@ -84,6 +84,11 @@ class Engine:
         if isinstance(replica.optimizer, torch.optim.SparseAdam):
             self._sparse = set(self.params)
         self._plans: dict[int, Buckets] = {}
+        #: The parameters in the order that this rank's first backward reaches them, and the order
+        #: of the buckets, which all ranks share.
+        self._arrival: list[str] = []
+        self._order: list[str] | None = None
+        self._names = replica.names
         self._started: Buckets | None = None
         #: Whether a graph has had a backward of its own, or leaves that are not the model's.
         self._opaque = False
@@ -138,6 +143,8 @@ class Engine:
         used = self.used_by(found.leaves)
         self._foreign = self._foreign or used.bit_count() < len(found.leaves)
         self._opaque = self._opaque or found.opaque
+        if self._order is None and not self._arrival and self.group.overlaps:
+            self._arrival = [self._names[id(p)] for p in graph.arrival(found) if id(p) in self.bits]
         self._reached |= 0 if view.stands_in else used
         zeros = [] if roots else zero_roots(output.value, view, found)
         return Forward(roots or [Root(tensor, 0.0, None) for tensor in zeros], found, used)
@@ -179,9 +186,19 @@ class Engine:
         if used not in self._plans:
             if len(self._plans) > 16:  # A mixture of experts can use a new set at each step.
                 self._plans.clear()
-            chosen = {name: p for name, p in self.params.items() if self.bits[id(p)] & used}
+            self._order = self._order or self._agreed_order()
+            ordered = ((name, self.params[name]) for name in self._order)
+            chosen = {name: p for name, p in ordered if self.bits[id(p)] & used}
             self._plans[used] = Buckets(chosen, self._sparse, self.group)
         return self._plans[used]
+
+    def _agreed_order(self) -> list[str]:
+        """Ranks' graphs may differ, so all take the order of the first rank that has one."""
+        seen: list[list[str]] = []
+        sizes = (p.nbytes / self.group.bucket_bytes(p.device) for p in self.params.values())
+        if self.group.overlaps and sum(sizes) > 1:
+            seen = self.group.gather_objects("ordering the gradients", self._arrival)
+        return list(dict.fromkeys([*next(filter(None, seen), ()), *reversed(self.params)]))
 
     def release(self) -> None:
         """Called when a pass without a backward ends."""

@@ -10,7 +10,7 @@ from ddpfn.core.context import Context
 from ddpfn.core.rows import own_dicts
 from ddpfn.core.settings import LossFn
 from ddpfn.core.state import TrainState, adopted
-from ddpfn.core.walks import evolved
+from ddpfn.core.walks import evolved, is_private
 from ddpfn.gradients import loss, mistakes, notes
 from ddpfn.gradients.accumulate import Pass
 from ddpfn.gradients.audit import audit
@@ -21,7 +21,7 @@ from ddpfn.gradients.native import Grads
 from ddpfn.gradients.rules import LOSS
 from ddpfn.gradients.terms import Scalars
 from ddpfn.gradients.worker import Worker
-from ddpfn.util import captured, tree
+from ddpfn.util import captured, dtensor, tree
 
 # Each repeat follows something newly learnt about the loss, of which there is little to learn.
 _MOST_PASSES = 8
@@ -37,6 +37,8 @@ def run_pass(
     train, settings, rank = scale is not None, here.settings, here.run.group.rank
     engine, known = worker.engine(state, here, train), worker.knowledge(fn, here, train)
     state, wrapped = adopted(state, worker.replica), worker.wrapped(fn, here)
+    if train and worker.replica.pinned and here.call.sealed and is_private(state):
+        worker.replica.house(state.params)
     cut = Cut.of(share, settings.micro_batches if train and not settings.plain else 1, here)
     # A model that is only evaluated never changes its step, so its seed follows the run's clock.
     step = state.step if train else max(state.step, here.call.clock)
@@ -71,6 +73,9 @@ def run_pass(
         total, steady = outcome.total, dict(known.rules.steady)
         split = total.slices > outcome.copies
         if total.flags & notes.UNTRACED:
+            continue
+        if outcome.grads and _spoilt_by_an_empty_slice(outcome.grads, total):
+            known.rules.patient = True
             continue
         if total.flags & notes.COMPILED and split and not known.rules.compiled:
             known.rules.compiled = True
@@ -107,7 +112,7 @@ def _bound_pass(
     replica.bind_params(state.params, trusted=here.call.sealed)
     replica.bind_buffers(state.buffers)
     replica.restore_modes()
-    worker.statistics.synchronise(here.settings.sync_batchnorm)
+    worker.statistics.before_pass(here, job.train)
     worker.leftovers.before_pass()
     mode = contextlib.nullcontext() if job.train else replica.evaluating(state.params)
     with mode, replica.guarding(state.params):
@@ -116,6 +121,11 @@ def _bound_pass(
     if layer is not None and outcome.total.slices > outcome.copies:
         warn_local(here, layer)
     return outcome
+
+
+def _spoilt_by_an_empty_slice(grads: Grads, total: notes.Note) -> bool:
+    hollow = any(tally.hollow for tally in total.tallies.values())
+    return hollow and not dtensor.all_finite(grads.values())
 
 
 def _check_loss(outcome: Outcome, cut: Cut, here: Context) -> None:

@@ -26,7 +26,7 @@ def sample(grad: Tensor) -> Tensor:
     table = F.pad(flat, (0, -len(flat) % _SAMPLE)).view(-1, _SAMPLE)
     table = table.float() if table.itemsize < 4 else table
     weights = torch.arange(len(table), device=table.device, dtype=table.dtype).square().cos()
-    return (weights @ table).double().cpu()
+    return (weights @ table).cpu().double()
 
 
 def classify(

@@ -78,6 +78,8 @@ class Rules:
         self.over_targets: set[Key] = set()
         #: Compiled code does not show where a term was made, so sites are only function names.
         self.compiled = False
+        #: Wait for each slice's counts, since the backward of one that counts nothing gives NaN.
+        self.patient = False
 
     def by_site(self, name: Any, terms: list[Term]) -> dict[tuple[Any, Site], list[Term]]:
         found: dict[tuple[Any, Site], list[Term]] = {}

@@ -45,12 +45,13 @@ class Trial:
 def whole_weights(params: dict[str, Tensor]) -> dict[str, Tensor]:
     """Weights of full size that take little memory, from ones that may be sharded. A collective.
 
-    How a loss combines rows does not depend on the values of the weights. So a large sharded
-    parameter is not gathered: its rows are overlapping views of this rank's shard.
+    How a loss combines rows does not depend on the values of the weights. So only the smallest
+    sharded parameters are gathered. Any other's rows are overlapping views of this rank's shard.
     """
-    found = {}
-    for name, param in params.items():
-        if dtensor.is_sharded(param) and param.numel() > _LARGE:
+    found, room = dict(params), max(_LARGE, sum(p.numel() for p in params.values()) // 16)
+    for name, param in sorted(reversed(params.items()), key=lambda pair: pair[1].numel()):
+        room -= param.numel() * dtensor.is_sharded(param)
+        if dtensor.is_sharded(param) and (room < 0 or param.numel() > _LARGE):
             values, needed = dtensor.local(param).reshape(-1), sum(param.shape)
             values = values if len(values) >= needed else values.new_ones(needed)
             found[name] = values.as_strided(param.shape, [1] * param.ndim)
@@ -150,11 +151,11 @@ def _forgetful(fn: LossFn, model: Any, batch: Any) -> Any:
 
 
 def _overlaps(param: Tensor) -> bool:
-    return param.numel() > _LARGE and param.ndim > 1 and set(param.stride()) == {1}
+    return set(param.stride()) == {1} and param.numel() > sum(param.shape)
 
 
 def _nudged(param: Tensor, seed: int) -> Tensor:
-    if not param.is_floating_point() or param.numel() > _LARGE:
+    if not param.is_floating_point() or param.numel() > _LARGE or _overlaps(param):
         return param
     signs = (torch.arange(param.numel(), device=param.device) * (seed + 0.7)).sin().sign()
     return param * (1 + torch.finfo(param.dtype).eps * signs.view(param.shape).to(param.dtype))

@@ -31,6 +31,8 @@ class Tally(NamedTuple):
     misfit: bool = False
     #: Some slice gave a value other than zero. It is noted only for a term that is not plain.
     live: Number = False
+    #: Some slice counted nothing, and ran its backward before the device had said so.
+    hollow: Number = False
     #: Pairs such as `(WIDTH, 12)`. A value of NaN says nothing.
     alike: tuple[tuple[int, Number], ...] = ()
 
@@ -53,6 +55,7 @@ class Tally(NamedTuple):
             by_count=self.by_count or other.by_count,
             misfit=self.misfit or other.misfit,
             live=self.live | other.live,
+            hollow=self.hollow | other.hollow,
             alike=self.alike + other.alike,
         )
 
@@ -72,7 +75,7 @@ def add_to(tallies: Tallies, key: Key, tally: Tally) -> None:
 
 
 def _numbers(tally: Tally) -> Iterator[Number]:
-    yield from (tally.count, tally.length, tally.live)
+    yield from (tally.count, tally.length, tally.live, tally.hollow)
     yield from (number for _, number in tally.alike)
 
 
@@ -84,17 +87,19 @@ def read(tallies: Tallies) -> Tallies:
     widest = devices.widest_float(tensors[0].device)
     values, found = iter(torch.stack([t.to(widest) for t in tensors]).tolist()), {}
     for key, tally in tallies.items():
-        count, length, live, *rest = (
+        count, length, live, hollow, *rest = (
             next(values) if type(n) is Tensor else n for n in _numbers(tally)
         )
         alike = tuple(zip((kind for kind, _ in tally.alike), rest, strict=True))
-        found[key] = tally._replace(count=count, length=length, live=bool(live), alike=alike)
+        found[key] = tally._replace(
+            count=count, length=length, live=bool(live), hollow=bool(hollow), alike=alike
+        )
     return found
 
 
 def unread(tallies: Tallies) -> Tallies:
     """The tallies without the numbers that may be on a device."""
     return {
-        key: tally._replace(count=tally.rough, length=0, live=False, alike=())
+        key: tally._replace(count=tally.rough, length=0, live=False, hollow=False, alike=())
         for key, tally in tallies.items()
     }

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ddpfn.core.metrics.values import wide
 from ddpfn.gradients.trace import Event, quotient
-from ddpfn.util import torch_private
+from ddpfn.util import devices, torch_private
 
 #: A Python number, or a tensor on a device, where reading it would wait.
 Number = Any
@@ -148,12 +148,12 @@ class Scalars:
         if event is not None and event.op in ("sum", "mean"):
             fields.update(site=event.site, reduction=event.op, shape=event.shape)
             if event.counted is not None:
-                fields.update(length=wide(event.counted), most=math.prod(event.shape))
+                fields.update(length=_count(event.counted), most=math.prod(event.shape))
             elif event.op == "mean":
                 length = event.shape[0] if event.shape else 1
                 fields.update(length=length, most=length if length in self._selected else None)
         if tensors:
-            fields["divisors"] = math.prod(wide(one.tensor.reshape(())) for one in tensors)
+            fields["divisors"] = math.prod(_count(one.tensor.reshape(())) for one in tensors)
         # The innermost divisor that was itself counted is the likeliest to be the count.
         divisors = sorted(path.divisors[::-1], key=lambda one: not _weight(one))
         if divisors and (_weight(divisors[0]) or "length" not in fields):
@@ -182,7 +182,7 @@ class Scalars:
             if not sure:
                 return {"divisor": divisor, "counted": divisor, "may_count": count}
             return {"divisor": divisor, "counted": count, "floor": divisor}
-        fields: dict[str, Any] = {"divisor": wide(divisor.tensor.reshape(()))}
+        fields: dict[str, Any] = {"divisor": _count(divisor.tensor.reshape(()))}
         node = divisor
         while node.op in ("same", "detach", "floor", "add"):
             inner, *others = sorted(node.operands, key=lambda one: not _weight(one))
@@ -194,7 +194,7 @@ class Scalars:
             node = inner
         if node.weight and not node.tensor.requires_grad:
             fields["most"] = math.prod(node.event.shape) if node.event else 1
-        return fields | {"counted": wide(node.tensor.reshape(()))}
+        return fields | {"counted": _count(node.tensor.reshape(()))}
 
 
 @attrs.frozen
@@ -228,6 +228,12 @@ def _may_be_opened(node: _Node) -> bool:
     if node.event is None or not node.tensor.requires_grad:
         return node.event is not None
     return node.event.recorded and not torch_private.has_hooks(node.tensor)
+
+
+def _count(tensor: Tensor) -> Number:
+    """A float, since torch would round the product of an integer tensor and a factor to 32 bits."""
+    count = wide(tensor)
+    return count.to(devices.widest_float(count.device)) if isinstance(count, Tensor) else count
 
 
 def _weight(operand: Any) -> int:

@@ -23,15 +23,16 @@ class Worker:
     def __init__(self, state: TrainState, here: Context) -> None:
         run, template = here.run, template_of(state)
         self.replica = replica = replica_for(template, run)
-        replica.bind_params(state.params)
         replica.bind_buffers(state.buffers)
-        layout = [(n, p.shape, p.stride(), p.dtype) for n, p in replica.trainable.items()]
+        trainable = {name: state.params[name] for name in replica.trainable}
+        layout = [(name, p.shape, p.stride(), p.dtype) for name, p in trainable.items()]
+        self._shapes = {tuple(param.shape) for param in state.params.values()}
         number = len(run.kept.all(Worker)) + 1
         #: Ranks compare it before they reduce, so that two models' gradients never mix.
         self.name = f"{template.name} #{number} (layout {rng.mix(layout):x})"
         if run.mesh is not None and run.mesh.shard is not None:
-            replica.detach_from_state()
-            replica.rewire(functools.partial(run.mesh.shard, replica.model), "with_mesh")
+            shard = functools.partial(run.mesh.shard, replica.model)
+            replica.rewire(shard, "with_mesh", state.params, run.device)
         skip_plain_layers(replica.model)
         self.statistics, self.leftovers = Statistics(replica), Leftovers(replica)
         self._native = Engine(replica, run)
@@ -59,9 +60,9 @@ class Worker:
         """The wrapper's engine, if it has gradients to reduce or holds the model in shards."""
         wrap = here.settings.wrap if here.run.active and not here.settings.plain else None
         if train and wrap is not None and self._wrapped is None:
-            self.replica.bind_params(adopted(state, self.replica).params)
+            state = state if self.replica.holds(state.params) else adopted(state, self.replica)
             self.replica.bind_buffers(state.buffers)
-            self._wrapped = WrappedEngine(self.replica, here.run, wrap)
+            self._wrapped = WrappedEngine(self.replica, here.run, wrap, state.params)
         if self._wrapped is None or not (train or self._wrapped.sharded):
             return self._native
         if train and self._wrapped.wrap is not wrap:
@@ -81,8 +82,7 @@ class Worker:
         key = getattr(inner, "__code__", type(inner)), train
         known = self._knowledge.get(key)
         if known is None or not (here.run.active or known.fn == fn):
-            shapes = {tuple(param.shape) for param in self.replica.params.values()}
-            known = self._knowledge[key] = Knowledge(fn, Rules(shapes))
+            known = self._knowledge[key] = Knowledge(fn, Rules(self._shapes))
         return known
 
     def wrapped(self, fn: LossFn, here: Context) -> LossFn:

@@ -33,9 +33,9 @@ class WrappedEngine(Engine):
 
     lockstep = True
 
-    def __init__(self, replica: Replica, run: context.Run, wrap: Wrap) -> None:
+    def __init__(self, replica: Replica, run: context.Run, wrap: Wrap, params: Grads) -> None:
         self.wrap, self._run, self._replica = wrap, run, replica
-        self._wrapper = Wrapper(replica, run, wrap)
+        self._wrapper = Wrapper(replica, run, wrap, params)
         super().__init__(replica, run)
         self.sharded = bool(self._wrapper.units)
         self._plain = {n: p for n, p in self.params.items() if not dtensor.is_sharded(p)}
@@ -130,7 +130,7 @@ class WrappedEngine(Engine):
         graphs: list[graph.Graph] = []
 
         def inside(part: Any) -> Tensor:
-            output, mine = call(part)
+            output, mine = call(batch if self._wrapper.shards_root else part)
             if output.value is None or not torch.is_grad_enabled():
                 return torch.zeros(1)
             graphs.append(graph.walk(output.value, *(root.tensor for root in mine)))
@@ -153,7 +153,8 @@ class WrappedEngine(Engine):
 
         vars(self._wrapper.shell)["_run"] = inside
         try:
-            output = self._wrapper.module(batch)
+            # FSDP's mixed precision would cast the whole batch, targets too.
+            output = self._wrapper.module(None if self._wrapper.shards_root else batch)
         finally:
             vars(self._wrapper.shell)["_run"] = None
         self._note_homes()
@@ -232,7 +233,7 @@ class WrappedEngine(Engine):
             owned = self._replica.updated_here
             for name, param in wanted.items():
                 param.grad = grads.get(name) if name in owned else None
-            grads = Buckets(wanted, self._sparse, self.group).finish()
+            grads = Buckets(dict(reversed(wanted.items())), self._sparse, self.group).finish()
             self._clear()
         grads = {name: grads[name] for name in wanted if name in grads}
         if self._reduction is Reduction.SUM:

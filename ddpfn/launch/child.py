@@ -8,7 +8,9 @@ import functools
 import gc
 import io
 import os
+import pickle
 import signal
+import socket
 import sys
 import threading
 import time
@@ -21,8 +23,10 @@ import torch
 import torch.distributed as dist
 
 from ddpfn.comm.distributed import polite_threads
+from ddpfn.comm.shelf import Shelf
 from ddpfn.launch import failure, inherit, relay
-from ddpfn.launch.process import Options, Preempted, Process
+from ddpfn.launch.options import Options
+from ddpfn.launch.process import Preempted, Process
 from ddpfn.launch.surroundings import Surroundings
 from ddpfn.launch.watchdog import Watchdog
 from ddpfn.util import pickling, signals
@@ -87,7 +91,27 @@ class _Input(io.TextIOBase):
         return self._line.ask("input")
 
 
-def main(rank: int, setup: Setup, files: Files, channel: int) -> None:
+def read_setup(files: Files) -> Setup:
+    return pickle.loads(os.pread(files.setup, os.fstat(files.setup).st_size, 0))
+
+
+def main_afresh(rank: int, channel: int, files: Files, store: str) -> None:
+    """For a new interpreter, on a system where a process that has loaded torch may not fork."""
+    supervisor = os.getppid()
+
+    def end_with_the_supervisor() -> None:
+        while os.getppid() == supervisor:
+            time.sleep(0.25)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=end_with_the_supervisor, daemon=True).start()
+    for fd in (channel, *files):
+        os.set_inheritable(fd, False)
+    (setup := read_setup(files)).surroundings.enter()
+    main(rank, setup, files, channel, store)
+
+
+def main(rank: int, setup: Setup, files: Files, channel: int, store_path: str) -> None:
     global inside
     inside, line, size = True, _Line(channel, files.asides), setup.options.size
     terminated = threading.Event()
@@ -97,7 +121,9 @@ def main(rank: int, setup: Setup, files: Files, channel: int) -> None:
     )
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
-    os.environ.update(LOCAL_WORLD_SIZE=str(size), GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    os.environ.update(LOCAL_WORLD_SIZE=str(size))
+    loopback = "lo0" if "lo0" in dict(socket.if_nameindex()).values() else "lo"
+    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     sys.stdin = _Input(line, size == 1)
     sys.stdout, sys.stderr = (
         open(fd, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
@@ -106,15 +132,16 @@ def main(rank: int, setup: Setup, files: Files, channel: int) -> None:
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR2, files.stacks)
     # A TCPStore would listen on every interface.
-    store = dist.FileStore(f"/proc/self/fd/{files.store}", -1)
+    store = dist.FileStore(store_path, -1)
     watchdog = Watchdog(dist.PrefixStore("ddpfn", store), rank, size, setup.options.timeout)
     # Never closed: until the caller has the cause, the other ranks must not lose this one.
     stack = contextlib.ExitStack()
     try:
         torch.set_num_threads(setup.threads)
         # LLVM's OpenMP, which conda's torch uses, gives a forked process the server's cores again.
-        os.sched_setaffinity(0, setup.surroundings.cores)
-        device = setup.options.claim_device(rank)
+        setup.surroundings.take_cores()
+        index = setup.options.index
+        device = setup.options.claim_device(rank if index is None else index)
         _keep_freed_memory()
         with warnings.catch_warnings(action="ignore"):  # The caller has had those of imports.
             fn, inheritance = pickling.read(files.job, mapped=True)
@@ -128,8 +155,10 @@ def main(rank: int, setup: Setup, files: Files, channel: int) -> None:
                 setup.options.torch_backend, None, setup.options.limit, size, rank, store
             )
         tell = functools.partial(line.send, "message")
+        outbox = stack.enter_context(open(files.result, "wb", closefd=False))  # noqa: SIM115
         process = Process(
-            setup.options, device, dist.group.WORLD, watchdog, tell, terminated.is_set, stack
+            *(setup.options, device, dist.group.WORLD, watchdog, tell, terminated.is_set, stack),
+            shelf=lambda _, size: None if rank else Shelf.in_file(outbox, size),
         )
         try:
             with signals.sparing_loader_workers(setup.options.handles_sigterm):
@@ -138,8 +167,7 @@ def main(rank: int, setup: Setup, files: Files, channel: int) -> None:
             # torch's handler raises when a loader worker dies, which would cut the report short.
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         if rank == 0:
-            with open(files.result, "wb", closefd=False) as file:
-                pickling.write(result, file)
+            pickling.write(result, outbox)
         _finish(line, "done")
     except Preempted:
         _finish(line, "preempted")

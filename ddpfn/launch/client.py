@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 
-from ddpfn.launch import memory_file
+from ddpfn.util import memory_file
 
 #: What torch and its libraries read once, when they are loaded.
 _READ_AT_IMPORT = re.compile(
@@ -28,7 +28,7 @@ def _key() -> tuple[object, ...]:
 class _Server:
     def __init__(self) -> None:
         self.key = _key()
-        self.requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self.requests, theirs = socket.socketpair()
         self.errors = memory_file.create()
         flags = ["-O"] * sys.flags.optimize + ["-X", f"utf8={sys.flags.utf8_mode}"]
         arguments = [str(theirs.fileno()), str(os.getpid()), *map(str, sys.path)]
@@ -55,7 +55,7 @@ _servers: list[_Server] = []
 
 def connect() -> socket.socket:
     """A socket to a new supervisor."""
-    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    ours, theirs = socket.socketpair()
     with _lock, theirs:
         if not _servers or _servers[-1].key != _key() or _servers[-1].process.poll() is not None:
             for server in _servers:

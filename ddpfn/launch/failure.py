@@ -20,7 +20,7 @@ from ddpfn.util.exceptions import Packed, summary
 def _from_the_network(error: BaseException) -> bool:
     """gloo has no exception types, but names its source file. Its other errors are misuse."""
     if isinstance(error, dist.DistBackendError):
-        return "nccl" in summary(error).lower()
+        return "ccl" in summary(error).lower()  # NCCL, XCCL and their like.
     gloo = isinstance(error, RuntimeError) and re.search(r"gloo.transport.+:\d+\]", summary(error))
     return bool(gloo) or isinstance(error, dist.DistStoreError)
 
@@ -64,6 +64,7 @@ def whereabouts(rank: int, pid: int, stacks: int) -> str:
     with contextlib.suppress(OSError):
         if re.search(rb"^State:\s+[Tt]", Path(f"/proc/{pid}/status").read_bytes(), re.M):
             return f"Rank {rank} has been stopped by a signal or a debugger."
+    with contextlib.suppress(OSError):
         os.kill(pid, signal.SIGUSR2)
         for _ in range(20):
             time.sleep(0.1)

@@ -2,30 +2,55 @@
 
 import atexit
 import contextlib
+import functools
 import os
 import secrets
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from ddpfn.comm.distributed import polite_threads
-from ddpfn.launch import startup
+from ddpfn.comm.shelf import Shelf
+from ddpfn.launch import seats, startup
 from ddpfn.launch.failure import lost_peer, timed_out
-from ddpfn.launch.process import Options, Preempted, Process, own_gloo
+from ddpfn.launch.options import Options
+from ddpfn.launch.process import Preempted, Process, own_gloo
 from ddpfn.launch.watchdog import Watchdog
 from ddpfn.util import rng, signals, torch_private
 from ddpfn.util.exceptions import summary
+
+#: The variables for a rank and for the number of ranks: torchrun's, then those of `srun`.
+_VARIABLES = ("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
+
+
+def _place() -> tuple[int, int] | None:
+    """This process's rank and the number of ranks, if a launcher has said where to meet."""
+    for names in _VARIABLES:
+        # One task of srun, or a shell inside it, may start ranks of its own.
+        lone_task = names[0] != "RANK" and os.environ.get(names[1]) == "1"
+        if not lone_task and {*names, "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+            return int(os.environ[names[0]]), int(os.environ[names[1]])
+    return None
 
 
 def size() -> int | None:
     """The size of the world that this process is part of, if it is part of one."""
     if dist.is_initialized():
         return dist.get_world_size()
-    if {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
-        return int(os.environ["WORLD_SIZE"])
-    return None
+    return place[1] if (place := _place()) else None
+
+
+def warn_of_copies(wanted: int) -> None:
+    """Without an address to meet at, each task of `srun` would do the whole run by itself."""
+    if wanted > 1 and os.environ.get("SLURM_STEP_NUM_TASKS") == str(wanted):
+        warnings.warn(
+            f"run_distributed: srun has started {wanted} copies of this script, and each will "
+            f"start {wanted} ranks of its own. To make the copies the ranks of one run, export "
+            "MASTER_ADDR and MASTER_PORT.",
+            stacklevel=3,
+        )
 
 
 def _fresh(store: Any, rank: int, options: Options) -> Any:
@@ -55,45 +80,55 @@ def _fresh(store: Any, rank: int, options: Options) -> Any:
     return dist.PrefixStore(name, store)
 
 
-def _leave() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()
+class _OwnGroup:
+    """torch's default group, where a run has made it. It lasts until the process exits."""
+
+    #: A failed run may have left a collective on a device, and a tidy end would wait for it.
+    unsound = False
+
+    def make(self, store: Any, rank: int, options: Options) -> None:
+        # Each run gives a gloo group its own timeout.
+        limit = None if options.torch_backend == "gloo" else options.limit
+        with polite_threads():
+            dist.init_process_group(options.torch_backend, None, limit, options.size, rank, store)
+        atexit.register(self._end)
+
+    def _end(self) -> None:
+        if dist.is_initialized():
+            torch_private.abort_process_groups() if self.unsound else dist.destroy_process_group()
+
+
+_own_group = _OwnGroup()
 
 
 def join(
     fn: Callable[[Process], Any], options: Options, on_message: Callable[[Any], object]
 ) -> Any:
     """Call `fn` as this process's rank, and tell the other ranks if it fails."""
-    existing = dist.is_initialized()
-    current = torch.cuda.current_device() if existing and options.device.type == "cuda" else 0
-    local = os.environ.get("LOCAL_RANK", current)
-    # A launcher that made the group may have chosen a device too.
-    device = options.claim_device(current or int(local))
     with contextlib.ExitStack() as stack:
         terminated = stack.enter_context(signals.noting_sigterm(options.handles_sigterm))
         stack.enter_context(signals.sparing_loader_workers(options.handles_sigterm))
-        if existing:
-            rank = dist.get_rank()
-            store = _fresh(torch_private.default_store(), rank, options)
+        if existing := dist.is_initialized():
+            store, rank = torch_private.default_store(), dist.get_rank()
         else:
-            store, rank, _ = next(dist.rendezvous("env://"))
-            store = _fresh(store, rank, options)
-            # The group outlives this run, and each run gives a gloo group its own timeout.
-            limit = options.limit if options.backend == "nccl" else None
-            with polite_threads():
-                dist.init_process_group(
-                    options.torch_backend, None, limit, options.size, rank, store
-                )
-            atexit.register(_leave)
+            store, rank, _ = next(dist.rendezvous("env://", *(_place() or ())))
+        store = _fresh(store, rank, options)
+        device, options = seats.take(store, rank, options)
+        if not existing:
+            _own_group.make(store, rank, options)
         watchdog = Watchdog(store, rank, options.size, options.timeout)
         stack.callback(watchdog.stop)
         messages = own_gloo([list(range(options.size))], options, stack)
         stack.enter_context(rng.preserved())
+        shelf = functools.partial(Shelf.of_host, stack=stack)
         try:
-            result = fn(Process(options, device, messages, watchdog, on_message, terminated, stack))
+            result = fn(
+                Process(options, device, messages, watchdog, on_message, terminated, stack, shelf)
+            )
         except Preempted:
             raise SystemExit(signals.EXIT_CODE) from None
         except BaseException as error:
+            _own_group.unsound |= options.torch_backend != "gloo"
             _raise_from_first_cause(error, watchdog, rank)
             raise
     if terminated():

@@ -4,6 +4,9 @@ The caller's own process is never forked, since its threads and devices would no
 For each launch the server forks a supervisor, which forks the ranks, reports how they end, and
 kills whatever is left when the caller hangs up. All sockets are unnamed pairs and all files are
 anonymous, so no other user can reach them and nothing stays behind.
+
+Only on Linux is it safe to go on in a fork of a process that has loaded torch. Elsewhere each rank
+starts a new interpreter, which takes a few seconds.
 """
 
 import atexit
@@ -12,12 +15,12 @@ import ctypes
 import gc
 import multiprocessing.util
 import os
-import pickle
 import select
 import shutil
 import signal
 import socket
 import struct
+import sys
 import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -28,6 +31,10 @@ from ddpfn.util import torch_private
 #: From the supervisor: a rank, its process id, and its wait status or -1 if it has just begun.
 NOTICE = struct.Struct("iii")
 _POLL = 0.25
+_AFRESH = (
+    "import sys; sys.path[:] = {path!r}; from {package} import child; "
+    "child.main_afresh({rank}, {channel}, child.{files!r}, {store!r})"
+)
 _SET_PDEATHSIG, _SET_CHILD_SUBREAPER = 1, 36
 
 
@@ -35,7 +42,8 @@ def main(fd: int, caller: int) -> NoReturn:
     # A scheduler's SIGTERM is for the ranks, which unblock it once they can handle it.
     signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGTERM])
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    torch_private.preload()
+    if sys.platform == "linux":
+        torch_private.preload()
     atexit._clear()
     gc.freeze()  # Collections in the ranks would otherwise copy every page of these objects.
     requests = socket.socket(fileno=fd)
@@ -66,9 +74,11 @@ def _exit_after(function: Callable[..., None], *args: Any) -> NoReturn:
 
 
 def _supervise(control: socket.socket) -> None:
-    server, libc = os.getppid(), ctypes.CDLL(None)
-    libc.prctl(_SET_CHILD_SUBREAPER, 1)  # Orphaned loader workers are then ours to reap.
-    wake, waker = os.pipe2(os.O_NONBLOCK)
+    server = os.getppid()
+    if sys.platform == "linux":  # Orphaned loader workers are then ours to reap.
+        ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1)
+    wake, waker = os.pipe()
+    os.set_blocking(waker, False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(waker)
     fds: list[int] = []
@@ -77,8 +87,7 @@ def _supervise(control: socket.socket) -> None:
     if not message[0]:
         return
     files, channels = child.Files(*fds[: len(child.Files._fields)]), fds[len(child.Files._fields) :]
-    with open(f"/proc/self/fd/{files.setup}", "rb") as file:
-        setup: child.Setup = pickle.load(file)
+    setup = child.read_setup(files)
     os.dup2(files.stdout, 1)
     os.dup2(files.stderr, 2)
     setup.surroundings.enter()
@@ -89,14 +98,14 @@ def _supervise(control: socket.socket) -> None:
         for number, channel in enumerate(channels):
             if (pid := os.fork()) == 0:
                 os.setpgid(0, 0)
-                libc.prctl(_SET_PDEATHSIG, signal.SIGKILL)
                 signal.set_wakeup_fd(-1)
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                 for fd in (control.detach(), wake, waker, *channels[number + 1 :]):
                     os.close(fd)
-                _exit_after(child.main, number, setup, files, channel)
+                _exit_after(_become_rank, number, setup, files, channel, folder)
             ranks[pid] = number
-            os.setpgid(pid, pid)
+            with contextlib.suppress(PermissionError):  # It has done so, and started its program.
+                os.setpgid(pid, pid)
             os.close(channel)
             control.send(NOTICE.pack(number, pid, -1))
         while os.getppid() == server:
@@ -110,31 +119,43 @@ def _supervise(control: socket.socket) -> None:
         pass
     finally:
         for pid in ranks:
-            _kill(pid)
+            os.kill(pid, signal.SIGKILL)
         for pid in ranks:
-            _collect(pid)
+            _end_group(pid)
+            with contextlib.suppress(ChildProcessError):  # It has left its process group.
+                os.waitpid(pid, 0)
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _kill(pid: int) -> None:
-    for kill in (os.killpg, os.kill):
-        with contextlib.suppress(ProcessLookupError):
-            kill(pid, signal.SIGKILL)
+def _become_rank(
+    rank: int, setup: child.Setup, files: child.Files, channel: int, folder: str
+) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_SET_PDEATHSIG, signal.SIGKILL)
+        child.main(rank, setup, files, channel, f"/proc/self/fd/{files.store}")
+    else:
+        for fd in (channel, *files):
+            os.set_inheritable(fd, True)
+        store = os.path.join(folder, "store")
+        program = _AFRESH.format(
+            path=sys.path, package=__package__, rank=rank, channel=channel, files=files, store=store
+        )
+        flags = sys.orig_argv[1 : sys.orig_argv.index("-c")]
+        os.execv(sys.executable, [sys.executable, *flags, "-c", program])
 
 
-def _collect(pid: int) -> int:
-    """Wait for a rank and for the rest of its process group. Returns the rank's status."""
-    status = os.waitpid(pid, 0)[1]
+def _end_group(leader: int) -> None:
+    """Kill what is left of a rank's process group, and wait for those that are our children."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS refuses zombies.
+        os.killpg(leader, signal.SIGKILL)
     with contextlib.suppress(ChildProcessError):
         while True:
-            os.waitpid(-pid, 0)
-    return status
+            os.waitpid(-leader, 0)
 
 
 def _reap(ranks: dict[int, int], control: socket.socket) -> None:
     for pid in list(ranks):
-        # Until it is waited for, its id cannot pass to another process.
-        if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-            _kill(pid)
-            number = ranks.pop(pid)
-            control.send(NOTICE.pack(number, pid, _collect(pid)))
+        ended, status = os.waitpid(pid, os.WNOHANG)
+        if ended:
+            _end_group(pid)  # While a group has members, its id cannot pass to another process.
+            control.send(NOTICE.pack(ranks.pop(pid), pid, status))

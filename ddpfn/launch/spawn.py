@@ -4,7 +4,6 @@ import codecs
 import contextlib
 import os
 import pickle
-import resource
 import selectors
 import signal
 import socket
@@ -14,12 +13,14 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import IO, Any, TextIO
 
-from ddpfn.launch import client, failure, inherit, memory_file, relay
+from ddpfn.comm import shelf
+from ddpfn.launch import client, failure, inherit, relay
 from ddpfn.launch.child import Setup
-from ddpfn.launch.process import Options, Process
+from ddpfn.launch.options import Options
+from ddpfn.launch.process import Process
 from ddpfn.launch.server import NOTICE
 from ddpfn.launch.surroundings import Surroundings
-from ddpfn.util import cores, pickling, signals
+from ddpfn.util import cores, memory_file, pickling, signals
 
 # How long an error that may be an echo waits for its cause, and the caller for the clean-up.
 _GRACE, _CLEAN_UP = 6.0, 2.0
@@ -41,7 +42,7 @@ def launch(
     A rank's exception is raised here. `write` passes the ranks' output on to a stream.
     """
     # Each rank takes two descriptors here, and has a connection to every other rank.
-    most = min(_MOST_RANKS, (resource.getrlimit(resource.RLIMIT_NOFILE)[0] - 64) // 2)
+    most = min(_MOST_RANKS, (os.sysconf("SC_OPEN_MAX") % 2**31 - 64) // 2)
     if options.size > most:
         raise ValueError(
             f"run_distributed: world_size must be at most {most} on one machine, got "
@@ -129,7 +130,8 @@ class _Launch:
         self._relay_asides()
         if "preempted" in self._ended.values() or self._terminated():
             raise SystemExit(signals.EXIT_CODE)
-        return pickling.read(self._result.fileno(), mapped=False)
+        fd = self._result.fileno()
+        return pickling.read(fd, mapped=os.fstat(fd).st_size >= shelf.WORTH_IT)
 
     def _hang_up(self) -> None:
         """Have the supervisor end the ranks, and wait until it has."""
@@ -154,7 +156,7 @@ class _Launch:
     def _on_notice(self) -> None:
         notice = b""
         with contextlib.suppress(ConnectionError):
-            notice = self._control.recv(NOTICE.size)
+            notice = self._control.recv(NOTICE.size, socket.MSG_WAITALL)
         if not notice:
             raise RuntimeError(f"ddpfn's launch process has ended.\n{client.last_words()}".strip())
         rank, pid, status = NOTICE.unpack(notice)

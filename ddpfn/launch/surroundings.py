@@ -43,7 +43,8 @@ class Surroundings:
     environment: dict[str, str]
     path: list[str]
     argv: list[str]
-    cores: set[int]
+    #: None on a system that does not tie processes to cores.
+    cores: set[int] | None
     #: Where the caller found its modules: a file or None, and a package's folders or None.
     modules: dict[str, tuple[str | None, list[str] | None]]
     #: The source of notebook cells, for tracebacks and the debugger.
@@ -74,7 +75,7 @@ class Surroundings:
             environment=dict(os.environ),
             path=list(map(str, sys.path)),
             argv=list(sys.argv),
-            cores=os.sched_getaffinity(0),
+            cores=os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None,
             modules=modules,
             cells=cells,
             log_levels=relay.log_levels(),
@@ -92,7 +93,7 @@ class Surroundings:
         os.environ.clear()
         os.environ.update(self.environment)
         tempfile.tempdir = None
-        os.sched_setaffinity(0, self.cores)
+        self.take_cores()
         sys.path[:], sys.argv[:] = self.path, self.argv
         importlib.invalidate_caches()
         sys.meta_path.append(self)
@@ -107,6 +108,10 @@ class Surroundings:
                 _FUNCTIONS[key][1](value)
             else:
                 setattr(_SWITCHES[key[0]][0], key[1], value)
+
+    def take_cores(self) -> None:
+        if self.cores is not None:
+            os.sched_setaffinity(0, self.cores)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         """Finds what the caller loaded by other means than `sys.path`, as pytest may."""

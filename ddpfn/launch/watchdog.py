@@ -86,7 +86,7 @@ class Watchdog:
 
     def _waiting(self) -> tuple[float, str] | None:
         for group in self.groups:
-            if (since := group.since) is not None:
+            if (since := group.waiting_since()) is not None:
                 return since, f"{group.call} of step {group.step}"
         if self.groups and (call := self._in_torch):
             name = f"torch.distributed.{call[0].f_code.co_name}"
@@ -144,7 +144,9 @@ class Watchdog:
             )
 
     def _answer(self) -> None:
-        if (number := self._store.add("roll call", 0)) > self._answered:
+        # Not add(key, 0), which would make a file store grow at every tick.
+        called = self._store.check(["roll call"])
+        if called and (number := int(self._store.get("roll call"))) > self._answered:
             waiting = self._waiting()
             waits = waiting[1] if waiting else "a collective" * (self._gave_up or self._starting)
             answer = {"number": number, "waits": waits, "stack": self._stack()}

@@ -2,14 +2,15 @@
 
 import functools
 import numbers
-import sys
+import os
 
 import attrs
 import torch
 
 from ddpfn.core import context
 from ddpfn.core.step import StepFn, as_step
-from ddpfn.launch import child, join, process
+from ddpfn.launch import child, join
+from ddpfn.launch.options import choose
 from ddpfn.launch.spawn import Unsendable, launch
 from ddpfn.run import plan, world
 from ddpfn.run.progress import Reporter
@@ -29,6 +30,7 @@ def run_distributed(
     timeout: float | None = 600,
     progress: bool | None = None,
     backend: str | None = None,
+    return_state: bool = True,
 ) -> Result:
     """Run a step through its data on `world_size` processes.
 
@@ -38,13 +40,15 @@ def run_distributed(
     Args:
         step: A step with data, from `with_sharded_sampler` or `with_batches`.
         world_size: The number of ranks.
-        device: `"cpu"`, `"cuda"` for a GPU each, or `"cuda:0"` to share one. By default the GPUs
-            if there are any; too few of them is an error.
+        device: `"cpu"`, a type such as `"cuda"` or `"xpu"` for a device each, or `"cuda:0"` to
+            share one. By default the machine's accelerators, if it has any; too few is an error.
         timeout: The seconds that a rank waits for the others, or None for no limit. Start-up has
             at least 30 minutes.
         progress: Whether to show progress. By default it is shown, except under pytest.
-        backend: `"shm"` (shared memory where possible, else gloo), `"gloo"` or `"nccl"`. By
-            default the quickest for the device.
+        backend: `"gloo"` for any device, `"shm"` (shared memory where possible, else gloo) for the
+            CPU, or a device's own, such as `"nccl"`. By default the quickest for the device.
+        return_state: Whether to gather the last and best states. A model that is too large for
+            the host's memory leaves them in its checkpoints.
     """
     composed = as_step(step, _WHERE)
     size = checks.whole(_WHERE, "world_size", world_size)
@@ -56,6 +60,8 @@ def run_distributed(
     timeout = float(min(timeout, _FOR_EVER))
     progress = None if progress is None else checks.flag(_WHERE, "progress", progress)
     plan.check(composed, size, _WHERE)
+    if not checks.flag(_WHERE, "return_state", return_state):
+        plan.check_work_is_kept(composed, _WHERE)
     if child.inside or context.current().run.active:
         raise RuntimeError(
             f"{_WHERE} was called inside a rank. If a module that the step comes from calls it "
@@ -68,13 +74,15 @@ def run_distributed(
             f"{_WHERE}: world_size is {size}, but this process is one of {existing} that a "
             'launcher started. Make them agree, as with int(os.environ.get("WORLD_SIZE", 2)).'
         )
-    if existing is None and sys.platform != "linux":
+    if existing is None and not hasattr(os, "fork"):
         raise NotImplementedError(
-            f"{_WHERE} starts processes only on Linux. Use torchrun, or ddpfn.testing.simulate."
+            f"{_WHERE} cannot start processes on Windows. Use ddpfn.testing.simulate, or WSL."
         )
-    options = process.choose(size, existing is not None, device, backend, timeout)
+    if existing is None:
+        join.warn_of_copies(size)
+    options = choose(size, existing is not None, device, backend, timeout)
     options = attrs.evolve(options, handles_sigterm=composed.settings.checkpoints is not None)
-    job = functools.partial(world.run_rank, composed, rng.save())
+    job = functools.partial(world.run_rank, composed, rng.save(), return_state)
     with Reporter(composed.settings, progress) as reporter:
         if options.joined:
             return join.join(job, options, reporter)

@@ -51,6 +51,8 @@ def equalised(value: Any, world: Group) -> Any:
     if len(set(world.exchange("comparing the starting states", repr(paths).encode()))) == 1:
 
         def first(tensor: Tensor) -> Tensor:
+            if tensor.is_meta:  # Every rank reads or makes the same values.
+                return tensor
             rows = tensor.detach()[None][: int(world.rank == 0)]
             theirs = world.gather_rows("copying rank 0's starting state", rows)[0][0]
             return tensor.detach().clone().copy_(theirs).requires_grad_(tensor.requires_grad)

@@ -71,6 +71,8 @@ class Hooks:
             self._not_yet_called.discard(hook.key)
             memory, requests = self.memory.setdefault(hook.key, {}), Requests()
             moment = Moment(at.step, number, latest | new, memory, self._evaluate, requests)
+            for replica in self._run.kept.all(Replica):
+                replica.evict()
             changed = hook.fn(state, moment)
             state = state if changed is None else changed
             for replica in self._run.kept.all(Replica) if hook.users_fn else ():

@@ -7,24 +7,26 @@ from collections.abc import Callable
 from typing import Any
 
 import attrs
-import torch
+from torch import Tensor
 
 from ddpfn.checkpoint.record import Record
 from ddpfn.checkpoint.store import Store
+from ddpfn.comm.shelf import Shelf
 from ddpfn.core import walks
 from ddpfn.core.context import Call, Context, Run
 from ddpfn.core.hook import Hook, is_due
+from ddpfn.core.replica import Replica
 from ddpfn.core.source import total_steps
 from ddpfn.core.step import Step
 from ddpfn.launch.process import Preempted
-from ddpfn.run import drift, plan
+from ddpfn.run import companions, drift, placement, plan, result
 from ddpfn.run.history import numbers
 from ddpfn.run.hooks import Hooks
 from ddpfn.run.originals import Originals
 from ddpfn.run.progress import Progress
 from ddpfn.run.result import Result
 from ddpfn.run.steps import Steps, evaluate
-from ddpfn.util import dtensor, frames, pickling, rng
+from ddpfn.util import frames, rng
 
 # A step may call `grad` only now and then, so an idle transform is refused only by this step.
 _CHECK_USAGE_AT = 100
@@ -40,6 +42,10 @@ class Host:
     terminated: Callable[[], bool] = lambda: False
     #: Whether the clock may decide how often metrics are merged.
     timed: bool = True
+    #: Told of each tensor of the given state, once the run has its own copy.
+    let_go: Callable[[Tensor], object] = lambda tensor: None
+    #: From a size, where to put the large tensors of the result. None if no state is wanted.
+    shelf: Callable[[int], Shelf | None] | None = lambda size: None
 
 
 @frames.entry
@@ -66,7 +72,7 @@ def _start(
     given = state = settings.state
     if callable(given):
         rng.restore(host.random)
-        state = given()
+        state = walks.at_rest(given())
     plan.check_state(state, step)
     run.wait_for_all()
     store, resumed, record = None, None, Record()
@@ -75,23 +81,21 @@ def _start(
         resumed = store.resume(state, stack)
     if resumed is not None:
         state, record = resumed
-        memory = walks.exposed(walks.private_copy(record.memory, run.device))
-        record, at = attrs.evolve(record, memory=memory), record.position
+        at = record.position
         begun = at.epoch + (at.batch > 0)
         if at.step > (source.steps or sys.maxsize) or begun > (source.epochs or sys.maxsize):
             raise ValueError(
                 f"with_checkpoints: the newest checkpoint is at step {at.step}, which is past "
                 "the end of this run. Raise epochs or steps, or use another folder."
             )
-    # A state that is about to be sharded is not worth a whole copy.
-    may_shard = settings.wrap or (run.mesh and run.mesh.shard)
-    if resumed or callable(given) or run.device.type != "cpu" or not may_shard:
-        state = walks.private_copy(state, run.device)
-    walks.map_tensors(pickling.let_go, given)
     run.wait_for_all()
     if resumed is None and (callable(given) or run.separate):
         state = drift.equalised(state, run.world)
-    return state, record, store
+    state, memory = placement.placed(state, record.memory, step, run)
+    walks.map_tensors(host.let_go, given)
+    stack.enter_context(companions.following(step, run.device))
+    run.wait_for_all()
+    return state, attrs.evolve(record, memory=memory), store
 
 
 class _Loop:
@@ -102,6 +106,7 @@ class _Loop:
     ) -> None:
         self._settings, self._run, self._host, self._store = step.settings, run, host, store
         self._state = state
+        self._in_place = step.sealed or step.settings.donation
         #: As `Record.closing`.
         self._closing = start.closing
         self._steps = Steps(step, run, start, host.timed)
@@ -119,7 +124,7 @@ class _Loop:
         self._tell()
         while not self._over:
             self._closing = None
-            with contextlib.closing(steps.epoch(self._take_state)) as epoch:
+            with contextlib.closing(steps.epoch(self._state_for_a_step)) as epoch:
                 for self._state, ended in epoch:
                     self._after_step(ended)
                     if self._over:
@@ -129,11 +134,21 @@ class _Loop:
         if steps.position.step >= self._first and (complaint := self._hooks.unheard(at_end=True)):
             run.warn_once(complaint)
         self._tell()
-        return self._result()
+        states = self._state, self._hooks.best_state
+        return result.gathered(states, self._history.values, run, self._host.shelf)
 
     @property
     def _over(self) -> bool:
         return self._steps.finished or self._hooks.stopped
+
+    def _state_for_a_step(self) -> Any:
+        if not self._in_place or all(map(walks.is_private, walks.states_in(self._state))):
+            return self._take_state()
+        return walks.reclaimed(self._take_state, self._let_go)
+
+    def _let_go(self) -> None:
+        for replica in self._run.kept.all(Replica):
+            replica.let_go()
 
     def _take_state(self) -> Any:
         """The loop lets go of the state during a step, so that the step can free it."""
@@ -225,20 +240,3 @@ class _Loop:
             latest = numbers(values.logged | (values.history[-1] if values.history else {}))
             total = total_steps(steps.source)
             self._host.tell(Progress(steps.position.step, total, steps.rows, latest, rows))
-
-    def _result(self) -> Result | None:
-        run, values = self._run, self._history.values
-        wanted = run.world.rank == 0 or run.separate
-
-        def whole(tensor: torch.Tensor) -> Any:
-            tensor = dtensor.whole(tensor)
-            return tensor.cpu() if wanted else None
-
-        both = walks.with_all_slots((self._state, self._hooks.best_state), run.group)
-        state, best = walks.map_tensors(whole, both)
-        kept = (values.epochs, values.history)
-        if run.separate:
-            mine = kept if run.world.rank == 0 else None
-            kept = run.world.gather_objects("sending the result", mine)[0]
-        run.world.exchange("the end of the run")
-        return Result(state, dict(kept[0][-1]), *kept, best) if wanted else None

@@ -1,8 +1,5 @@
 """Notice a step or a hook that changes the user's own objects, which the run does not use."""
 
-import functools
-import types
-from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,10 +7,8 @@ from torch.optim import Optimizer
 
 from ddpfn.core import context, optim
 from ddpfn.core.walks import states_in, template_of
-from ddpfn.util import pickling, tree
+from ddpfn.util import captured
 
-_CODE = (types.FunctionType, types.MethodType, functools.partial)
-_DEEPEST = 4
 _FREEZING = (
     "A state fixes what is trained. Create it with every parameter trainable, and drop the names "
     "that are frozen for now from the grads."
@@ -28,8 +23,7 @@ class Originals:
 
     def __init__(self, code: list[Any], state: Any) -> None:
         self._templates = [template_of(one) for one in states_in(state)]
-        seen: dict[int, Any] = {}
-        found = (held for one in code for held in _held_by(one, seen, _DEEPEST))
+        found = captured.held_by(code, (nn.Module, Optimizer, nn.Parameter), {})
         self._watched = [held for held in found if any(map(self._is_original, _params(held)))]
         self._before = list(map(_settings, self._watched))
 
@@ -62,17 +56,6 @@ def _remedy(what: str) -> str:
     if what.startswith("requires_grad"):
         return _FREEZING
     return "Return a changed state instead, from state.replace(...) or state.step_scheduler()."
-
-
-def _held_by(value: Any, seen: dict[int, Any], depth: int) -> Iterator[Any]:
-    if id(value) in seen or not depth or isinstance(value, type | types.ModuleType | tree.Leaf):
-        return
-    seen[id(value)] = value
-    if isinstance(value, nn.Module | Optimizer | nn.Parameter):
-        yield value
-    elif not isinstance(value, list | tuple | dict) or len(value) < 1000:  # Not a dataset.
-        for _, part in pickling.parts(value):
-            yield from _held_by(part, seen, depth - (not isinstance(part, _CODE)))
 
 
 def _params(held: Any) -> list[Tensor]:

@@ -84,3 +84,13 @@ def check(step: Step, world_size: int, where: str) -> None:
                     f"{where}: {name} communicates between real ranks in an order of its own, so "
                     "with_virtual_ranks cannot keep its promise. Remove one of them."
                 )
+
+
+def check_work_is_kept(step: Step, where: str) -> None:
+    settings = step.settings
+    kept = settings.checkpoints or any(hook.users_fn for hook in settings.hooks)
+    if not kept and step.trains is not False and settings.state is not None:
+        raise ValueError(
+            f"{where}: with return_state=False the trained state would be lost. Add "
+            "with_checkpoints(folder, every=...)."
+        )

@@ -45,7 +45,8 @@ class Steps:
                     "that the data is not empty or used up, and is the same in each run."
                 )
             while share is not None and not self.finished:
-                new = self._take(take_state(), share)
+                # In a list, so that this frame does not hold the state once it is handed on.
+                new = [self._take(take_state(), share)]
                 del share
                 try:
                     share = next(shares, None)
@@ -54,7 +55,7 @@ class Steps:
                     raise
                 if share is None:
                     self.position = self.position._replace(epoch=epoch + 1, batch=0)
-                yield new, share is None
+                yield new.pop(), share is None
 
     def _take(self, state: Any, share: Share) -> Any:
         run, (step, epoch, done, idle), clock = self._run, self.position, walks.clock(state)

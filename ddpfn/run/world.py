@@ -2,23 +2,27 @@
 
 from typing import Any
 
+import attrs
 import torch
 import torch.distributed as dist
 
 from ddpfn.comm import shared_memory
 from ddpfn.comm.distributed import DistributedGroup, polite_threads
 from ddpfn.comm.group import Group
+from ddpfn.comm.shelf import Shelf
 from ddpfn.core import virtual
-from ddpfn.core.context import OnMesh, Run
+from ddpfn.core.context import Context, OnMesh, Run
 from ddpfn.core.settings import Mesh
 from ddpfn.core.step import Step
 from ddpfn.launch.process import Process, own_gloo
 from ddpfn.run.loop import Host, train
 from ddpfn.run.result import Result
-from ddpfn.util import cores, torch_private
+from ddpfn.util import cores, pickling, torch_private
 
 
-def run_rank(step: Step, random: tuple[Any, ...], process: Process) -> Result | None:
+def run_rank(
+    step: Step, random: tuple[Any, ...], return_state: bool, process: Process
+) -> Result | None:
     settings, options, watchdog = step.settings, process.options, process.watchdog
     world = _group(process.messages, dist.group.WORLD, process)
     process.stack.enter_context(torch_private.gloo_timeouts(options.limit))
@@ -26,10 +30,17 @@ def run_rank(step: Step, random: tuple[Any, ...], process: Process) -> Result | 
     watchdog.groups = [group, world]
     run = Run(True, group, world, process.device, options.joined, mesh, watchdog.wait_for_all)
 
+    def shelf(size: int) -> Shelf | None:
+        return None if settings.virtual else process.shelf(world, size)
+
+    host = Host(process.tell, random, process.terminated, shelf=shelf if return_state else None)
+    if not options.joined:  # The state then lies in a file that the ranks share.
+        host = attrs.evolve(host, let_go=pickling.let_go)
+
     def loop(one: Run) -> Result | None:
         watchdog.stepping = one.world
         try:
-            return train(step, one, Host(process.tell, random, process.terminated))
+            return train(step, one, host)
         except (AttributeError, KeyError, NameError, ImportError) as error:
             if one.world.step <= 1 and not options.joined:
                 error.add_note(
@@ -55,7 +66,7 @@ def _group(for_messages: Any, for_device: Any, process: Process) -> Group:
 
 
 def _on_mesh(mesh: Mesh, world: Group, process: Process) -> tuple[Group, OnMesh]:
-    with polite_threads():
+    with polite_threads(), Context(run=Run(device=process.device)):
         made = mesh.make()
     if isinstance(made, dist.ProcessGroup):
         data_group, data_mesh = made, None

@@ -18,7 +18,7 @@ from ddpfn.core.walks import fields_of
 from ddpfn.util import pickling, rng, tree
 
 _FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
-_GENERATORS = ("torch's", "torch's CUDA", "Python's", "NumPy's")
+_GENERATORS = ("torch's", "the accelerator's", "Python's", "NumPy's")
 
 
 def assert_pure(step: StepFn, state: Any, batch: Any) -> None:

@@ -14,7 +14,7 @@ from ddpfn.core.state import TrainState
 from ddpfn.core.step import BuiltIn, Reach, StepFn, Transform, as_step, name_of
 from ddpfn.core.walks import map_states, template_of
 from ddpfn.run import plan
-from ddpfn.util import checks, tree
+from ddpfn.util import checks, devices, tree
 
 
 def _adding(hook: Hook) -> BuiltIn:
@@ -150,7 +150,8 @@ def with_best_state(metric: str = "val_loss", *, mode: str | None = None) -> Tra
 
     def keep(state: Any, moment: Moment) -> None:
         if improves(moment):
-            moment.memory["state"] = walks.exposed(state)
+            moment.memory.pop("state", None)
+            moment.memory["state"] = walks.exposed(walks.private_copy(state, devices.CPU))
 
     return _adding(Hook(keep, BEST, f"with_best_state({metric!r})", on=metric))
 

@@ -1,18 +1,18 @@
 """Transforms of the loss function and of the update, and the built-in ones written with them."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import attrs
 import torch
 
+from ddpfn.comm.distributed import DistributedGroup
 from ddpfn.core import context, metrics, walks
 from ddpfn.core.metrics import Mean, Sum
 from ddpfn.core.settings import LossFn, Update
 from ddpfn.core.state import TrainState
 from ddpfn.core.step import StepFn, Transform, adding_update_metrics, name_of, on_loss, on_update
-from ddpfn.util import checks, dtensor, tree
+from ddpfn.util import checks, dtensor, torch_private, tree
 
 
 def with_loss(wrap: Callable[[LossFn], LossFn]) -> Transform:
@@ -81,7 +81,16 @@ def with_autocast(dtype: torch.dtype = torch.bfloat16) -> Transform:
 
 def with_compile(**options: Any) -> Transform:
     """Run the loss function through `torch.compile(loss_fn, **options)`."""
-    return on_loss(functools.partial(torch.compile, **options), "with_compile()", "compile")
+
+    def compiling(loss_fn: LossFn) -> LossFn:
+        compiled, here = torch.compile(loss_fn, **options), context.current()
+        if not isinstance(here.run.group, DistributedGroup) or here.settings.wrap:
+            return compiled
+        # The backward of one graph gives all gradients at its end, too late to overlap their sum.
+        size = here.run.group.bucket_bytes(here.run.device)
+        return torch_private.compiling_by_bucket(size)(compiled)
+
+    return on_loss(compiling, "with_compile()", "compile")
 
 
 def with_skip_nonfinite() -> Transform:

@@ -7,6 +7,7 @@ from typing import Any
 import attrs
 
 from ddpfn.comm.threads import MOST_RANKS
+from ddpfn.core import walks
 from ddpfn.core.settings import Checkpoints, Logging, Mesh, Virtual
 from ddpfn.core.step import BuiltIn, Reach, Transform, name_of
 from ddpfn.run import plan
@@ -21,6 +22,7 @@ def with_state(state: Any) -> Transform:
             on each rank. Ranks whose function gives other values take rank 0's.
     """
     plan.check_leaves(state)
+    state = walks.at_rest(state)
     return BuiltIn(
         f"with_state({name_of(state)})", lambda s: attrs.evolve(s, state=state), "state", Reach.RUN
     )

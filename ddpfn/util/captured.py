@@ -1,4 +1,4 @@
-"""Undo what extra calls of a user's function do to the objects that it has captured."""
+"""Find the objects that a user's function has captured, and undo what extra calls do to them."""
 
 import collections
 import contextlib
@@ -6,17 +6,33 @@ import functools
 import operator
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ddpfn.util import frames, pickling, torch_private
+from ddpfn.util import frames, pickling, torch_private, tree
 
 # Anything larger or deeper is taken for data, which a loss only reads.
 _MOST_ITEMS, _MOST_BYTES, _DEEPEST = 10_000, 32 << 20, 12
 _Undo = Callable[[], object]
+_CODE = (types.FunctionType, types.MethodType, functools.partial)
+
+
+def held_by(
+    values: Iterable[Any], kinds: tuple[type, ...], seen: dict[int, Any], depth: int = 4
+) -> Iterator[Any]:
+    """The objects of these `kinds` among `values` and what they refer to, if not yet `seen`."""
+    for value in values:
+        if id(value) in seen or not depth or isinstance(value, type | types.ModuleType | tree.Leaf):
+            continue
+        seen[id(value)] = value
+        if isinstance(value, kinds):
+            yield value
+        elif not isinstance(value, list | tuple | dict) or len(value) < 1000:  # Not a dataset.
+            for _, part in pickling.parts(value):
+                yield from held_by([part], kinds, seen, depth - (not isinstance(part, _CODE)))
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ddpfn.util import torch_private
+from ddpfn.util import torch_private, unread
 
 
 def is_sharded(tensor: Any) -> bool:
@@ -18,7 +18,8 @@ def whole(tensor: Any) -> Tensor:
     """A collective, if the tensor is sharded."""
     if not is_sharded(tensor):
         return tensor
-    full = tensor.full_tensor()
+    # A shard that was put aside on the host is gathered on its mesh's device.
+    full = tensor.to(tensor.device_mesh.device_type).full_tensor()
     return full.wait() if hasattr(full, "wait") else full
 
 
@@ -33,7 +34,7 @@ def spread_like(param: Any, tensor: Any) -> Any:
     from torch.distributed.tensor import distribute_tensor
 
     # Every rank has the whole, so nothing need be sent.
-    copy = tensor.detach().clone()
+    copy = unread.copy(tensor, param.device).detach()
     return distribute_tensor(copy, param.device_mesh, param.placements, src_data_rank=None)
 
 

@@ -21,13 +21,13 @@ from torch import Tensor
 from torch.nn.utils import parametrize
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ddpfn.util import tree
+from ddpfn.util import devices, tree
 
-_ALIGN = 64
-_LARGE = 1 << 16
+#: A buffer of at least `LARGE` bytes lies in a file by itself, at a multiple of `ALIGN`.
+ALIGN, LARGE = 64, 1 << 16
 _complete: weakref.WeakSet[type] = weakref.WeakSet()
-#: What `read` has mapped, by address.
-_mapped: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()
+#: Each `mapping`, by address.
+_mapped: weakref.WeakValueDictionary[int, "_Mapping"] = weakref.WeakValueDictionary()
 #: The id that each unpickled parameter had in the process that sent it.
 _sent_as = WeakIdKeyDictionary()
 
@@ -65,6 +65,8 @@ class _Pickler(cloudpickle.Pickler):
         super().__init__(file, protocol=5, buffer_callback=buffer_callback)
         self._whole = whole
         self.met: list[Any] = []
+        #: By id, copies on the host of tensors that are on a device.
+        self.fetched: dict[int, Tensor] = {}
         self._storages: dict[tuple[int, int], tuple[Any, Any]] = {}
 
     def reducer_override(self, obj: Any) -> Any:
@@ -96,7 +98,7 @@ class _Pickler(cloudpickle.Pickler):
         return reduced
 
     def _reduce_tensor(self, obj: Tensor) -> Any:
-        plain = obj.detach().resolve_conj().resolve_neg()
+        plain = self.fetched.get(id(obj), obj).detach().resolve_conj().resolve_neg()
         if not self._whole and plain.untyped_storage().nbytes() > plain.nbytes:
             plain = plain.clone()
         storage = plain.untyped_storage()
@@ -109,25 +111,50 @@ class _Pickler(cloudpickle.Pickler):
         return _tensor, (self._storages[key][1], obj.dtype, view, device, obj.requires_grad)
 
 
+class _Survey(_Pickler):
+    """Notes the small tensors that are on a device, and leaves them out."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file, whole=False)
+        self.found: dict[torch.device, list[Tensor]] = {}
+
+    def _reduce_tensor(self, obj: Tensor) -> Any:
+        if obj.is_cpu or obj.nbytes >= LARGE:
+            return super()._reduce_tensor(obj)
+        self.found.setdefault(obj.device, []).append(obj)
+        return int, ()
+
+
 def dumps(obj: Any) -> bytes:
-    """Pickle a message. Its tensors arrive on the CPU."""
-    file = io.BytesIO()
-    _Pickler(file, whole=False).dump(obj)
+    """Pickle a message. Its tensors arrive on the CPU, and the small ones cost one wait in all."""
+    survey = _Survey(file := io.BytesIO())
+    survey.dump(obj)
+    if survey.found:
+        pickler = _Pickler(file := io.BytesIO(), whole=False)
+        for tensors in survey.found.values():
+            pickler.fetched.update(zip(map(id, tensors), devices.fetched(tensors), strict=True))
+        pickler.dump(obj)
     return file.getvalue()
 
 
 def write(obj: Any, file: IO[bytes], met: list[Any] | None = None) -> None:
-    """Write `obj` so that `read` can use its large buffers where they lie.
+    """Append `obj` so that `read` can use its large buffers where they lie.
 
-    Its functions, classes and modules are added to `met` as they are written.
+    A buffer that lies in a `mapping` of this file is not written again. The functions, classes and
+    modules of `obj` are added to `met` as they are written.
     """
     spans: list[tuple[int, int]] = []
+    file.seek(0, os.SEEK_END)
 
     def place(buffer: pickle.PickleBuffer) -> bool:
         raw = buffer.raw()
-        if raw.nbytes < _LARGE:
+        if raw.nbytes < LARGE:
             return True
-        file.write(bytes(-file.tell() % _ALIGN))
+        found = _find(np.frombuffer(raw, np.uint8).ctypes.data)
+        if found and os.path.samestat(found[0].file, os.fstat(file.fileno())):
+            spans.append((found[1], raw.nbytes))
+            return False
+        file.write(bytes(-file.tell() % ALIGN))
         spans.append((file.tell(), raw.nbytes))
         file.write(raw)
         return False
@@ -143,36 +170,42 @@ def write(obj: Any, file: IO[bytes], met: list[Any] | None = None) -> None:
     file.flush()
 
 
+class _Mapping(mmap.mmap):
+    file: os.stat_result
+
+
+def mapping(fd: int) -> memoryview:
+    """A file's bytes. Processes share its pages until they write to them."""
+    memory = _Mapping(fd, 0, access=mmap.ACCESS_COPY)
+    memory.file = os.fstat(fd)
+    _mapped[np.frombuffer(memory, np.uint8).ctypes.data] = memory
+    return memoryview(memory)
+
+
+def _find(address: int) -> tuple[_Mapping, int] | None:
+    """The mapping that holds an address, and the offset in it."""
+    places = ((memory, address - first) for first, memory in _mapped.items())
+    return next(((memory, start) for memory, start in places if 0 <= start < len(memory)), None)
+
+
 def read(fd: int, *, mapped: bool) -> Any:
-    """Load what `write` wrote. With `mapped`, readers share its pages until they write to them."""
-    with open(f"/proc/self/fd/{fd}", "rb") as file:  # An offset of our own.
-        file.seek(-8, os.SEEK_END)
-        file.seek(struct.unpack("q", file.read(8))[0])
-        spans = pickle.load(file)
-        buffers: list[Any] = []
-        if mapped and spans:
-            view = memoryview(memory := mmap.mmap(fd, 0, access=mmap.ACCESS_COPY))
-            _mapped[np.frombuffer(memory, np.uint8).ctypes.data] = memory
-            buffers = [view[start : start + size] for start, size in spans]
-        else:
-            body = file.tell()
-            for start, size in spans:
-                buffers.append(torch.empty(size, dtype=torch.uint8).numpy())
-                file.seek(start)
-                file.readinto(buffers[-1])
-            file.seek(body)
-        return pickle.load(file, buffers=buffers)
+    """Load what `write` wrote. With `mapped`, its large buffers stay in a `mapping` of the file."""
+    view = mapping(fd)
+    body = io.BytesIO(view[struct.unpack("q", view[-8:])[0] :])
+    buffers: list[Any] = [view[start : start + size] for start, size in pickle.load(body)]
+    if not mapped:
+        buffers = [torch.frombuffer(one, dtype=torch.uint8).clone().numpy() for one in buffers]
+    return pickle.load(body, buffers=buffers)
 
 
 def let_go(tensor: Tensor) -> None:
-    """Stop holding the pages of an unchanged tensor that `read` mapped. It stays readable."""
-    if type(tensor) is Tensor and tensor.layout == torch.strided:
+    """Stop holding the pages of a tensor that lies in a mapping. Any writes to it are lost."""
+    if type(tensor) is Tensor and tensor.is_cpu and tensor.layout == torch.strided:
         storage = tensor.untyped_storage()
-        for address, memory in _mapped.items():
-            if 0 <= (start := storage.data_ptr() - address) < len(memory):
-                skip = -start % mmap.PAGESIZE
-                size = (storage.nbytes() - skip) // mmap.PAGESIZE * mmap.PAGESIZE
-                memory.madvise(mmap.MADV_DONTNEED, start + skip, size)
+        if found := _find(storage.data_ptr()):
+            skip = -found[1] % mmap.PAGESIZE
+            size = (storage.nbytes() - skip) // mmap.PAGESIZE * mmap.PAGESIZE
+            found[0].madvise(mmap.MADV_DONTNEED, found[1] + skip, size)
 
 
 def is_empty(cell: types.CellType) -> bool:

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ddpfn.util import devices
+
 
 def mix(*key: Any) -> int:
     """A seed that depends on every part of `key`, the same in every process."""
@@ -19,8 +21,8 @@ def reseed_torch(*key: Any) -> int:
     seed = mix(*key)
     # torch.manual_seed would also visit every backend and every device of this machine.
     torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(seed)
+    if module := devices.accelerator_in_use():
+        module.manual_seed(seed)
     return seed
 
 
@@ -38,15 +40,15 @@ def others() -> tuple[Any, ...]:
 
 
 def save() -> tuple[Any, ...]:
-    cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
-    return torch.get_rng_state(), cuda, random.getstate(), np.random.get_state()
+    device = module.get_rng_state() if (module := devices.accelerator_in_use()) else None
+    return torch.get_rng_state(), device, random.getstate(), np.random.get_state()
 
 
 def restore(saved: tuple[Any, ...]) -> None:
-    cpu, cuda, python, numpy = saved
+    cpu, device, python, numpy = saved
     torch.set_rng_state(cpu)
-    if cuda is not None:
-        torch.cuda.set_rng_state(cuda)
+    if device is not None and (module := devices.accelerator_in_use()):
+        module.set_rng_state(device)
     random.setstate(python)
     np.random.set_state(numpy)
 

@@ -58,6 +58,8 @@ def outlive_sigterm() -> None:
             pass
         os._exit(0)
 
+    if not hasattr(signal, "sigwaitinfo"):  # Other systems do not say who sent a signal.
+        return
     if signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]):
         threading.Thread(target=wait_for_parent, daemon=True).start()
 
@@ -69,7 +71,8 @@ def _after_fork() -> None:
         outlive_sigterm()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def fate(code: int) -> str:
@@ -77,5 +80,5 @@ def fate(code: int) -> str:
     if code >= 0:
         return f"died: it exited with code {code} before the run ended."
     name = next((s.name for s in signal.Signals if s == -code), f"signal {-code}")
-    hint = " The kernel sends that when memory runs out." * (code == -signal.SIGKILL)
+    hint = " The kernel sends that when memory runs out." * (name == "SIGKILL")
     return f"died: it was killed by {name} (signal {-code}).{hint}"

@@ -6,6 +6,7 @@ import functools
 import importlib
 import itertools
 import sys
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -200,3 +201,39 @@ def unflatten(flat: Tensor, like: list[Tensor]) -> list[Tensor]:
 def scale_(tensors: list[Tensor], factor: float | Tensor) -> None:
     if tensors:
         torch._foreach_mul_(tensors, factor)
+
+
+def abort_process_groups() -> None:
+    """End every group without waiting for the collectives that are still on a device."""
+    dist.distributed_c10d._abort_process_group()
+
+
+def is_sole_holder(tensor: Tensor) -> bool:
+    """Whether no other tensor or array can reach the memory of this one."""
+    storage = getattr(tensor, "_local_tensor", tensor).untyped_storage()
+    # Memory that torch cannot resize is a file's, or has been shared with another library. The two
+    # that hold a storage are the tensor and the Python object for it.
+    return storage.resizable() and torch._C._storage_Use_Count(storage._cdata) == 2
+
+
+def fsdp_casts(unit: Any) -> tuple[torch.dtype | None, torch.dtype | None]:
+    """The dtypes to which a module under `fully_shard` casts its inputs and outputs, if it does."""
+    policy = unit._get_fsdp_state()._mp_policy
+    return policy.param_dtype if policy.cast_forward_inputs else None, policy.output_dtype
+
+
+def creation_order(node: Any) -> int:
+    """Backward runs the nodes of a graph from the highest of these numbers to the lowest."""
+    return node._sequence_nr()
+
+
+@contextlib.contextmanager
+def compiling_by_bucket(size: int) -> Iterator[None]:
+    """Make torch.compile cut its graph after every `size` bytes of parameters, as for DDP."""
+    ddp: Any = nn.parallel.DistributedDataParallel
+    before = ddp._active_ddp_module
+    ddp._active_ddp_module = before or types.SimpleNamespace(bucket_bytes_cap=size)
+    try:
+        yield
+    finally:
+        ddp._active_ddp_module = before

@@ -122,8 +122,11 @@ def raw_bytes(tensor: Tensor) -> Tensor:
 def checksum(leaf: Any) -> int | None:
     """A checksum of a tensor, array or plain value. None for any other object."""
     if isinstance(leaf, Tensor):
+        if leaf.is_meta:
+            return checksum(repr(leaf.shape))
         dense = leaf if leaf.layout == torch.strided else leaf.to_dense()
-        return zlib.crc32(raw_bytes(dense).cpu().numpy().data)
+        # After `.numpy()`, torch's memory could no longer be told from that of another library.
+        return zlib.crc32(np.from_dlpack(raw_bytes(dense).cpu()).data)
     if isinstance(leaf, np.ndarray | np.generic) and not leaf.dtype.hasobject:
         return zlib.crc32(leaf.tobytes())
     if isinstance(leaf, int | float | str | bytes | None):

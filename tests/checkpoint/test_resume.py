@@ -314,6 +314,7 @@ def test_a_second_run_on_the_folder_is_refused(tmp_path):
     assert saved(tmp_path / "run") == [1, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_killed_at_thirty_random_moments(tmp_path):
     """Saves take most of this run's time, so most kills land in one."""

@@ -72,8 +72,9 @@ def wav2vec2(hf, reduction):
         num_conv_pos_embedding_groups=2,
         ctc_loss_reduction=reduction,
     )
-    columns = {"input_values": torch.randn(11, 40) / 9, "labels": text()["labels"]}
-    return hf.Wav2Vec2ForCTC(config), columns
+    # A summed loss has large gradients, whose float32 rounding would hide a small fault.
+    columns = {"input_values": torch.randn(11, 40).double() / 9, "labels": text()["labels"]}
+    return hf.Wav2Vec2ForCTC(config).double(), columns
 
 
 def llava(hf):

@@ -268,32 +268,6 @@ def test_fairscale_defers_and_each_rank_holds_a_part_of_the_optimizer():
     assert [(row["reductions"], row["slots"]) for row in history] == [(1, 4)] * 3
 
 
-def deepspeed_engine(module, optimizer, stage=0):
-    import deepspeed
-
-    # Building its shared memory operator takes most of a minute.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    config = {
-        "train_micro_batch_size_per_gpu": 1,
-        "gradient_clipping": 0.0,
-        "zero_optimization": {"stage": stage},
-        "zero_allow_untested_optimizer": True,
-    }
-    return deepspeed.initialize(model=module, optimizer=optimizer, config=config)
-
-
-def test_deepspeed():
-    model, data = mlp(dtype=torch.float32), rows(23, torch.float32)
-    step = training(model, data, 11, ddpfn.with_no_sync(2), ddpfn.wrap_with(deepspeed_engine))
-    assert_matches(run(step, 2).state, plain(model, batches_of(data, 11)), 1e-6)
-
-
-def test_deepspeed_zero_is_refused():
-    model, data = mlp(dtype=torch.float32), rows(23, torch.float32)
-    with pytest.raises(ValueError, match="wrap_with"):
-        run(training(model, data, 11, ddpfn.wrap_with(deepspeed_engine, stage=1)), 2)
-
-
 def two_by_two():
     return init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
 

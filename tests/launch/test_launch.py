@@ -321,7 +321,9 @@ def test_a_launch_from_inside_a_rank_is_explained():
 
 
 @pytest.mark.timeout(600)
-def test_two_hundred_launches_leak_nothing():
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("launches", [20, pytest.param(200, marks=pytest.mark.slow)])
+def test_many_launches_leak_nothing(launches):
     def usage():
         gc.collect()
         family = [psutil.Process(), *psutil.Process().children()]
@@ -331,7 +333,7 @@ def test_two_hundred_launches_leak_nothing():
     for _ in range(10):
         expected = run(step, 2).state.params
     descriptors, megabytes = usage()
-    for _ in range(200):
+    for _ in range(launches):
         close(run(step, 2).state.params, expected, 0)
     assert_no_process_left()
     assert usage()[0] <= descriptors and usage()[1] < megabytes + 10 and not launched()

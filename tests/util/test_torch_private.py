@@ -85,3 +85,24 @@ def test_the_private_api_that_counts_and_audits_use():
         "_global_forward_hooks",
     ) in torch_private.global_hook_places()
     assert torch_private.loader_workers(iter([])) == []
+
+
+def test_the_private_api_for_memory_and_for_overlap():
+    tensor = torch.ones(3)
+    assert torch_private.is_sole_holder(tensor)
+    view = tensor[1:]
+    assert not torch_private.is_sole_holder(tensor) and len(view) == 2
+    first = torch.ones(1, requires_grad=True).sin()
+    assert torch_private.creation_order(first.grad_fn) < torch_private.creation_order(
+        first.cos().grad_fn
+    )
+    assert callable(torch.distributed.distributed_c10d._abort_process_group)
+
+
+def test_a_compiled_graph_is_cut_into_buckets():
+    graphs = []
+    model = nn.Sequential(*(nn.Linear(600, 600) for _ in range(3)))
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    with torch_private.compiling_by_bucket(1 << 20):
+        compiled(torch.ones(1, 600))
+    assert len(graphs) == 3

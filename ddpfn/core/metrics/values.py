@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ddpfn.util import tree
+from ddpfn.util import devices, tree
 
 Metrics = dict[str, Any]
 _NUMERIC = (Tensor, int, float, complex, np.ndarray, np.generic)
@@ -20,7 +20,12 @@ def is_mergeable(value: Any) -> bool:
 
 
 def _widest(values: Tensor) -> torch.dtype:
-    return torch.complex128 if values.is_complex() else torch.float64
+    widest = devices.widest_float(values.device)
+    return torch.promote_types(widest, torch.complex64) if values.is_complex() else widest
+
+
+def _narrowest(values: Tensor) -> torch.dtype:
+    return torch.complex64 if values.is_complex() else torch.float32
 
 
 def wide(value: Any) -> Any:
@@ -92,7 +97,7 @@ class Mean(tree.Leaf):
         values = _as_tensor(values)
         if mask is None:
             return cls(values.sum(dtype=_widest(values)), values.numel())
-        mask = _as_tensor(mask).to(values.device)
+        mask = _as_tensor(mask).to(values.device, non_blocking=not values.is_cpu)
         if mask.ndim > values.ndim or any(
             m not in (1, v) for m, v in zip(mask.shape, values.shape, strict=False)
         ):
@@ -104,7 +109,7 @@ class Mean(tree.Leaf):
         kept = torch.where(mask != 0, values, torch.zeros_like(values))
         if mask.dtype != torch.bool:
             kept = kept * mask
-        count = mask.sum(dtype=torch.float64 if mask.is_floating_point() else torch.int64)
+        count = mask.sum(dtype=_widest(mask) if mask.is_floating_point() else torch.int64)
         return cls(kept.sum(dtype=_widest(kept)), count)
 
     def _settled(self) -> "Mean":
@@ -113,7 +118,7 @@ class Mean(tree.Leaf):
         total, count = wide(self.total), wide(self.count)
         if isinstance(count, Tensor):
             total = _as_tensor(total)
-            total = total.to(count.device, _widest(total))
+            total = total.to(count.device, torch.promote_types(_widest(count), _narrowest(total)))
             return _made(self, torch.where(count == 0, 0.0, total), count)
         if count == 0:
             total = torch.zeros_like(total) if isinstance(total, Tensor) else 0.0

@@ -1,0 +1,183 @@
+"""Give values to a model that was built on the meta device, from files or from a function."""
+
+import functools
+import os
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+from torch import Tensor, nn
+
+from ddpfn.core.template import copy_model
+from ddpfn.util import checks, rng, torch_private, tree, unread
+
+_WHERE = "TrainState.create"
+Init = Callable[[nn.Module], object]
+
+
+def tensors_of(model: nn.Module, tied: bool = False) -> dict[str, Tensor]:
+    """Parameters and buffers by name. With `tied`, a tensor is listed under each of its names."""
+    both = model.named_parameters, model.named_buffers
+    return {name: t for named in both for name, t in named(remove_duplicate=not tied)}
+
+
+def filled(
+    model: nn.Module, weights: str | os.PathLike[str] | None, init: Init | None, seed: int
+) -> dict[str, Tensor]:
+    """By name, an unread tensor for each of the model's that `weights` or `init` provides."""
+    tensors = tensors_of(model)
+    found = {} if weights is None else _from_files(model, checks.path(_WHERE, weights))
+    blank = [name for name, tensor in tensors.items() if tensor.is_meta and name not in found]
+    if init is not None:
+        checks.function(_WHERE, "init", init)
+        if not any(tensor.is_meta for tensor in tensors.values()):
+            raise ValueError(
+                f"{_WHERE}: init fills tensors on the meta device, and this model has none. Call "
+                "model.apply(init) yourself."
+            )
+        maker = _Maker(model, init, seed)
+        maker.try_out(blank)
+        found |= {n: unread.tensor(tensors[n], functools.partial(maker.make, n)) for n in blank}
+    elif blank:
+        where = "" if weights is None else f", and is not in {weights}"
+        raise ValueError(
+            f"{_WHERE}: {blank[0]!r} has no values yet, since it is on the meta device{where}. "
+            "Pass weights=, the path of safetensors that hold it, or init=, a function as for "
+            "model.apply."
+        )
+    for path, module in model.named_modules():
+        for key, value in vars(module).items():
+            if isinstance(value, Tensor) and value.is_meta and value.is_leaf:
+                raise ValueError(
+                    f"{_WHERE}: {f'{path}.{key}'.lstrip('.')!r} is on the meta device, and cannot "
+                    "be filled, as it is neither a parameter nor a buffer. Register it as a buffer."
+                )
+    return found
+
+
+def _from_files(model: nn.Module, path: Path) -> dict[str, Tensor]:
+    stored = _contents(path)
+    first_names = {id(tensor): name for name, tensor in tensors_of(model).items()}
+    named = tensors_of(model, tied=True)
+    found: dict[str, Tensor] = {}
+    for key, tensor in named.items():
+        if key in stored:
+            file, shape = stored[key]
+            if shape != tuple(tensor.shape):
+                raise ValueError(
+                    f"{_WHERE}: {key!r} has shape {shape} in {file}, and {tuple(tensor.shape)} in "
+                    "the model."
+                )
+            read = functools.partial(_load, file, key)
+            found.setdefault(first_names[id(tensor)], unread.tensor(tensor, read))
+    unused = sorted(stored.keys() - named.keys())
+    if not found:
+        raise ValueError(
+            f"{_WHERE}: no name in {path} is one of the model's. The files have {unused[:3]}, and "
+            f"the model {list(named)[:3]}."
+        )
+    if unused and (missing := [n for n, _ in model.named_parameters() if n not in found]):
+        warnings.warn(
+            f"{_WHERE}: {path} has {unused[:3]}, which the model lacks, and lacks {missing[:3]}. "
+            "If these are other names for the same weights, rename them.",
+            stacklevel=4,
+        )
+    return found
+
+
+def _contents(path: Path) -> dict[str, tuple[Path, tuple[int, ...]]]:
+    """For each stored tensor, its file and its shape."""
+    files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
+    if not (files and path.exists()):
+        raise FileNotFoundError(f"{_WHERE}: there is no .safetensors file at {path}.")
+    found: dict[str, tuple[Path, tuple[int, ...]]] = {}
+    for file in files:
+        try:
+            opened = unread.open_file(file)
+        except safetensors.SafetensorError as error:
+            raise ValueError(f"{_WHERE}: {file} is no sound safetensors file: {error}") from error
+        for key in opened.offset_keys():
+            if key in found:
+                raise ValueError(
+                    f"{_WHERE}: {key!r} is in both {found[key][0]} and {file}. Give one file, or a "
+                    "folder that holds the parts of one model."
+                )
+            found[key] = file, tuple(opened.get_slice(key).get_shape())
+    return found
+
+
+def _load(file: Path, key: str) -> Tensor:
+    return unread.open_file(file).get_tensor(key)
+
+
+class _Maker:
+    """Makes one tensor as `model.apply(init)` would, while only its own layer has memory.
+
+    Each layer has a seed of its own, so the values depend on no device, world size or order.
+    """
+
+    def __init__(self, model: nn.Module, init: Init, seed: int) -> None:
+        memo = {id(t): _blank(t, "meta") for t in tensors_of(model).values()}
+        self._model, self._init, self._seed = copy_model(model, memo), init, seed
+
+    def try_out(self, names: list[str]) -> None:
+        """Fail before launch. One tensor of each kind is made, since all might take minutes."""
+        kinds = {(type(self._owner(name)), name.rpartition(".")[2]): name for name in names}
+        for name in kinds.values():
+            self.make(name)
+
+    def _owner(self, name: str) -> nn.Module:
+        return self._model.get_submodule(name.rpartition(".")[0])
+
+    def make(self, name: str) -> Tensor:
+        made = self._initialised(name, 0)
+        # Other dtypes have no NaN to show what was left unwritten.
+        same = made if made.is_floating_point() or made.is_meta else self._initialised(name, 1)
+        if made.is_meta or not torch.equal(made, same):
+            raise ValueError(
+                f"{_WHERE}: init gives no values to {name!r}, of a "
+                f"{type(self._owner(name)).__name__}. It must set each parameter and buffer that "
+                "is on the meta device, as reset_parameters() does."
+            )
+        return made
+
+    def _initialised(self, name: str, unwritten: int) -> Tensor:
+        owner, modules = self._owner(name), list(self._model.modules())
+        tables = [table for module in modules for table in _tables(module)]
+        before = [dict(table) for table in tables]
+        own = [t for _, t in tree.leaves(_tables(owner)) if t is not None]
+        real = {id(t): _blank(t, "cpu") for t in own}
+        for tensor in real.values():
+            tensor.detach().fill_(torch.nan if tensor.is_floating_point() else unwritten)
+        for table in tables:
+            table.update({key: real[id(t)] for key, t in table.items() if id(t) in real})
+        try:
+            with rng.preserved(), torch.no_grad():
+                rng.reseed("init", self._seed, name.rpartition(".")[0])
+                self._apply(self._model, set(map(id, real.values())))
+            return getattr(owner, name.rpartition(".")[2]).detach()
+        finally:
+            for table, old in zip(tables, before, strict=True):
+                table.update(old)
+
+    def _apply(self, module: nn.Module, real: set[int]) -> bool:
+        """As `module.apply`, but only for the modules that hold one of the `real` tensors."""
+        inside = [self._apply(child, real) for child in module.children()]
+        holds = any(inside) or any(
+            id(t) in real for table in _tables(module) for t in table.values()
+        )
+        if holds:
+            self._init(module)
+        return holds
+
+
+def _tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    return torch_private.parameter_table(module), torch_private.buffer_table(module)
+
+
+def _blank(like: Tensor, device: str) -> Tensor:
+    blank = torch.empty_like(like.detach(), device=device)
+    return nn.Parameter(blank, like.requires_grad) if isinstance(like, nn.Parameter) else blank

@@ -1,0 +1,99 @@
+"""A rank's peak of device memory, in units of the size of the weights, with AdamW."""
+
+import pytest
+import torch
+from accelerator import KIND, MODULE, MOST, run, run_anyhow
+from support import validating
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+
+import ddpfn
+
+LAYERS, WIDTH = 24, 256
+WEIGHTS = LAYERS * WIDTH * WIDTH * 4
+DATA = torch.randn(16, WIDTH)
+
+
+def network():
+    return nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(LAYERS)))
+
+
+def loss(model, batch):
+    return model(batch).square().mean()
+
+
+def state_of(model):
+    # On a GPU, the default kernels take another copy of the weights as scratch space.
+    return ddpfn.TrainState.create(model, torch.optim.AdamW(model.parameters(), foreach=False))
+
+
+class Peak:
+    """A metric that is read when the ranks merge theirs, so that it need not unseal the step."""
+
+    def __init__(self, value=0):
+        self.value = value
+
+    def merge(self, other):
+        return Peak(max(self.value, other.value))
+
+    def compute(self):
+        return self.value
+
+
+def peak(*transforms, runner=run_anyhow, world=2, epochs=3, step=None):
+    def noting(model, batch):
+        return loss(model, batch), {
+            "peak": Peak(torch.get_device_module(KIND).max_memory_allocated())
+        }
+
+    start, data = (
+        ddpfn.with_state(state_of(network())),
+        ddpfn.with_sharded_sampler(DATA, 8, epochs=epochs),
+    )
+    step = ddpfn.compose((step or ddpfn.train_step)(noting), start, data, *transforms)
+    return runner(step, world).metrics["peak"] / WEIGHTS
+
+
+def own_step(loss_fn):
+    def step(state, batch):
+        state, grads, metrics = ddpfn.grad(loss_fn)(state, batch)
+        return state.apply_gradients(grads), metrics
+
+    return step
+
+
+def test_a_plain_run():
+    assert 4 <= peak(ddpfn.with_no_sync(2)) <= 5.5
+
+
+def test_hooks_that_keep_nothing_and_the_best_state_cost_nothing(tmp_path):
+    hook = ddpfn.with_hook(lambda state, moment: moment.log({"n": state.step}), every=1)
+    saving = ddpfn.with_checkpoints(tmp_path, every=2)
+    assert 4 <= peak(hook, validating(loss, DATA), ddpfn.with_best_state(), saving) <= 5.5
+
+
+def test_a_step_of_ones_own():
+    assert 4 <= peak(ddpfn.with_donation(), step=own_step) <= 5.5
+
+
+def by_layer(module):
+    for layer in module.children():
+        fully_shard(layer)
+    return fully_shard(module)
+
+
+@pytest.mark.skipif(MOST < 4, reason="it needs four devices")
+def test_fsdp_on_four_ranks_at_the_start_and_on_a_resume(tmp_path):
+    sharded = ddpfn.wrap_with(by_layer), ddpfn.with_checkpoints(tmp_path, every=1)
+    for epochs in (1, 2):
+        assert 1 <= peak(*sharded, ddpfn.with_no_sync(2), runner=run, world=4, epochs=epochs) <= 1.5
+
+
+def test_the_callers_snapshot_of_a_model_on_the_device_is_on_the_host():
+    model = network().to(KIND)
+    before = MODULE.memory_allocated()
+    data = ddpfn.with_sharded_sampler(DATA, 8)
+    step = ddpfn.compose(ddpfn.train_step(loss), ddpfn.with_state(state_of(model)), data)
+    result = run(step, 1)
+    assert MODULE.memory_allocated() - before < WEIGHTS / 100
+    assert all(param.is_cpu for param in result.state.params.values())

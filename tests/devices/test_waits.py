@@ -1,0 +1,89 @@
+"""How often a step makes the host wait for the device, and when its sums begin."""
+
+import pytest
+import torch
+from accelerator import MOST, counting_waits, only_strict, run, run_anyhow
+from support import mlp, mse, rows, sequences, token_loss, token_mean, training
+from torch import nn
+
+import ddpfn
+
+
+def waits_of(model, data, *transforms, **options):
+    """Those of the seventh step on two ranks, which no occasional check falls on."""
+
+    def counting(step):
+        def counted(state, batch):
+            seventh = state.step == 6
+            with counting_waits() as places:
+                state, metrics = step(state, batch)
+            return state, {**metrics, "waits": ddpfn.Gather([places] * seventh)}
+
+        return counted
+
+    step = ddpfn.compose(training(model, data, 8, *transforms, steps=7, **options), counting)
+    if MOST < 2:  # Sums between ranks that share a device pass through the host.
+        return run(step, 1).metrics["waits"][0]
+    return max(run(step, 2).metrics["waits"], key=len)
+
+
+def test_none_for_a_mean_over_rows_with_clipping_and_micro_batches():
+    assert waits_of(mlp(), rows(64), ddpfn.with_no_sync(4), clip=0.1) == []
+
+
+def test_none_for_constant_buffers():
+    assert waits_of(mlp(*(nn.BatchNorm1d(6).eval() for _ in range(10))), rows(64)) == []
+
+
+@pytest.mark.parametrize("loss", [token_loss, token_mean])
+def test_one_for_the_counts_of_all_micro_batches(loss):
+    model, data = sequences(list(range(1, 33)) * 2)
+    assert len(waits_of(model, data, ddpfn.with_no_sync(4), loss=loss)) == 1
+
+
+def test_one_for_skipping():
+    assert len(waits_of(mlp(), rows(64), ddpfn.with_skip_nonfinite())) == 1
+
+
+def test_one_for_merging_any_number_of_metrics():
+    def loss(model, batch):
+        out = model(batch[0])
+        values = {"a": ddpfn.Mean.of(out, out > 0), "b": ddpfn.Sum(out.sum(0)), "c": ddpfn.Max(out)}
+        return mse(model, batch), values
+
+    assert len(waits_of(mlp(), rows(64), ddpfn.with_allreduce_metrics(), loss=loss)) <= 1
+
+
+class InputLast(nn.Module):
+    """Each layer fills a bucket of its own, and the first to run is the last to be registered."""
+
+    def __init__(self, mark):
+        super().__init__()
+        self.rest = nn.Sequential(nn.Linear(1900, 1900, False), nn.Linear(1900, 1900, False))
+        self.first, self.mark = nn.Linear(1900, 1900, False), mark
+
+    def forward(self, x):
+        return self.rest(self.mark(self.first(x)))
+
+
+def marking(tensor):
+    import strict_device
+
+    if tensor.requires_grad:
+        tensor.register_hook(lambda _: strict_device.events.append("the first layer's turn"))
+    return tensor
+
+
+@only_strict
+def test_sums_begin_in_backward_whatever_the_order_of_the_layers():
+    def seen(state, moment):
+        import strict_device
+
+        moment.log({"events": strict_device.events[-4:]})
+
+    watch = ddpfn.with_hook(seen), ddpfn.with_audit(False)
+    step = training(
+        InputLast(marking), torch.ones(2, 1900), 2, *watch, loss=lambda m, b: m(b).sum()
+    )
+    events = run_anyhow(step, 2).metrics["events"]
+    assert events == ["allreduce_", "allreduce_", "the first layer's turn", "allreduce_"]
