@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ddpfn.util import tree, unread
+from ddpfn.util import allocator, tree, unread
 
 #: What a placeholder answers as its parameter would.
 _FACTS = {
@@ -33,6 +33,7 @@ class Staging(TorchFunctionMode):
         super().__init__()
         self._params, self._values, self._device, self._current = params, values, device, current
         self._waiting = {id(param): name for name, param in params.items()}
+        self._is_large = sum(t.numel() * t.itemsize for t in values.values()) > allocator.KEPT
         #: Where each parameter was put that the model still holds.
         self.addresses: dict[str, int] = {}
         for name in params:
@@ -65,6 +66,8 @@ class Staging(TorchFunctionMode):
 
     def _free_the_replaced(self) -> None:
         for name in [n for n in self.addresses if self._current(n) is not self._params[n]]:
+            if self._is_large:
+                allocator.return_freed_memory()
             del self.addresses[name]
             self._empty(name)
 

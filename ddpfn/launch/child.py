@@ -29,9 +29,8 @@ from ddpfn.launch.options import Options
 from ddpfn.launch.process import Preempted, Process
 from ddpfn.launch.surroundings import Surroundings
 from ddpfn.launch.watchdog import Watchdog
-from ddpfn.util import pickling, signals
+from ddpfn.util import allocator, pickling, signals
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 #: Whether this process is a launched rank.
 inside = False
 
@@ -142,7 +141,7 @@ def main(rank: int, setup: Setup, files: Files, channel: int, store_path: str) -
         setup.surroundings.take_cores()
         index = setup.options.index
         device = setup.options.claim_device(rank if index is None else index)
-        _keep_freed_memory()
+        allocator.keep_freed_memory()
         with warnings.catch_warnings(action="ignore"):  # The caller has had those of imports.
             fn, inheritance = pickling.read(files.job, mapped=True)
             missed = inheritance.install(functools.partial(line.ask, "places"))
@@ -188,14 +187,6 @@ def _silenced() -> Iterator[None]:
             yield
         finally:
             os.dup2(stdout.fileno(), 1)
-
-
-def _keep_freed_memory() -> None:
-    """Each step frees what the next needs again, and glibc would hand it back to the kernel."""
-    libc = ctypes.CDLL(None)
-    if hasattr(libc, "mallopt") and not any(name.startswith("MALLOC_") for name in os.environ):
-        libc.mallopt(_MMAP_THRESHOLD, 32 << 20)
-        libc.mallopt(_TRIM_THRESHOLD, 256 << 20)
 
 
 def _finish(line: _Line, *message: Any) -> NoReturn:

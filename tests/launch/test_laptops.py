@@ -90,8 +90,8 @@ def test_on_macos_a_failure_and_a_death_are_told_and_leave_no_process(tmp_path):
         asking(lambda: 1 / ddpfn.rank())
     with pytest.raises(RuntimeError, match="Rank 1 died"):
         asking(lambda: ddpfn.rank() and os._exit(3))
-    sys.platform = "linux"
+    import builtins, _io
+    builtins.open = _io.open  # psutil needs /proc.
     assert_no_process_left()
-    sys.platform = "darwin"
 """
     on("darwin", LINUX_ONLY, program, tmp_path)
