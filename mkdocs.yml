@@ -27,6 +27,8 @@ nav:
       - testing.md
       - devices.md
       - many-machines.md
+      - hugging-face.md
+      - recipes.md
       - migrating.md
   - Background:
       - exactness.md

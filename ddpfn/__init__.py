@@ -38,6 +38,7 @@ from ddpfn.transforms.run import (
     with_checkpoints,
     with_logging,
     with_mesh,
+    with_outputs,
     with_state,
     with_virtual_ranks,
 )
@@ -81,6 +82,7 @@ __all__ = [
     "with_loss",
     "with_mesh",
     "with_no_sync",
+    "with_outputs",
     "with_rows",
     "with_schedule",
     "with_sharded_sampler",

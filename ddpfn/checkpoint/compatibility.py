@@ -54,6 +54,14 @@ def same_groups(checkpoint: Path, saved: Mapping[str, Any], now: Mapping[str, An
                 raise _refuse(checkpoint, f"{was}, not in group {number}")
 
 
+def same_base(checkpoint: Path, differing: list[str]) -> None:
+    if differing:
+        raise _refuse(
+            checkpoint,
+            f"it was trained on another base model, whose frozen {differing[0]!r} differs",
+        )
+
+
 def outline(value: Any) -> dict[str, Any]:
     """By path, the dtype and shape of what a resume expects to find again."""
     found: dict[str, Any] = {}

@@ -27,14 +27,17 @@ class Files:
     What a rank has to gather or fetch from a device, it writes as it goes, to several files.
     """
 
-    def __init__(self, draft: Path, rank: int, size: int) -> None:
+    def __init__(
+        self, draft: Path, rank: int, size: int, elsewhere: dict[int, Stored] | None = None
+    ) -> None:
+        """`elsewhere` has, by id, the tensors that need not be written."""
         self._draft, self._rank, self._size = draft, rank, size
         self._digests: dict[str, str] = {}
         #: The tensors of this rank's next file, the addresses of their memory, and its number.
         self._mine: dict[str, Tensor] = {}
         self._memory: set[int] = set()
         self._number = rank
-        self._dealt: dict[int, Stored] = {}
+        self._dealt = dict(elsewhere or {})
         #: It is raised only at the end, since the other ranks need this one for their gathers.
         self._error: OSError | None = None
 
@@ -43,6 +46,7 @@ class Files:
         # By path, since ranks may have built their dicts in different orders.
         leaves = sorted(tree.leaves(walks.opened(value)), key=lambda leaf: leaf[0])
         tensors = [t for _, t in leaves if isinstance(t, Tensor) and not t.is_sparse]
+        tensors = [tensor for tensor in tensors if id(tensor) not in self._dealt]
         sizes = [tensor.numel() * tensor.itemsize for tensor in tensors]
         most = max(_LEAST_BYTES, sum(sizes) // max(_PARTS, 4 * self._size))
         loads, copied, mine = [0] * self._size, 0, {}
@@ -51,7 +55,7 @@ class Files:
             loads[owner] += size + 1
             whole = dtensor.whole(tensor)
             if owner == self._rank:
-                mine[number] = self.keep(str(number), whole)
+                mine[number] = self.keep(str(number), unread.read(whole))
                 copied += size * (whole is not tensor or not whole.is_cpu)
             if copied >= most:
                 copied = 0

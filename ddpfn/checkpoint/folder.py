@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
-FORMAT, VERSION = "ddpfn checkpoint", 1
+FORMAT, VERSION = "ddpfn checkpoint", 2
 MANIFEST = "manifest.json"
 _NAME = re.compile(r"step-(\d{8,})")
 _OWN_FILE = re.compile(r"manifest\.json|state\.json|history\.jsonl|tensors-\d+\.safetensors")
@@ -123,14 +123,14 @@ def check_shared(folder: Path, names: list[str]) -> None:
         )
 
 
-def publish(folder: Path, step: int, files: Mapping[str, str], replaces: bool) -> None:
+def publish(target: Path, files: Mapping[str, str], version: int, replaces: bool = False) -> None:
     """Turn the draft, whose `files` are on disk, into a checkpoint with one rename.
 
     With `replaces`, a checkpoint of this step is the run's own, and need not be kept.
     """
-    source, target = draft(folder), path_of(folder, step)
+    source = draft(folder := target.parent)
     check_shared(folder, list(files))
-    manifest = {"format": FORMAT, "version": VERSION, "files": dict(sorted(files.items()))}
+    manifest = {"format": FORMAT, "version": version, "files": dict(sorted(files.items()))}
     (source / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
     sync(source / MANIFEST)
     sync(source)

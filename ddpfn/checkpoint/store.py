@@ -3,18 +3,19 @@
 import contextlib
 import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from ddpfn.checkpoint import compatibility, folder, logged
+from ddpfn.checkpoint import compatibility, folder, frozen, logged
 from ddpfn.checkpoint.codec import Codec, Stored, Unsavable
 from ddpfn.checkpoint.files import Files, opened
 from ddpfn.checkpoint.record import Position, Record, Values
 from ddpfn.core import context, metrics, walks
 from ddpfn.core.settings import Checkpoints
+from ddpfn.core.state import TrainState, in_mode
 from ddpfn.util import dtensor, unread
 
 # It stands for the finished epochs in state.json, until their cached text takes its place.
@@ -29,6 +30,7 @@ class Store:
     ) -> None:
         self._where, self._run, self._world, self._data = where, run, run.world, data
         self._learn(start)
+        self._base = frozen.Base(start, run.world)
         self._outline = compatibility.outline(start)
         #: What pruning must leave: damaged checkpoints, and the last before the weights went bad.
         self._spared: list[Path] = []
@@ -88,6 +90,13 @@ class Store:
                 folder.discard_draft(root)
                 if logs and self._newest is None:
                     logged.begin(root)
+        if self._base.labels:
+            self._patiently("clearing the folder", None)
+            self._base.store(root, self._finish_base)
+
+    def _finish_base(self, files: Files, texts: dict[str, bytes], target: Path) -> None:
+        publish = functools.partial(folder.publish, target, version=folder.VERSION)
+        self._finish(files, texts, "the frozen weights", publish)
 
     @contextlib.contextmanager
     def _explaining_the_folder(self) -> Iterator[None]:
@@ -105,7 +114,14 @@ class Store:
 
     def _load(self, checkpoint: Path, start: Any) -> tuple[Any, Record]:
         """The tensors of the state and of the hooks' memory are left unread."""
-        data, get = opened(checkpoint)
+        data, from_files = opened(checkpoint)
+        labels = data.get(frozen.FILE, {}).get("labels", [])
+        base = self._base.lookup(start, labels)
+        compatibility.same_base(checkpoint, [frozen.name_in(k) for k in labels if k not in base])
+
+        def get(file: str, key: str) -> Tensor:
+            return base[key] if file == frozen.FILE else from_files(file, key)
+
         # Models are saved by number, and this run may list the same ones in another order.
         order = list(data.get("groups") or Codec.order_of_models(data["state"]))
         self._learn(compatibility.with_models_in(order, start))
@@ -131,7 +147,8 @@ class Store:
         self._encoded = len(history)
         position = Position(*(fields.pop(name) for name in Position._fields))
         stopped_by, closing = fields.pop("stopped_by"), fields.pop("closing")
-        return loaded, Record(position, Values(history, **fields), memory, stopped_by, closing)
+        values, bookmarks = Values(history, **fields), decode(data.get("bookmarks", []))
+        return loaded, Record(position, values, memory, stopped_by, closing, bookmarks)
 
     def rehearse(self, value: Any, record: Record) -> None:
         """Fail now, not hours from now, if something cannot be saved."""
@@ -156,39 +173,68 @@ class Store:
         """`best` is a best state that the end of the run has found, and that is not in memory."""
         world, root = self._world, self._where.folder
         self._check_resumable(value)
-        files = Files(folder.draft(root), world.rank, world.size)
         parts = {"state": value, "memory": record.memory}
         if best is not None:
-            parts["best"] = walks.map_states(lambda one: walks.evolved(one, opt_state=None), best)
+            parts["best"] = walks.map_states(_weights_alone, best)
+        if any(walks.template_of(one).has_modes for one in walks.states_in(value)):
+            parts["evaluated"] = walks.map_states(_weights_alone, value)
+        named = self._base.unchanged(parts)
+        files = Files(folder.draft(root), world.rank, world.size, named)
         parts = walks.with_all_slots(parts, self._run.group, files.place)
         files.deal(parts, world)
+        labels = sorted({stored.key for stored in named.values()})
+        bookmarks = self._run.group.gather_objects("saving the streams", self._bookmark(record))
+        texts = self._texts(parts, record, files, labels, bookmarks) if world.rank == 0 else {}
+        has_nan, step = world.any("checking the weights", _has_nan(value)), record.position.step
+        # A checkpoint that needs nothing of version 2 stays open to older releases.
+        publish = functools.partial(self._publish, step, 2 if labels else 1, has_nan)
+        self._finish(files, texts, f"step {step}", publish)
+
+    def _bookmark(self, record: Record) -> Any:
+        try:
+            self._codec.encode(record.bookmarks, lambda _: Stored("", ""), "its state")
+        except Unsavable:
+            self._run.warn_once(
+                "with_checkpoints: the stream's state_dict() is not plain data, so a resume will "
+                "read the epoch again from its start."
+            )
+            return None
+        return record.bookmarks[0] if record.bookmarks else None
+
+    def _finish(
+        self,
+        files: Files,
+        texts: dict[str, bytes],
+        what: str,
+        publish: Callable[[dict[str, str]], object],
+    ) -> None:
+        """Write the rest of the draft, and have rank 0 `publish` it, given its checksums."""
+        world, root = self._world, self._where.folder
         digests, problem = {}, None
-        texts = self._texts(parts, record, files) if world.rank == 0 else {}
         try:
             digests = files.finish(texts)
         except OSError as error:
             problem = str(error)
-        outcomes = world.gather_objects("saving a checkpoint", (digests, problem, _has_nan(value)))
-        problem = next((problem for _, problem, _ in outcomes if problem), None)
+        outcomes = world.gather_objects("saving a checkpoint", (digests, problem))
+        problem = next((problem for _, problem in outcomes if problem), None)
         if world.rank == 0:
             try:
                 if problem is None:
-                    every = {name: sha for part, *_ in outcomes for name, sha in part.items()}
-                    self._publish(record.position.step, every, any(nan for *_, nan in outcomes))
+                    publish({name: sha for part, _ in outcomes for name, sha in part.items()})
             except OSError as error:
                 problem = str(error)
             folder.discard_draft(root)
         # It also keeps a quick rank from writing the next draft into this one.
         if problem := world.gather_objects("publishing a checkpoint", problem)[0]:
             raise OSError(
-                f"with_checkpoints: could not save step {record.position.step} in {root}: "
-                f"{problem}. Earlier checkpoints are intact, and a rerun resumes from the newest."
+                f"with_checkpoints: could not save {what} in {root}: {problem}. Earlier "
+                "checkpoints are intact, and a rerun resumes from the newest."
             )
 
-    def _publish(self, step: int, digests: dict[str, str], has_nan: bool) -> None:
+    def _publish(self, step: int, version: int, has_nan: bool, digests: dict[str, str]) -> None:
         root, before = self._where.folder, self._newest
         self._newest = folder.path_of(root, step)
-        folder.publish(root, step, digests, replaces=before == self._newest)
+        folder.publish(self._newest, digests, version, replaces=before == self._newest)
         logged.saved(root)
         self._spared = [path for path in self._spared if path != self._newest]
         if has_nan and before is not None and self._run.first_time("weights with NaN"):
@@ -199,7 +245,14 @@ class Store:
             )
         folder.prune(root, step, self._where.keep, self._spared)
 
-    def _texts(self, parts: dict[str, Any], record: Record, files: Files) -> dict[str, Any]:
+    def _texts(
+        self,
+        parts: dict[str, Any],
+        record: Record,
+        files: Files,
+        labels: list[str],
+        bookmarks: list[Any],
+    ) -> dict[str, Any]:
         encode = functools.partial(self._codec.encode, put=files.place)
         for row in record.values.history[self._encoded :]:
             self._history += json.dumps(encode(row, path="history")).encode() + b"\n"
@@ -222,6 +275,10 @@ class Store:
             },
         }
         data = {name: encode(part, path=name) for name, part in parts.items()}
+        if labels:
+            data[frozen.FILE] = {"folder": self._base.folder, "labels": labels}
+        if any(bookmarks):
+            data["bookmarks"] = encode(bookmarks, path="bookmarks")
         text = json.dumps(data | {"groups": self._groups})
         text = text.replace(json.dumps(_EPOCHS), epochs)
         return {"state.json": text.encode(), "history.jsonl": self._history}
@@ -251,6 +308,10 @@ class Store:
                     "is not made of tensors, arrays, numbers and plain containers."
                 )
         return savable
+
+
+def _weights_alone(state: TrainState) -> TrainState:
+    return walks.evolved(in_mode(state, "eval"), opt_state=None)
 
 
 def _has_nan(value: Any) -> bool:

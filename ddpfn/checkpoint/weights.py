@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from ddpfn.checkpoint import compatibility, folder
-from ddpfn.checkpoint.codec import Codec
+from ddpfn.checkpoint import compatibility, folder, frozen
+from ddpfn.checkpoint.codec import Codec, Stored
 from ddpfn.checkpoint.files import opened
 from ddpfn.core import state
 from ddpfn.core.hook import BEST
@@ -29,10 +29,14 @@ def load_weights(
         key: Which model, if the state was a dict or list of several.
         best: Load the state that `with_best_state` kept.
     """
-    checkpoint, data, get = _newest(checks.path("load_weights", path))
+    checkpoint, data, from_files = _newest(checks.path("load_weights", path))
+
+    def get(file: str, key: str) -> Any:
+        return Stored(file, key) if file == frozen.FILE else from_files(file, key)
+
     with torch.no_grad():
         if not checks.flag("load_weights", "best", best):
-            saved = Codec(None).decode(data["state"], get)
+            saved = Codec(None).decode(data.get("evaluated", data["state"]), get)
         elif "best" in data:
             saved = Codec(None).decode(data["best"], get)
         else:
@@ -51,6 +55,7 @@ def load_weights(
             raise ValueError(f"load_weights: {checkpoint} has {what}.")
         weights = fields["params"] | fields["buffers"]
         targets = dict(model.named_parameters()) | dict(model.named_buffers())
+        weights |= _frozen(checkpoint, data, weights, targets)
         if problem := compatibility.difference(weights, targets, dtypes=False):
             raise ValueError(f"load_weights: {checkpoint} is of another model: {problem}.")
         for name, target in targets.items():
@@ -61,6 +66,22 @@ def load_weights(
                 )
             target.copy_(unread.read(weights[name]))
     return model
+
+
+def _frozen(checkpoint: Path, data: Any, weights: Any, targets: Any) -> dict[str, Any]:
+    """The tensors that the checkpoint only names. The model may have them already."""
+    labels = {name: one.key for name, one in weights.items() if isinstance(one, Stored)}
+    held = {n: t for n, t in targets.items() if n in labels and frozen.label(n, t) == labels[n]}
+    if not (lacking := labels.keys() - held.keys()):
+        return held
+    try:
+        stored = frozen.stored(checkpoint, data)
+    except folder.Damaged as error:
+        raise ValueError(
+            f"load_weights: {checkpoint} holds only what was trained, and the model has another "
+            f"{min(lacking)!r}. Pass the same base model, or restore its copy: {error}."
+        ) from error
+    return held | {name: stored[labels[name]] for name in lacking}
 
 
 def _is_model(node: Any) -> bool:

@@ -2,6 +2,7 @@
 
 The dict has `slots` (each parameter's state, by name), `groups` (hyperparameters), `shared`
 (state under no parameter), `attributes` (a subclass's own) and `schedulers` (their attributes).
+For an optimizer with `train()` and `eval()` it may have `mode`; without one it is in training.
 """
 
 import inspect
@@ -94,6 +95,25 @@ def write(
     vars(optimizer).update(saved["attributes"])
     for scheduler, values in zip(chain, saved["schedulers"], strict=True):
         vars(scheduler).update(values)
+
+
+def switched(
+    saved: OptState, params: Mapping[str, Tensor], parts: tuple[Any, Any, Any], mode: str
+) -> tuple[dict[str, Tensor], OptState]:
+    """Copies of both, after the optimizer's `train()` or `eval()`. `parts` are a template's."""
+    model, optimizer, scheduler = parts
+    names = {id(param): name for name, param in model.named_parameters()}
+    new = {
+        n: params[n].clone() if p.requires_grad else params[n] for n, p in model.named_parameters()
+    }
+    for group in optimizer.param_groups:
+        group["params"] = [new[names[id(param)]] for param in group["params"]]
+    names, chain = {id(tensor): name for name, tensor in new.items()}, schedulers(scheduler)
+    write(copied(saved, new, None), optimizer, optimizer, chain, names)
+    getattr(optimizer, mode)()
+    return new, read(optimizer, optimizer, chain, names) | (
+        {} if mode == "train" else {"mode": mode}
+    )
 
 
 def laid_out_like(param: Tensor, tensor: Any) -> Any:

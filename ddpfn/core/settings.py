@@ -63,6 +63,16 @@ class Logging:
         return Logging, ((), self.every)
 
 
+@attrs.frozen(eq=False)
+class Outputs:
+    """The argument of `with_outputs`, which stays in the caller's process."""
+
+    sink: Callable[[dict[str, Any]], Any] | None
+
+    def __reduce__(self) -> Any:
+        return Outputs, (None,)
+
+
 @attrs.frozen(eq=False, kw_only=True)
 class Settings:
     #: The transforms that made these settings.
@@ -88,6 +98,7 @@ class Settings:
     schedule: Hook | None = None
     checkpoints: Checkpoints | None = None
     logging: Logging | None = None
+    outputs: Outputs | None = None
     mesh: Mesh | None = None
     virtual: Virtual | None = None
 

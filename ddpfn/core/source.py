@@ -15,16 +15,21 @@ class Share(NamedTuple):
     loaded: int | None
     #: The rows of the global batch.
     total: int
+    #: From where a stream would give this batch next.
+    bookmark: Any = None
 
 
 class Reader(Protocol):
     """One rank's view of a source, for a whole run."""
 
-    def __call__(self, epoch: int, skip: int, most: int | None) -> Generator[Share, None, None]:
+    def __call__(
+        self, epoch: int, skip: int, most: int | None, bookmarks: list[Any]
+    ) -> Generator[Share, None, None]:
         """An epoch's batches after the first `skip`.
 
         All ranks get the same number, and must draw them together. Only `most` of them will be
-        used, so a mere placeholder after those may show that the epoch is longer.
+        used, so a mere placeholder after those may show that the epoch is longer. On a resume,
+        `bookmarks` may have each rank's for the first batch.
         """
 
 

@@ -84,7 +84,9 @@ class TrainState(tree.Leaf):
         if optimizer is not None:
             names = {id(p): name for name, p in model.named_parameters()}
             live = optim.read(optimizer, optimizer, optim.schedulers(scheduler), names)
-            saved = optim.copied(live, params, rest)
+            saved = optim.copied(live, params, rest) | (
+                {"mode": None} if template.has_modes else {}
+            )
         waits = later or (home != devices.CPU and not others)
         return cls(
             params=params,
@@ -178,7 +180,7 @@ class TrainState(tree.Leaf):
 
     def _updated(self, grads: Mapping[str, Tensor], here: context.Context) -> "TrainState":
         replica = self._replica(here, "apply_gradients")
-        old, settings = adopted(self, replica), here.settings
+        old, settings = adopted(in_mode(self, "train"), replica), here.settings
         assert old._opt_state is not None
         if not here.call.sealed:  # Otherwise they are straight from `grad`.
             trainable = {name: old._params[name] for name in replica.trainable}
@@ -214,7 +216,7 @@ class TrainState(tree.Leaf):
                 'ReduceLROnPlateau needs a metric. Name one, as in with_schedule("val_loss").'
             )
         args = [metric] if self._template.needs_metric and metric is not None else []
-        saved = replica.step_scheduler(self._opt_state, *args)
+        saved = self._opt_state | replica.step_scheduler(self._opt_state, *args)
         return attrs.evolve(self, opt_state=saved, partial=replica.partitions_slots)
 
     def _replica(self, here: context.Context, where: str) -> Replica:
@@ -227,10 +229,13 @@ class TrainState(tree.Leaf):
         return replica_for(self._template, here.run)
 
     def to_module(self) -> Any:
-        """A new, plain module of your class, with its own copy of these weights."""
-        model, _, _ = self._template.build()
+        """A new, plain module of your class, with its own copy of these weights.
+
+        Under an optimizer with an `eval()`, such as schedulefree's, they are those for evaluation.
+        """
+        (model, _, _), params = self._template.build(), in_mode(self, "eval").params
         for name, param in model.named_parameters():
-            param.data = dtensor.whole(self.params[name]).clone()
+            param.data = dtensor.whole(params[name]).clone()
         for name, buffer in model.named_buffers():
             buffer.data = self.buffers[name].clone()
         return model
@@ -286,6 +291,16 @@ def _check_like(what: str, given: Any, known: Mapping[str, Tensor], complete: bo
             raise ValueError(
                 f"{what}[{name!r}] has shape {tuple(tensor.shape)}, not {tuple(known[name].shape)}."
             )
+
+
+def in_mode(state: TrainState, mode: str) -> TrainState:
+    """`state` after its optimizer's `train()` or `eval()`, if it has those."""
+    if not state._template.has_modes or (saved := state.opt_state) is None:
+        return state
+    if saved.get("mode", "train") == mode:
+        return state
+    params, saved = optim.switched(saved, state.params, state._template.build(), mode)
+    return attrs.evolve(state, params=params, opt_state=saved, lease=Lease())
 
 
 def adopted(state: TrainState, replica: Replica) -> TrainState:

@@ -21,6 +21,10 @@ _CALLS = {
     "model": "ddpfn.grad or ddpfn.eval_step",
     "update": "apply_gradients",
 }
+_EMPTY = (
+    "This rank's batch was empty: the global batch had no rows left for it. ddpfn.grad and "
+    "eval_step allow for that, and a step's own code must too."
+)
 
 
 class Reach(enum.Enum):
@@ -192,7 +196,12 @@ def enter(step: Step, here: Context, state: Any) -> tuple[Any, Metrics]:
         seed = next((one.seed for one in walks.states_in(state)), 0)
         rng.reseed("step", seed, call.clock, call.idle, here.run.group.rank)
     with here:
-        state, values = unpack(step.fn(state, call.batch))
+        try:
+            state, values = unpack(step.fn(state, call.batch))
+        except Exception as error:
+            if call.loaded == 0 and not step.sealed:
+                error.add_note(_EMPTY)
+            raise
         return state, metrics.settle(values, lambda: here.count(call.batch), "step", call.ledger)
 
 

@@ -55,6 +55,11 @@ class Template:
         groups = getattr(optimizer, "param_groups", ())
         return [[names[id(param)] for param in group["params"]] for group in groups]
 
+    @property
+    def has_modes(self) -> bool:
+        """Whether the optimizer evaluates other weights than it trains, as schedulefree's do."""
+        return hasattr(self.optimizer_class, "eval") and hasattr(self.optimizer_class, "train")
+
     def frozen(self) -> set[str]:
         """The names of the parameters that no update writes to."""
         return {name for name, p in self._parts[0].named_parameters() if not p.requires_grad}

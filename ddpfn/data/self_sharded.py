@@ -11,9 +11,11 @@ from torch.utils.data import DistributedSampler
 from ddpfn.core import context
 from ddpfn.core.rows import UnclearRows
 from ddpfn.core.source import Reader, Share
+from ddpfn.data.bookmarks import Bookmark, is_stateful, marked
 from ddpfn.data.loader import watched
+from ddpfn.data.overlap import Overlap
 from ddpfn.data.sharded import borrow_empty, permutation
-from ddpfn.util import checks, rng, tree
+from ddpfn.util import checks, rng
 
 _DRY = object()
 
@@ -70,9 +72,24 @@ class Batches:
     def reader(self, here: context.Context) -> Reader:
         return functools.partial(self._read, here)
 
-    def own_batches(self, shard: Shard) -> Iterator[Any]:
-        """One rank's batches, each drawn under a seed of its own."""
-        rng.reseed("batches", self.seed, shard.epoch, shard.rank)
+    def own_batches(
+        self, shard: Shard, skip: int = 0, start: Bookmark | None = None, marking: bool = False
+    ) -> Iterator[tuple[Any, Bookmark | None]]:
+        """One rank's batches, each drawn under a seed of its own, with their bookmarks."""
+
+        def seed(*index: int) -> None:
+            rng.reseed("batches", self.seed, shard.epoch, shard.rank, *index)
+
+        def read(first: int) -> Generator[Any, None, None]:
+            rng.restore(after_making)
+            batches = watched(iter(made))
+            for index in itertools.count(first):
+                seed(index)
+                if (batch := next(batches, _DRY)) is _DRY:
+                    return
+                yield batch
+
+        seed()
         made = self.make(shard)
         if not isinstance(made, Iterable) and not hasattr(made, "__getitem__"):
             raise TypeError(
@@ -80,32 +97,31 @@ class Batches:
                 f"{type(made).__name__}. Return [] for a rank that has none."
             )
         _prepare_sampler(made, shard.epoch)
-        batches = watched(iter(made))
-        for index in itertools.count():
-            rng.reseed("batches", self.seed, shard.epoch, shard.rank, index)
-            if (batch := next(batches, _DRY)) is _DRY:
-                return
-            yield batch
+        after_making = rng.save()
+        yield from marked(made if marking and is_stateful(made) else None, read, skip, start)
 
     def _read(
-        self, here: context.Context, epoch: int, skip: int, most: int | None
+        self, here: context.Context, epoch: int, skip: int, most: int | None, bookmarks: list[Any]
     ) -> Generator[Share, None, None]:
-        group = here.run.group
-        batches = self.own_batches(Shard(group.rank, group.size, epoch, self.seed))
-        batches = itertools.islice(batches, skip, None)
+        group, marking = here.run.group, here.settings.checkpoints is not None
+        shard = Shard(group.rank, group.size, epoch, self.seed)
+        batches = self.own_batches(
+            shard, skip, bookmarks[group.rank] if bookmarks else None, marking
+        )
         live, empty = list(range(group.size)), ()
-        for index in itertools.count(skip):
-            batch = next(batches, _DRY)
-            counts = group.exchange("the next batch", b"%d" % _rows(here, batch))
-            before, live = live, [rank for rank, rows in enumerate(counts) if int(rows) >= 0]
+        overlap = Overlap(here, watching=epoch == skip == 0)
+        while True:
+            batch, bookmark = next(batches, (_DRY, None))
+            rows = _rows(here, batch)
+            counts = list(map(int, group.exchange("the next batch", b"%d" % rows)))
+            before, live = live, [rank for rank, count in enumerate(counts) if count >= 0]
+            overlap.add(batch, counts)
             if not live:
                 return
             if live != before:
                 empty = borrow_empty(here, live[0], batch, None)
-            elif index == epoch == 0 and group.size > 1:
-                _warn_if_unsharded(here, batch)
-            total = sum(int(counts[rank]) for rank in live)
-            yield Share(empty, 0, total) if batch is _DRY else Share(batch, None, total)
+            total = sum(counts[rank] for rank in live)
+            yield Share(empty, 0, total) if batch is _DRY else Share(batch, None, total, bookmark)
 
 
 def _rows(here: context.Context, batch: Any) -> int:
@@ -128,13 +144,3 @@ def _prepare_sampler(made: Any, epoch: int) -> None:
             )
         if sampler.epoch == 0:
             sampler.set_epoch(epoch)
-
-
-def _warn_if_unsharded(here: context.Context, batch: Any) -> None:
-    sums = [tree.fingerprint(leaf) for _, leaf in tree.leaves(batch)]
-    marks = here.run.group.exchange("the first batch", repr(sums).encode())
-    if len(set(marks)) == 1 and None not in sums and _rows(here, batch):
-        here.run.warn_once(
-            "with_batches: every rank has the same first batch, and each copy counts. Give each "
-            "rank its own rows, with shard.sampler(dataset), or use with_sharded_sampler."
-        )

@@ -1,9 +1,6 @@
 """A dataset cut into global batches that do not depend on the world size."""
 
-import copy
-import itertools
-import zlib
-from collections.abc import Generator, Iterator, Mapping, Sized
+from collections.abc import Mapping, Sized
 from typing import Any, Self
 
 import attrs
@@ -11,13 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from ddpfn.comm.group import Group, name_ranks
 from ddpfn.core import context
-from ddpfn.core.source import Reader, Share
-from ddpfn.data import agreement
-from ddpfn.data.fetch import Fetch, Key, collate
-from ddpfn.data.loader import loader
-from ddpfn.util import rng, tree
+from ddpfn.core.rows import UnclearRows
+from ddpfn.core.source import Share
 from ddpfn.util.cuts import even_parts
 
 
@@ -39,10 +32,11 @@ def permutation(size: int, seed: int, epoch: int) -> Tensor:
 
 @attrs.frozen(eq=False, kw_only=True)
 class Sharded:
-    """The arguments of `with_sharded_sampler`."""
+    """The arguments of `with_sharded_sampler`. A subclass for each kind of dataset reads them."""
 
     dataset: Any
-    batch_size: int
+    #: None if the sampler gives whole batches.
+    batch_size: int | None
     epochs: int | None
     steps: int | None
     shuffle: bool
@@ -50,6 +44,7 @@ class Sharded:
     sampler: Any
     drop_last: bool
     replicate: bool
+    collate_first: bool
     options: Mapping[str, Any]
 
     @property
@@ -58,12 +53,17 @@ class Sharded:
 
     def rows(self) -> int | None:
         order = self.dataset if self.sampler is None else self.sampler
-        return len(order) if isinstance(order, Sized) and not is_stream(self.dataset) else None
+        known = self.batch_size and isinstance(order, Sized) and not is_stream(self.dataset)
+        return len(order) if known else None
 
     def batches_in(self, rows: int) -> int:
+        assert self.batch_size is not None
         return rows // self.batch_size if self.drop_last else -(-rows // self.batch_size)
 
     def per_epoch(self) -> int | None:
+        # Another batch sampler may have to draw an epoch to count it, and get another number.
+        if self.batch_size is None and type(self.sampler) in (list, tuple):
+            return len(self.sampler)
         rows = self.rows()
         return None if rows is None else self.batches_in(rows)
 
@@ -83,149 +83,30 @@ class Sharded:
     def lasting(self, epochs: int | None, steps: int | None) -> Self:
         return attrs.evolve(self, epochs=epochs, steps=steps)
 
-    def reader(self, here: context.Context) -> Reader:
-        return (_Stream if is_stream(self.dataset) else _Indexed)(self, here)
-
-    def bounds(self, rows: int, group: Group) -> tuple[int, int]:
-        return (0, rows) if self.replicate else even_parts(rows, group.size)[group.rank]
+    def loads(self, rows: int, here: context.Context) -> tuple[int, int]:
+        """Which of a global batch's rows this rank loads and collates."""
+        group, whole = here.run.group, self.replicate or self.collate_first
+        return (0, rows) if whole else even_parts(rows, group.size)[group.rank]
 
     def share(self, here: context.Context, batch: Any, total: int) -> Share:
-        start, stop = self.bounds(total, here.run.group)
-        if total < here.run.group.size and not self.replicate:
+        """From what this rank has loaded of a global batch of `total` rows."""
+        group, (start, stop) = here.run.group, self.loads(total, here)
+        if self.collate_first and not self.replicate:
+            return _cut(here, batch, total)
+        if total < group.size and not self.replicate:
             empty = borrow_empty(here, 0, batch, stop - start)
             batch = batch if stop > start else empty
         return Share(batch, stop - start, total)
 
 
-class _Keys:
-    """A sampler that can be refilled, since persistent workers need one loader for all epochs."""
-
-    def __init__(self) -> None:
-        self.make: Any = None
-
-    def __iter__(self) -> Iterator[Any]:
-        return self.make()
-
-
-class _Indexed:
-    def __init__(self, source: Sharded, here: context.Context) -> None:
-        self._source, self._here, self._keys = source, here, _Keys()
-        self._fetch = Fetch(source.dataset, source.seed, source.options.get("collate_fn"))
-        self._loader = None
-        # With nothing for it to do, a DataLoader would still cost a small step 3% of its time.
-        if source.options.keys() - {"collate_fn"}:
-            options = {**source.options, "sampler": self._keys}
-            self._loader = loader(self._fetch, source.dataset, options)
-        self._sampler: Any = None
-        self._drawn = 0
-        self._unchecked = here.run.separate and here.run.world.size > 1
-        if self._unchecked:
-            # Only rank 0's sampler is used, and without shuffling the seed chooses no rows.
-            unused = {"sampler size": None, "data seed": source.shuffle and source.seed}
-            agreement.check_settings(here.run.world, source.identity(1) | unused)
-
-    def __call__(self, epoch: int, skip: int, most: int | None) -> Generator[Share, None, None]:
-        source, size = self._source, self._source.batch_size
-        # One batch more than will be used shows that the epoch was cut short.
-        order = self._order(epoch, None if most is None else (skip + most + 1) * size)
-        firsts = range(skip * size, source.batches_in(len(order)) * size, size)
-        used = firsts[:most]
-
-        sample = [agreement.Sample.of(order)] if self._unchecked else []
-        self._unchecked = False
-
-        def keys() -> Iterator[Key | agreement.Sample]:
-            yield from sample  # A dataset may count on being read only in the loader's workers.
-            for first in used:
-                start, stop = source.bounds(min(size, len(order) - first), self._here.run.group)
-                yield Key(epoch, first + start, order[first + start : first + stop])
-
-        self._keys.make = keys
-        batches = map(self._fetch.__getitem__, keys()) if self._loader is None else self._loader()
-        if sample:
-            agreement.check_rows(self._here.run, next(batches))
-        for first, batch in zip(used, batches, strict=True):
-            yield source.share(self._here, batch, min(size, len(order) - first))
-        if len(used) < len(firsts):
-            yield Share((), 0, 0)
-
-    def _order(self, epoch: int, most: int | None) -> Any:
-        source, world = self._source, self._here.run.world
-        if source.sampler is None:
-            size = len(source.dataset)
-            # As an array, since a slice of a tensor would take all of it to a worker.
-            return permutation(size, source.seed, epoch).numpy() if source.shuffle else range(size)
-        # A sampler may take its randomness from anywhere, so only one rank draws.
-        drawn = self._draw(epoch, most) if world.rank == 0 else None
-        return world.gather_objects("the sampler's draw", drawn)[0]
-
-    def _draw(self, epoch: int, most: int | None) -> list[Any]:
-        source = self._source
-        if self._sampler is None:
-            self._sampler = copy.deepcopy(source.sampler, {id(source.dataset): source.dataset})
-        drawn: list[Any] = []
-        # After a resume, earlier epochs are drawn again: a sampler may own a generator.
-        for past in range(min(self._drawn, epoch), epoch + 1):
-            if hasattr(self._sampler, "set_epoch"):
-                self._sampler.set_epoch(past)
-            rng.reseed("sampler", source.seed, past)
-            drawn = list(itertools.islice(self._sampler, most if past == epoch else None))
-        self._drawn = epoch + 1
-        return [i.item() if isinstance(i, Tensor) and not i.ndim else i for i in drawn]
-
-
-class _Chunks(IterableDataset[Any]):
-    """Reads the whole stream, and collates one rank's share of each batch."""
-
-    def __init__(self, source: Sharded, group: Group, epoch: int, skip: int) -> None:
-        self._source, self._group, self._epoch, self._skip = source, group, epoch, skip
-
-    def _rows(self) -> Iterator[Any]:
-        source, rows = self._source, None
-        for position in itertools.count():
-            rng.reseed("row", source.seed, self._epoch, position)
-            # A stream that splits itself by ddpfn.rank() must give all of its rows here.
-            with context.Context():
-                rows = iter(source.dataset) if rows is None else rows
-                try:
-                    row = next(rows)
-                except StopIteration:
-                    return
-            yield row
-
-    def __iter__(self) -> Iterator[tuple[Any, int, int]]:
-        source, size = self._source, self._source.batch_size
-        rows = itertools.islice(self._rows(), self._skip * size, None)
-        for first in itertools.count(self._skip * size, size):
-            chunk = list(itertools.islice(rows, size))
-            if len(chunk) < (size if source.drop_last else 1):
-                return
-            with tree.explaining_loops(chunk, "rows"):
-                sums = [tree.fingerprint(v) for _, v in tree.leaves(chunk) if self._group.size > 1]
-            start, stop = source.bounds(len(chunk), self._group)
-            fn = source.options.get("collate_fn")
-            batch = collate(fn, chunk[start:stop], source.seed, self._epoch, first + start)
-            yield batch, len(chunk), zlib.crc32(repr(sums).encode())
-
-
-class _Stream:
-    def __init__(self, source: Sharded, here: context.Context) -> None:
-        self._source, self._here = source, here
-
-    def __call__(self, epoch: int, skip: int, most: int | None) -> Generator[Share, None, None]:
-        source, group = self._source, self._here.run.group
-        if hasattr(source.dataset, "set_epoch"):
-            source.dataset.set_epoch(epoch)
-        # Several workers would repeat a stream or reorder it, depending on how it is written.
-        options = {**source.options, "num_workers": min(1, source.options.get("num_workers", 0))}
-        chunks = loader(_Chunks(source, group, epoch, skip), source.dataset, options)
-        for batch, rows, checksum in itertools.chain(chunks(), [(None, 0, 0)]):
-            seen = group.exchange("reading the stream", b"%d %d" % (rows, checksum))
-            if odd := [rank for rank, mark in enumerate(seen) if mark != seen[0]]:
-                raise RuntimeError(
-                    f"with_sharded_sampler: the iterable gives other rows on {name_ranks(odd)} "
-                    "than on rank 0, so sharding it would lose some. If it splits itself by rank, "
-                    "use with_batches. If it shuffles, give its generator a fixed seed."
-                )
-            if rows:
-                yield source.share(self._here, batch, rows)
+def _cut(here: context.Context, batch: Any, loaded: int) -> Share:
+    rule, group = here.settings.rows, here.run.group
+    try:
+        total = rule.count(batch, loaded)
+    except UnclearRows:  # The collate_fn has packed rows together, or made several from each.
+        total = rule.count(batch)
+    start, stop = even_parts(total, group.size)[group.rank]
+    if group.size > 1:
+        mine = stop > start
+        batch = rule.cut(batch, total, start, stop, True) if mine else rule.empty(batch, total)
+    return Share(batch, stop - start, total)

@@ -83,6 +83,11 @@ class Wrapper:
 
     def _check_is_the_states(self, replica: Replica, optimizer: Any) -> None:
         plain, inner = replica.optimizer, getattr(optimizer, "optim", optimizer)
+        if replica.template.has_modes and inner is not optimizer:
+            raise ValueError(
+                f"wrap_with: {type(plain).__name__} needs all of its state to give the weights for "
+                f"evaluation, which {type(optimizer).__name__} spreads out. Use fully_shard."
+            )
         ours = [{id(p) for p in group["params"]} for group in getattr(plain, "param_groups", ())]
         theirs = [{id(p) for p in group["params"]} for group in optimizer.param_groups]
         if type(inner) is not type(plain) or sorted(map(sorted, ours)) != sorted(

@@ -9,7 +9,7 @@ import torch
 from ddpfn.core import context
 from ddpfn.core.metrics import Metrics
 from ddpfn.core.settings import LossFn, Update
-from ddpfn.core.state import TrainState
+from ddpfn.core.state import TrainState, in_mode
 from ddpfn.core.step import BuiltIn, Step, name_of, on_update
 from ddpfn.core.walks import device_of, evolved, template_of
 from ddpfn.gradients import mistakes
@@ -47,6 +47,7 @@ def grad(loss_fn: LossFn) -> Callable[[TrainState, Any], tuple[TrainState, Grads
         here = context.current()
         here.note("grad", "model")
         worker = Worker.of(state, here, "grad")
+        state = in_mode(state, "train")
         here = here if here.run.active else here.on(device_of(state))
         scaling = here.settings.loss_scaling
         scale, age = state.loss_scale or (_FIRST_SCALE, 0) if scaling else (1.0, 0)
@@ -128,7 +129,7 @@ def eval_step(fn: LossFn) -> Step:
         if here.run.first_time(f"eval_step {id(getattr(fn, '__code__', None))}"):
             mistakes.check_evaluation(fn, template_of(state))
         with _isolated(here), torch.no_grad():
-            return state, run_pass(fn, state, batch, here, worker, scale=None)[2]
+            return state, run_pass(fn, in_mode(state, "eval"), batch, here, worker, scale=None)[2]
 
     return Step(step, (f"eval_step({name_of(fn)})",), sealed=True, trains=False)
 

@@ -14,7 +14,7 @@ from ddpfn.launch.options import choose
 from ddpfn.launch.spawn import Unsendable, launch
 from ddpfn.run import plan, world
 from ddpfn.run.progress import Reporter
-from ddpfn.run.result import Result
+from ddpfn.run.result import Result, completed
 from ddpfn.util import checks, pickling, rng
 
 _WHERE = "run_distributed"
@@ -87,7 +87,9 @@ def run_distributed(
         if options.joined:
             return join.join(job, options, reporter)
         try:
-            return launch(job, options, reporter, reporter.write)
+            return completed(
+                launch(job, options, reporter, reporter.write), composed.settings.state
+            )
         except Unsendable as error:
             raise TypeError(
                 f"{_WHERE}: the step cannot be sent to other processes, because "

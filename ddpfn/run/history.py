@@ -11,6 +11,7 @@ import numpy as np
 from ddpfn.checkpoint.record import Values
 from ddpfn.core import metrics
 from ddpfn.core.context import Run
+from ddpfn.core.settings import Settings
 from ddpfn.util import pickling
 
 _SECONDS, _MOST_STEPS = 0.5, 256
@@ -28,9 +29,13 @@ class History:
     Steps are merged one at a time, so the order of a sum never depends on when that happens.
     """
 
-    def __init__(self, values: Values, run: Run, replicated: bool, timed: bool) -> None:
+    def __init__(self, values: Values, run: Run, settings: Settings, timed: bool) -> None:
         """`timed`: whether the clock may decide how often ranks merge."""
-        self.values, self._run, self._replicated, self._timed = values, run, replicated, timed
+        self.values, self._run, self._timed = values, run, timed
+        self._replicated = settings.data is not None and settings.data.replicate
+        #: The gathered rows that the caller is yet to be given. None if it wants none.
+        self._outputs: list[dict[str, Any]] | None = [] if settings.outputs else None
+        self.had_outputs = False
         self._pending: list[metrics.Metrics] = []
         self._since = time.monotonic()
         self._most = 1
@@ -40,7 +45,7 @@ class History:
 
     @property
     def full(self) -> bool:
-        return len(self._pending) >= self._most
+        return len(self._pending) >= (self._most if self._outputs is None else 1)
 
     def flush(self) -> None:
         """A collective. Rank 0 also says when the next is due, going by the speed of its steps."""
@@ -57,9 +62,21 @@ class History:
                 pending = pickle.loads(pickling.dumps(pending))
             for by_rank in zip(pending, *map(pickle.loads, others), strict=True):
                 merged = metrics.merge_ranks(by_rank, self._replicated)
+                if self._outputs is not None:
+                    self._set_outputs_aside(merged, self._outputs)
                 self.values.history.append(metrics.scalars(merged))
                 metrics.merge_into(self.values.partial, merged)
         self._pending, self._most, self._since = [], int.from_bytes(first), time.monotonic()
+
+    def _set_outputs_aside(self, merged: metrics.Metrics, outputs: list[dict[str, Any]]) -> None:
+        keys = [k for k, m in merged.items() if isinstance(m, metrics.Gather) and m.then is None]
+        if keys:
+            outputs.append({key: merged.pop(key).compute() for key in keys})
+            self.had_outputs = True
+
+    def take_outputs(self) -> list[dict[str, Any]]:
+        taken, self._outputs = self._outputs or [], None if self._outputs is None else []
+        return taken
 
     def computed(self) -> dict[str, Any]:
         """The values of the epoch so far, on rank 0."""

@@ -66,7 +66,7 @@ def train(step: Step, run: Run, host: Host) -> Result | None:
 
 def _start(
     step: Step, run: Run, host: Host, stack: contextlib.ExitStack
-) -> tuple[Any, Record, Store | None]:
+) -> tuple[Any, Record, Store | None, result.Reusable]:
     """The state and the record to begin with, which a checkpoint may supply."""
     settings, source = step.settings, plan.data_of(step, "run")
     given = state = settings.state
@@ -75,7 +75,9 @@ def _start(
         state = walks.at_rest(given())
     plan.check_state(state, step)
     run.wait_for_all()
-    store, resumed, record = None, None, Record()
+    if callable(given) or run.separate:
+        state = drift.equalised(state, run.world)
+    store, resumed, record, reusable = None, None, Record(), result.reusable(given, run)
     if settings.checkpoints is not None:
         store = Store(settings.checkpoints, run, state, source.identity(run.group.size))
         resumed = store.resume(state, stack)
@@ -89,23 +91,28 @@ def _start(
                 "the end of this run. Raise epochs or steps, or use another folder."
             )
     run.wait_for_all()
-    if resumed is None and (callable(given) or run.separate):
-        state = drift.equalised(state, run.world)
     state, memory = placement.placed(state, record.memory, step, run)
     walks.map_tensors(host.let_go, given)
     stack.enter_context(companions.following(step, run.device))
     run.wait_for_all()
-    return state, attrs.evolve(record, memory=memory), store
+    return state, attrs.evolve(record, memory=memory), store, reusable
 
 
 class _Loop:
     """It owns the state. `Steps`, `History` and `Hooks` each own one part of the record."""
 
     def __init__(
-        self, step: Step, run: Run, host: Host, state: Any, start: Record, store: Store | None
+        self,
+        step: Step,
+        run: Run,
+        host: Host,
+        state: Any,
+        start: Record,
+        store: Store | None,
+        reusable: result.Reusable,
     ) -> None:
         self._settings, self._run, self._host, self._store = step.settings, run, host, store
-        self._state = state
+        self._state, self._reusable = state, reusable
         self._in_place = step.sealed or step.settings.donation
         #: As `Record.closing`.
         self._closing = start.closing
@@ -133,9 +140,11 @@ class _Loop:
         self._close()
         if steps.position.step >= self._first and (complaint := self._hooks.unheard(at_end=True)):
             run.warn_once(complaint)
+        if self._settings.outputs and not self._history.had_outputs:
+            run.warn_once("with_outputs: there were none. Return them as a ddpfn.Gather(rows).")
         self._tell()
         states = self._state, self._hooks.best_state
-        return result.gathered(states, self._history.values, run, self._host.shelf)
+        return result.gathered(states, self._history.values, run, self._host.shelf, self._reusable)
 
     @property
     def _over(self) -> bool:
@@ -202,7 +211,8 @@ class _Loop:
 
     def _record(self) -> Record:
         hooks, values = self._hooks, self._history.values
-        return Record(self._steps.position, values, hooks.memory, hooks.stopped_by, self._closing)
+        position, bookmarks = self._steps.position, self._steps.bookmarks
+        return Record(position, values, hooks.memory, hooks.stopped_by, self._closing, bookmarks)
 
     def _save(self, state: Any, record: Record, best: Any = None) -> None:
         if self._store is not None:
@@ -239,4 +249,5 @@ class _Loop:
             self._told = len(values.history)
             latest = numbers(values.logged | (values.history[-1] if values.history else {}))
             total = total_steps(steps.source)
-            self._host.tell(Progress(steps.position.step, total, steps.rows, latest, rows))
+            outputs = self._history.take_outputs()
+            self._host.tell(Progress(steps.position.step, total, steps.rows, latest, rows, outputs))

@@ -72,6 +72,11 @@ def check(step: Step, world_size: int, where: str) -> None:
             f"{where}: with_sync_batchnorm() needs all rows of a batch at once, but with_no_sync "
             "runs them in slices. Remove one of them."
         )
+    if settings.outputs and settings.checkpoints:
+        raise ValueError(
+            f"{where}: after a resume, with_outputs would repeat or lose rows. Remove "
+            "with_checkpoints, and to go on, pass the rest of the dataset as a Subset."
+        )
     if virtual := settings.virtual:
         if world_size > virtual.n:
             raise ValueError(

@@ -1,4 +1,4 @@
-"""What a run shows while it goes: progress and log rows, both in the caller's process."""
+"""What a run shows while it goes: progress, log rows and outputs, all in the caller's process."""
 
 import os
 import sys
@@ -21,6 +21,7 @@ class Progress(NamedTuple):
     rows: int
     latest: dict[str, Any]
     log: list[dict[str, Any]]
+    outputs: list[dict[str, Any]]
 
 
 def _last_step(sink: Any, otherwise: int) -> int:
@@ -35,6 +36,7 @@ class Reporter:
         logging, saves = settings.logging, settings.checkpoints
         self._sinks = logging.sinks if logging else ()
         self._folder = saves.folder if saves and logging else None
+        self._take: Any = settings.outputs and settings.outputs.sink
         self._had: list[int] | None = None
         self._start: int | None = None
         self._shown = "PYTEST_CURRENT_TEST" not in os.environ if progress is None else progress
@@ -65,8 +67,10 @@ class Reporter:
         self._start = update.step if self._start is None else self._start
         if update.log:
             self._log(update.log)
+        for outputs in update.outputs:
+            self._take(outputs)
         if self._shown:
-            self._show(update)
+            self._show(update._replace(outputs=[]))
 
     def _log(self, rows: list[dict[str, Any]]) -> None:
         """A resumed run offers its whole history, of which each sink gets what it has not had."""

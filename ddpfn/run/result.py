@@ -1,7 +1,7 @@
 """What a run returns."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 from torch import Tensor
@@ -11,6 +11,8 @@ from ddpfn.comm import shelf
 from ddpfn.core import walks
 from ddpfn.core.context import Run
 from ddpfn.util import dtensor, tree
+
+R = TypeVar("R", bound="Result")
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -36,15 +38,60 @@ class Result:
         return f"{type(self).__name__}({counts}, metrics={self.metrics})"
 
 
+@attrs.frozen
+class _Given(tree.Leaf):
+    """Stands for one of the caller's own tensors, which the run has not changed."""
+
+    number: int
+
+
+#: By a parameter's name, then by its digest.
+Reusable = dict[str, dict[int, _Given]]
+
+
+def _untrained(start: Any) -> list[tuple[str, Tensor]]:
+    return [
+        (name, tensor)
+        for state in walks.states_in(start)
+        for frozen in [walks.template_of(state).frozen() if state.opt_state else state.params]
+        for name, tensor in state.params.items()
+        if name in frozen and tensor.is_cpu and shelf.room_for(tensor)
+    ]
+
+
+def reusable(start: Any, run: Run) -> Reusable:
+    """The large frozen tensors of the state that the caller gave. Only rank 0 notes them."""
+    found: Reusable = {}
+    if run.separate or not (tensors := _untrained(start)):
+        return found
+    for number, (name, tensor) in enumerate(tensors if run.world.rank == 0 else ()):
+        found.setdefault(name, {})[tree.digest(tensor)] = _Given(number)
+    return found
+
+
+def completed(result: R, start: Any) -> R:
+    """`result` with the tensors of `start` that it shares. For the caller's process."""
+    if not (tensors := _untrained(start)):
+        return result
+
+    def whole(state: Any) -> Any:
+        own = {n: tensors[t.number][1] for n, t in state.params.items() if type(t) is _Given}
+        return walks.evolved(state, params=state.params | own)
+
+    state, best = walks.map_states(whole, (result.state, result.best_state))
+    return attrs.evolve(result, state=state, best_state=best)
+
+
 def gathered(
     states: tuple[Any, Any],
     values: Values,
     run: Run,
     make_shelf: Callable[[int], shelf.Shelf | None] | None,
+    given: Reusable,
 ) -> Result | None:
     """From the last and best states, the result for the ranks that have a caller. A collective."""
     wanted = run.world.rank == 0 or run.separate
-    state, best = (None, None) if make_shelf is None else _whole(states, run, wanted, make_shelf)
+    state, best = _whole(states, run, wanted, make_shelf, given) if make_shelf else (None, None)
     kept = (values.epochs, values.history)
     if run.separate:
         mine = kept if run.world.rank == 0 else None
@@ -54,7 +101,11 @@ def gathered(
 
 
 def _whole(
-    states: Any, run: Run, wanted: bool, make_shelf: Callable[[int], shelf.Shelf | None]
+    states: Any,
+    run: Run,
+    wanted: bool,
+    make_shelf: Callable[[int], shelf.Shelf | None],
+    given: Reusable,
 ) -> Any:
     """Gather one tensor at a time, and put it away before the next."""
     states = walks.with_all_slots(states, run.group)
@@ -62,12 +113,17 @@ def _whole(
     tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}
     size = sum(map(shelf.room_for, tensors.values()))
     place = make_shelf(size) if size >= shelf.WORTH_IT else None
-    done: dict[int, Tensor | None] = {}
+    done: dict[int, Any] = {}
+    params = (pair for state in walks.states_in(states) for pair in state.params.items())
+    known = {id(tensor): given[name] for name, tensor in params if name in given}
 
     def put(tensor: Tensor) -> Any:
         if id(tensor) not in done:
             whole = dtensor.whole(tensor)
-            done[id(tensor)] = place.put(whole) if place else whole.cpu() if wanted else None
+            if id(tensor) in known and (same := known[id(tensor)].get(tree.digest(whole))):
+                done[id(tensor)] = same
+            else:
+                done[id(tensor)] = place.put(whole) if place else whole.cpu() if wanted else None
         return done[id(tensor)]
 
     return walks.map_tensors(put, states)

@@ -11,6 +11,7 @@ from ddpfn.core import metrics, walks
 from ddpfn.core.context import Call, Context, Run, Usage
 from ddpfn.core.rows import to_device
 from ddpfn.core.source import Share
+from ddpfn.core.state import in_mode
 from ddpfn.core.step import Step, StepFn, as_step, enter
 from ddpfn.run import plan
 from ddpfn.run.history import History
@@ -23,10 +24,13 @@ class Steps:
         self._step, self._run = step, run
         self.source = plan.data_of(step, "run")
         self.position = start.position
-        self.history = History(start.values, run, self.source.replicate, timed)
+        self.history = History(start.values, run, step.settings, timed)
         self.usage = Usage(step.transforms)
         #: The rows done since this object was made.
         self.rows = 0
+        #: As `Record.bookmarks`.
+        self.bookmarks = start.bookmarks[run.group.rank :][:1]
+        self._resume_from = start.bookmarks
         self._read = self.source.reader(Context(step.settings, run))
 
     @property
@@ -36,7 +40,9 @@ class Steps:
     def epoch(self, take_state: Callable[[], Any]) -> Generator[tuple[Any, bool], None, None]:
         """Yields each new state, and whether that step was the last of its epoch."""
         (step, epoch, done, _), steps = self.position, self.source.steps
-        with contextlib.closing(self._read(epoch, done, steps and steps - step)) as shares:
+        bookmarks, self._resume_from = self._resume_from, []
+        shares = self._read(epoch, done, steps and steps - step, bookmarks)
+        with contextlib.closing(shares):
             if (share := next(shares, None)) is None:
                 text = next(one.text for one in self._step.transforms if one.key == plan.DATA)
                 raise ValueError(
@@ -53,6 +59,7 @@ class Steps:
                 except Exception as error:
                     error.add_note("It came from reading the next batch, ahead of its step.")
                     raise
+                self.bookmarks = [] if share is None else [share.bookmark]
                 if share is None:
                     self.position = self.position._replace(epoch=epoch + 1, batch=0)
                 yield new.pop(), share is None
@@ -78,6 +85,8 @@ def evaluate(run: Run, timed: bool, step: StepFn, state: Any) -> dict[str, Any]:
         # `steps` is only a cap here, since repeating the data would count rows twice.
         once = attrs.evolve(step.settings, data=source.lasting(1, source.steps))
         step = attrs.evolve(step, settings=once)
+    if step.trains is False:  # Once, and not for each batch.
+        state = walks.map_states(lambda one: in_mode(one, "eval"), state)
     held = [state if step.sealed and not step.trains else walks.exposed(state)]
     steps = Steps(step, run, Record(), timed)
     while not steps.finished:

@@ -113,7 +113,9 @@ def _shortened(step: Step, steps: int | None) -> Step:
         source = source.lasting(source.epochs, min(steps, source.steps or steps))
     if isinstance(source, Batches) and not settings.virtual:
         source = attrs.evolve(source, make=functools.partial(_cut_batches, source, settings.rows))
-    quiet = attrs.evolve(settings, hooks=(), schedule=None, checkpoints=None, logging=None)
+    quiet = attrs.evolve(
+        settings, hooks=(), schedule=None, checkpoints=None, logging=None, outputs=None
+    )
     return attrs.evolve(step, settings=attrs.evolve(quiet, data=source))
 
 
@@ -121,7 +123,7 @@ def _cut_batches(source: Batches, rows: Rows, shard: Shard) -> Iterator[Any]:
     batches = source.own_batches(attrs.evolve(shard, rank=0, world_size=1))
     while True:
         with context.Context():
-            batch = next(batches, batches)
+            batch, _ = next(batches, (batches, None))
         if batch is batches:
             return
         yield rows.share(batch, shard.rank, shard.world_size)[0] if shard.world_size > 1 else batch

@@ -9,7 +9,7 @@ from ddpfn.core.step import StepFn, as_step
 from ddpfn.run import plan
 from ddpfn.run.loop import Host, train
 from ddpfn.run.progress import Reporter
-from ddpfn.run.result import Result
+from ddpfn.run.result import Result, completed
 from ddpfn.util import checks, cores, rng
 
 __all__ = ["Collective", "Simulation", "simulate"]
@@ -61,4 +61,5 @@ def simulate(step: StepFn, world_size: int) -> Simulation:
         else:
             result = Hub(size, Group(), log).run(lambda group: main(context.Run(True, group)))
     assert result is not None
+    result = completed(result, settings.state)
     return Simulation(**attrs.asdict(result, recurse=False), collectives=log)

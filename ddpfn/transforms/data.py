@@ -12,8 +12,10 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 from ddpfn.core.rows import Rows
 from ddpfn.core.source import Source
 from ddpfn.core.step import BuiltIn, Reach, Transform, name_of
+from ddpfn.data.indexed import Indexed
 from ddpfn.data.self_sharded import Batches, Shard
-from ddpfn.data.sharded import Sharded, is_stream
+from ddpfn.data.sharded import is_stream
+from ddpfn.data.streamed import Streamed
 from ddpfn.run import plan
 from ddpfn.util import checks
 
@@ -23,15 +25,17 @@ _INSTEAD = "build the loader in with_batches(lambda shard: ...)"
 
 def with_sharded_sampler(
     dataset: Any,
-    batch_size: int,
+    batch_size: int | None = None,
     *,
     epochs: int = 1,
     steps: int | None = None,
     shuffle: bool = False,
     seed: int = 0,
     sampler: Iterable[Any] | None = None,
+    batch_sampler: Iterable[Iterable[Any]] | None = None,
     drop_last: bool = False,
     replicate: bool = False,
+    collate_first: bool = False,
     **loader_options: Any,
 ) -> Transform:
     """Feed a run with global batches, of which each rank loads a contiguous share.
@@ -47,26 +51,37 @@ def with_sharded_sampler(
         shuffle: Take a new order in each epoch.
         seed: For the order, the sampler and the augmentation.
         sampler: Indices into `dataset`, drawn once an epoch for all ranks.
+        batch_sampler: In place of `batch_size`, the indices of each global batch, of any size.
         drop_last: Leave out an epoch's last global batch, if it is short.
         replicate: Show every rank the whole batch, and count it once.
+        collate_first: Have each rank load and collate the global batch, and then cut its share. A
+            `collate_fn` that draws random numbers, mixes rows or pads then gives the same batches
+            at any world size.
         **loader_options: For `DataLoader`, such as `collate_fn` and `num_workers`.
     """
     shuffle = checks.flag(_WHERE, "shuffle", shuffle)
     _check_dataset(dataset)
     _check_order(dataset, shuffle, sampler)
     _check_options(loader_options)
-    source = Sharded(
+    if batch_sampler is not None:
+        others = batch_size is not None or shuffle or sampler is not None or drop_last
+        _check_batch_sampler(dataset, batch_sampler, others)
+    elif batch_size is None:
+        raise TypeError(f"{_WHERE}: give a batch_size, or a batch_sampler.")
+    source = (Streamed if is_stream(dataset) else Indexed)(
         dataset=dataset,
-        batch_size=checks.whole(_WHERE, "batch_size", batch_size),
+        batch_size=None if batch_size is None else checks.whole(_WHERE, "batch_size", batch_size),
         **_length(_WHERE, epochs, steps),
         shuffle=shuffle,
         seed=checks.whole(_WHERE, "seed", seed, least=0),
-        sampler=sampler,
+        sampler=sampler if batch_sampler is None else batch_sampler,
         drop_last=checks.flag(_WHERE, "drop_last", drop_last),
         replicate=checks.flag(_WHERE, "replicate", replicate),
+        collate_first=checks.flag(_WHERE, "collate_first", collate_first),
         options=loader_options,
     )
-    if source.rows() == 0 or (not is_stream(dataset) and len(dataset) == 0):
+    no_batches = batch_size is None and source.per_epoch() == 0
+    if source.rows() == 0 or no_batches or (not is_stream(dataset) and len(dataset) == 0):
         raise ValueError(
             f"{_WHERE}: the dataset or its sampler is empty, so there is no step to run."
         )
@@ -75,7 +90,8 @@ def with_sharded_sampler(
             f"{_WHERE}: drop_last=True would drop all {source.rows()} rows, which are fewer than "
             f"one batch of {batch_size}. Lower batch_size, or keep the last batch."
         )
-    text = f"{_WHERE}({type(dataset).__name__}, batch_size={batch_size})"
+    size = f"batch_size={batch_size}" if batch_size else f"batch_sampler={name_of(batch_sampler)}"
+    text = f"{_WHERE}({type(dataset).__name__}, {size})"
     return _feeding(source, text)
 
 
@@ -187,7 +203,28 @@ def _check_order(dataset: Any, shuffle: bool, sampler: Any) -> None:
     if isinstance(sampler, BatchSampler | Iterator) or not isinstance(sampler, Iterable):
         raise TypeError(
             f"{_WHERE}: the sampler must give single indices, afresh in each epoch, got a "
-            f"{type(sampler).__name__}. To make your own batches, {_INSTEAD}."
+            f"{type(sampler).__name__}. To make your own batches, pass batch_sampler=."
+        )
+
+
+def _check_batch_sampler(dataset: Any, batches: Any, has_other_options: bool) -> None:
+    kind = type(batches).__name__
+    if has_other_options:
+        raise TypeError(
+            f"{_WHERE}: the batch_sampler decides the batches. Leave out batch_size, shuffle, "
+            "sampler and drop_last."
+        )
+    if is_stream(dataset):
+        raise ValueError(f"{_WHERE}: an iterable dataset has no indices for a batch_sampler.")
+    if any(hasattr(one, "num_replicas") for one in (batches, getattr(batches, "sampler", None))):
+        raise TypeError(
+            f"{_WHERE}: the {kind} shards the rows itself, so they would be sharded twice. Let it "
+            f"make the batches of one process, or {_INSTEAD}."
+        )
+    if isinstance(batches, Iterator) or not isinstance(batches, Iterable):
+        raise TypeError(
+            f"{_WHERE}: the batch_sampler must give lists of indices, afresh in each epoch, got a "
+            f"{kind}. Pass a list, or an object with __iter__."
         )
 
 
@@ -200,7 +237,7 @@ def _check_options(options: Mapping[str, Any]) -> None:
             checks.flag(_WHERE, name, value)
         if name == "generator" and value is not None:
             raise TypeError(f"{_WHERE}: pass seed= rather than a generator.")
-        if (name == "batch_sampler" and value is not None) or (name == "in_order" and not value):
+        if name == "in_order" and not value:
             raise TypeError(
                 f"{_WHERE}: with {name}, ranks would not agree on the batches. Instead, {_INSTEAD}."
             )

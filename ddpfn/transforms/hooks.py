@@ -10,7 +10,7 @@ from torch import Tensor
 from ddpfn.core import metrics, walks
 from ddpfn.core.hook import BEST, Hook, Moment
 from ddpfn.core.settings import Settings
-from ddpfn.core.state import TrainState
+from ddpfn.core.state import TrainState, in_mode
 from ddpfn.core.step import BuiltIn, Reach, StepFn, Transform, as_step, name_of
 from ddpfn.core.walks import map_states, template_of
 from ddpfn.run import plan
@@ -151,7 +151,8 @@ def with_best_state(metric: str = "val_loss", *, mode: str | None = None) -> Tra
     def keep(state: Any, moment: Moment) -> None:
         if improves(moment):
             moment.memory.pop("state", None)
-            moment.memory["state"] = walks.exposed(walks.private_copy(state, devices.CPU))
+            evaluated = map_states(lambda one: in_mode(one, "eval"), state)
+            moment.memory["state"] = walks.exposed(walks.private_copy(evaluated, devices.CPU))
 
     return _adding(Hook(keep, BEST, f"with_best_state({metric!r})", on=metric))
 

@@ -8,10 +8,11 @@ import attrs
 
 from ddpfn.comm.threads import MOST_RANKS
 from ddpfn.core import walks
-from ddpfn.core.settings import Checkpoints, Logging, Mesh, Virtual
-from ddpfn.core.step import BuiltIn, Reach, Transform, name_of
+from ddpfn.core.metrics.values import wide
+from ddpfn.core.settings import Checkpoints, Logging, Mesh, Outputs, Settings, Update, Virtual
+from ddpfn.core.step import BuiltIn, Reach, Transform, name_of, on_update
 from ddpfn.run import plan
-from ddpfn.util import checks
+from ddpfn.util import checks, dtensor, tree
 
 
 def with_state(state: Any) -> Transform:
@@ -88,7 +89,9 @@ def with_mesh(
     return BuiltIn(text, lambda s: attrs.evolve(s, mesh=mesh), "mesh", Reach.RUN)
 
 
-def with_logging(*sinks: Callable[[dict[str, Any]], Any], every: int = 1) -> Transform:
+def with_logging(
+    *sinks: Callable[[dict[str, Any]], Any], every: int = 1, optimizer: bool = False
+) -> Transform:
     """Give each step's global scalars to `sinks`, once, in the process that started the run.
 
     A row has `"step"`, `"epoch"`, the step's values and any validation. The last row of an epoch
@@ -97,6 +100,9 @@ def with_logging(*sinks: Callable[[dict[str, Any]], Any], every: int = 1) -> Tra
     Args:
         *sinks: Functions of a dict, such as `print`, `wandb.log` and those in `ddpfn.logs`.
         every: Log every so many steps. Rows with validation or an epoch's end are always logged.
+        optimizer: Add each update's learning rate as `"lr"`, and the 2-norm of its gradient before
+            clipping as `"grad_norm"`. Further groups have `"lr_1"` and so on, and further models
+            `"lr_model_1"` and `"grad_norm_model_1"`.
     """
     if not sinks or any(isinstance(sink, str | os.PathLike) for sink in sinks):
         raise TypeError('with_logging: give a sink, such as print or ddpfn.logs.CSV("log.csv").')
@@ -104,4 +110,47 @@ def with_logging(*sinks: Callable[[dict[str, Any]], Any], every: int = 1) -> Tra
         checks.function("with_logging", "each sink", sink)
     logging = Logging(sinks, checks.whole("with_logging", "every", every))
     text = f"with_logging({', '.join(map(name_of, sinks))})"
-    return BuiltIn(text, lambda s: attrs.evolve(s, logging=logging), "logging", Reach.RUN)
+    measuring = checks.flag("with_logging", "optimizer", optimizer)
+    plain = on_update(_measuring, text) if measuring else BuiltIn(text)
+
+    def change(settings: Settings) -> Settings:
+        return attrs.evolve(plain.change(settings), logging=logging)
+
+    return attrs.evolve(plain, change=change, key="logging", reach=Reach.RUN)
+
+
+def _measuring(update: Update) -> Update:
+    models: dict[Any, int] = {}
+
+    def measured(state: Any, grads: Any) -> tuple[Any, Any]:
+        groups = enumerate(state.opt_state["groups"])
+        rates = {f"lr_{n}" if n else "lr": g["lr"] for n, g in groups if g.get("lr") is not None}
+        values = tree.map_tensors(wide, rates)  # The scheduler may overwrite a tensor.
+        values["grad_norm"] = dtensor.total_norm(grads.values()) if grads else 0.0
+        if number := models.setdefault(walks.template_of(state), len(models)):
+            values = {f"{name}_model_{number}": value for name, value in values.items()}
+        state, metrics = update(state, grads)
+        return state, {**values, **metrics}
+
+    return measured
+
+
+def with_outputs(sink: Callable[[dict[str, Any]], Any]) -> Transform:
+    """Hand each batch's outputs to `sink` as they come, in the process that started the run.
+
+    The outputs are the step's `Gather` metrics that have no `then`. The run does not keep them, and
+    waits for a slow sink, so its memory is bounded.
+
+    Args:
+        sink: Called once a global batch, in order, with a dict of the rows that each one gathered.
+
+    Examples:
+        >>> predict = ddpfn.eval_step(lambda model, rows: {"id": ddpfn.Gather(rows.tolist())})
+        >>> start, data = ddpfn.with_state(state), ddpfn.with_sharded_sampler(range(5), 3)
+        >>> _ = ddpfn.testing.simulate(ddpfn.compose(predict, start, data, with_outputs(print)), 2)
+        {'id': [0, 1, 2]}
+        {'id': [3, 4]}
+    """
+    checks.function("with_outputs", "sink", sink)
+    text, outputs = f"with_outputs({name_of(sink)})", Outputs(sink)
+    return BuiltIn(text, lambda s: attrs.evolve(s, outputs=outputs), "outputs", Reach.RUN)

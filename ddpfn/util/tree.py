@@ -153,3 +153,9 @@ def attributes(value: Any) -> dict[str, Any]:
     held: Any = object.__getstate__(value)
     parts = held if isinstance(held, tuple) else (held,)
     return {name: item for part in parts if part for name, item in part.items()}
+
+
+def digest(tensor: Tensor) -> int:
+    """As `checksum`, but it also covers the dtype and the shape."""
+    kind = zlib.crc32(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
+    return kind << 32 | (checksum(tensor) or 0)

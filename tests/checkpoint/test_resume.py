@@ -428,6 +428,6 @@ def test_a_version_1_checkpoint_still_opens(tmp_path):
     assert [epoch["ids"] for epoch in result.epochs] == [list(range(11))] * 2
     assert [c.step for c in result.collectives if c.kind == "gradients"] == [5, 6]
     manifest = folder / "step-00000006/manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 3}))
     with pytest.raises(RuntimeError, match="Upgrade ddpfn"):
         fixture_run(folder)

@@ -77,7 +77,7 @@ def test_init_fills_what_the_files_lack(tmp_path):
 def test_a_hugging_face_folder_with_tied_weights(tmp_path):
     import transformers
 
-    config = transformers.GPT2Config(20, 8, n_embd=8, n_layer=1, n_head=2)
+    config = transformers.GPT2Config(vocab_size=20, n_positions=8, n_embd=8, n_layer=1, n_head=2)
     (model := transformers.GPT2LMHeadModel(config)).save_pretrained(tmp_path, max_shard_size=2000)
     with torch.device("meta"):
         blank = transformers.GPT2LMHeadModel(config)

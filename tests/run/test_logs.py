@@ -11,6 +11,8 @@ import termios
 import threading
 
 import pytest
+import support
+import torch
 from support import (
     Crash,
     batches_of,
@@ -183,3 +185,29 @@ def test_two_keys_with_one_text_are_refused_where_they_would_merge(tmp_path):
     ):
         with pytest.raises(ValueError, match="1 and '1' would get one name"):
             ddpfn.testing.simulate(step, 2)
+
+
+@pytest.mark.parametrize("more", [[], [ddpfn.with_skip_nonfinite()]], ids=["plain", "skipping"])
+def test_one_argument_logs_the_rates_and_the_norm_before_clipping(more):
+    def prepared(model):
+        groups = [{"params": model[0].parameters()}, {"params": model[2].parameters(), "lr": 0.5}]
+        optimizer = torch.optim.SGD(groups, 0.1)
+        return model, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+    (model, optimizer, scheduler), logged, expected = prepared(support.mlp()), [], []
+    step = ddpfn.compose(
+        ddpfn.train_step(support.mse, max_grad_norm=0.1),
+        ddpfn.with_logging(logged.append, optimizer=True),
+        ddpfn.with_state(ddpfn.TrainState.create(model, optimizer, scheduler)),
+        ddpfn.with_sharded_sampler(data := support.rows(23), 11),
+        *more,
+    )
+    support.run(step, 2)
+    for batch in support.batches_of(data, 11):
+        optimizer.zero_grad()
+        support.mse(model, batch).backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1).item()
+        expected.append([*scheduler.get_last_lr(), norm])
+        optimizer.step()
+        scheduler.step()
+    support.close([[row["lr"], row["lr_1"], row["grad_norm"]] for row in logged], expected)

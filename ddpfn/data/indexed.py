@@ -1,0 +1,128 @@
+"""Read a map-style dataset: every rank knows each batch's indices, and loads its own."""
+
+import copy
+import itertools
+import numbers
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ddpfn.core import context
+from ddpfn.core.source import Share
+from ddpfn.data import agreement
+from ddpfn.data.fetch import Fetch, Key
+from ddpfn.data.loader import loader
+from ddpfn.data.sharded import Sharded, permutation
+from ddpfn.util import rng
+
+
+class Indexed(Sharded):
+    def reader(self, here: context.Context) -> "_Reader":
+        return _Reader(self, here)
+
+
+class _Keys:
+    """A sampler that can be refilled, since persistent workers need one loader for all epochs."""
+
+    def __init__(self) -> None:
+        self.make: Any = None
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.make()
+
+
+class _Reader:
+    def __init__(self, source: Sharded, here: context.Context) -> None:
+        self._source, self._here, self._keys = source, here, _Keys()
+        self._fetch = Fetch(source.dataset, source.seed, source.options.get("collate_fn"))
+        self._loader = None
+        # With nothing for it to do, a DataLoader would still cost a small step 3% of its time.
+        if source.options.keys() - {"collate_fn"}:
+            options = {**source.options, "sampler": self._keys}
+            self._loader = loader(self._fetch, source.dataset, options)
+        self._sampler: Any = None
+        self._drawn = 0
+        self._unchecked = here.run.separate and here.run.world.size > 1
+        if self._unchecked:
+            # Only rank 0's sampler is used, and without shuffling the seed chooses no rows.
+            unused = {"sampler size": None, "data seed": source.shuffle and source.seed}
+            agreement.check_settings(here.run.world, source.identity(1) | unused)
+
+    def __call__(
+        self, epoch: int, skip: int, most: int | None, bookmarks: list[Any]
+    ) -> Generator[Share, None, None]:
+        source = self._source
+        # One batch more than will be used shows that the epoch was cut short.
+        order, starts = self._batches(epoch, None if most is None else skip + most + 1)
+        used = range(skip, len(starts) - 1)[:most]
+        sample = [agreement.Sample.of(order)] if self._unchecked else []
+        self._unchecked = False
+
+        def size(number: int) -> int:
+            return min(starts[number + 1], len(order)) - starts[number]
+
+        def keys() -> Iterator[Key | agreement.Sample]:
+            yield from sample  # A dataset may count on being read only in the loader's workers.
+            for number in used:
+                first, (start, stop) = starts[number], source.loads(size(number), self._here)
+                yield Key(epoch, first + start, order[first + start : first + stop])
+
+        self._keys.make = keys
+        batches = map(self._fetch.__getitem__, keys()) if self._loader is None else self._loader()
+        if sample:
+            agreement.check_rows(self._here.run, next(batches))
+        for number, batch in zip(used, batches, strict=True):
+            yield source.share(self._here, batch, size(number))
+        if skip + len(used) < len(starts) - 1:
+            yield Share((), 0, 0)
+
+    def _batches(self, epoch: int, most: int | None) -> tuple[Any, Sequence[int]]:
+        """An epoch's indices in order, and where each batch starts and the last one ends."""
+        source, size = self._source, self._source.batch_size
+        if size is None:
+            batches = self._drawn_once(epoch, most)
+            return list(itertools.chain(*batches)), [0, *itertools.accumulate(map(len, batches))]
+        order: Any = range(len(source.dataset))
+        if source.sampler is not None:
+            order = self._drawn_once(epoch, most and most * size)
+        elif source.shuffle:
+            # As an array, since a slice of a tensor would take all of it to a worker.
+            order = permutation(len(order), source.seed, epoch).numpy()
+        return order, range(0, source.batches_in(len(order)) * size + 1, size)
+
+    def _drawn_once(self, epoch: int, most: int | None) -> list[Any]:
+        """A sampler may take its randomness from anywhere, so only one rank draws."""
+        world = self._here.run.world
+        drawn = self._draw(epoch, most) if world.rank == 0 else None
+        return world.gather_objects("the sampler's draw", drawn)[0]
+
+    def _draw(self, epoch: int, most: int | None) -> list[Any]:
+        source = self._source
+        if self._sampler is None:
+            self._sampler = copy.deepcopy(source.sampler, {id(source.dataset): source.dataset})
+        batched, sampler = source.batch_size is None, self._sampler
+        inner = getattr(sampler, "sampler", None) if batched else None
+        drawn: list[Any] = []
+        # After a resume, earlier epochs are drawn again: a sampler may own a generator.
+        for past in range(min(self._drawn, epoch), epoch + 1):
+            if told := getattr(sampler, "set_epoch", None) or getattr(inner, "set_epoch", None):
+                told(past)
+            rng.reseed("sampler", source.seed, past)
+            items = filter(None, map(_indices, sampler)) if batched else map(_index, sampler)
+            drawn = list(itertools.islice(items, most if past == epoch else None))
+        self._drawn = epoch + 1
+        return drawn
+
+
+def _index(index: Any) -> Any:
+    return index.item() if isinstance(index, Tensor) and not index.ndim else index
+
+
+def _indices(batch: Any) -> list[Any]:
+    if isinstance(batch := _index(batch), numbers.Number):
+        raise TypeError(
+            f"with_sharded_sampler: a batch_sampler gives lists of indices, but this one gave "
+            f"{batch!r}. Pass it as sampler=, with a batch_size."
+        )
+    return batch.tolist() if hasattr(batch, "tolist") else list(map(_index, batch))
