@@ -17,7 +17,7 @@ from ddpfn.data.bookmarks import Bookmark, is_stateful, mark, marked
 from ddpfn.data.fetch import collate
 from ddpfn.data.loader import loader
 from ddpfn.data.sharded import Sharded
-from ddpfn.util import rng
+from ddpfn.util import pickling, rng
 
 
 class Streamed(Sharded):
@@ -53,13 +53,10 @@ class _Chunks(IterableDataset[Any]):
         self._source, self._here = source, here
         self._epoch, self._skip, self._start = epoch, skip, start
         self._marking = here.settings.checkpoints is not None and is_stateful(source.dataset)
-        self.dataset = source.dataset
         # Simulated ranks would share its state, and a loaded state must not outlast its epoch.
         simulated = isinstance(threading.current_thread(), RankThread)
-        if self._marking and (start or simulated):
-            self.dataset = copy.copy(source.dataset)
-            if hasattr(self.dataset, "__dict__"):  # Hugging Face's copies share theirs.
-                self.dataset.__dict__ = dict(vars(self.dataset))
+        apart = self._marking and (start or simulated)
+        self.dataset = _copy(source.dataset, deep=simulated) if apart else source.dataset
 
     def _rows(self, first: int) -> Iterator[Any]:
         rows = None
@@ -90,3 +87,15 @@ class _Chunks(IterableDataset[Any]):
             first = number * (source.batch_size or 1) + start
             batch = collate(fn, chunk[start:stop], source.seed, self._epoch, first)
             yield batch, len(chunk), checksum, bookmark
+
+
+def _copy(dataset: Any, deep: bool) -> Any:
+    """Attribute by attribute, since a copy of a Hugging Face stream shares the original's."""
+
+    def own(value: Any) -> Any:
+        return copy.deepcopy(copy.copy(value)) if deep and pickling.pickles(value) else value
+
+    new = copy.copy(dataset)
+    if hasattr(new, "__dict__"):
+        new.__dict__ = {name: own(value) for name, value in vars(dataset).items()}
+    return new
