@@ -9,7 +9,10 @@ import functools
 import os
 import socket
 import statistics
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -18,6 +21,8 @@ from workloads import WORKLOADS, Clock, build, peak_megabytes
 
 TUNED = {"gradient_as_bucket_view": True, "static_graph": True}
 RANKS = 2
+#: What ddpfn's ranks set for themselves. Every contender gets it.
+ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
 
 
 def fused(model):
@@ -80,7 +85,16 @@ def peer(prepare, name):
     return [max(column) for column in zip(*(results.get() for _ in range(RANKS)), strict=True)]
 
 
-def ours(transforms, name, backend=None):
+def mpi(_, name):
+    launcher = Path(sys.executable).with_name("mpiexec.gforker")
+    command = launcher, "-n", str(RANKS), sys.executable, Path(__file__).with_name("mpi_loop.py")
+    local = {"UCX_TLS": "self,sm", "FI_TCP_IFACE": "lo"}
+    return list(
+        map(float, subprocess.check_output([*command, name], env=os.environ | local).split())
+    )
+
+
+def ours(transforms, name, backend=None, own=False):
     import ddpfn
 
     model, data, size = build(name)
@@ -93,8 +107,12 @@ def ours(transforms, name, backend=None):
             return value
         return value, {"ms": ddpfn.Max(clock.milliseconds()), "MB": ddpfn.Max(peak_megabytes())}
 
+    def two_lines(state, batch):
+        state, grads, metrics = ddpfn.grad(loss)(state, batch)
+        return state.apply_gradients(grads), metrics
+
     step = ddpfn.compose(
-        ddpfn.train_step(loss),
+        two_lines if own else ddpfn.train_step(loss),
         ddpfn.with_state(ddpfn.TrainState.create(model, fused(model))),
         ddpfn.with_sharded_sampler(data, size),
         *transforms(ddpfn),
@@ -103,12 +121,9 @@ def ours(transforms, name, backend=None):
     return result.metrics["ms"], result.metrics["MB"]
 
 
-def closure(step):
-    return lambda state, batch: step(state, batch)
-
-
 CONTENDERS = {
     "tuned DDP": (peer, tuned),
+    "MPI loop": (mpi, None),
     "tutorial DDP": (peer, tutorial),
     "Fabric": (peer, fabric),
     "Accelerate": (peer, accelerate),
@@ -118,10 +133,16 @@ CONTENDERS = {
     "ddpfn, gloo": (functools.partial(ours, backend="gloo"), lambda d: []),
     "ddpfn, wrap_with(tuned DDP)": (ours, lambda d: [d.wrap_with(DDP, **TUNED)]),
     "ddpfn, with_allreduce_metrics": (ours, lambda d: [d.with_allreduce_metrics()]),
-    "ddpfn, own transform (copies)": (ours, lambda d: [closure]),
-    "ddpfn, own transform, with_donation": (ours, lambda d: [closure, d.with_donation()]),
-    "ddpfn, with_virtual_ranks(6)": (ours, lambda d: [d.with_virtual_ranks(6)]),
+    "ddpfn, own step": (functools.partial(ours, own=True), lambda d: []),
+    "ddpfn, with_virtual_ranks(4)": (ours, lambda d: [d.with_virtual_ranks(4)]),
 }
+#: Each contender is compared with those of these that were run.
+BASES = "tuned DDP", "MPI loop", "ddpfn"
+
+
+def speed(own, base):
+    ratios = [theirs[0] / ours[0] for theirs, ours in zip(base, own, strict=True)]
+    return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def main():
@@ -130,24 +151,21 @@ def main():
     parser.add_argument("--workload", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--contender", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     options = parser.parse_args()
-    os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ.update(ALLOCATOR, OMP_NUM_THREADS="1")
     torch.set_num_threads(1)
     for name in options.workload:
-        runs = {who: [] for who in ["tuned DDP", *options.contender]}
+        runs = {who: [] for who in options.contender}
         for _ in range(options.rounds):
             for who, results in runs.items():
                 measure, setup = CONTENDERS[who]
                 results.append(measure(setup, name))
-        print(
-            f"\n| {name} | ms a step | Speed over tuned DDP (range) | Peak MB |\n|---|---|---|---|"
-        )
+        bases = [base for base in BASES if base in runs]
+        print("\n|", name, "| ms a step | Peak MB |", *(f"Speed over {base} |" for base in bases))
+        print("|---" * (3 + len(bases)) + "|")
         for who, results in runs.items():
             ms, megabytes = map(statistics.median, zip(*results, strict=True))
-            ratios = [
-                base[0] / own[0] for base, own in zip(runs["tuned DDP"], results, strict=True)
-            ]
-            speed = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-            print(f"| {who} | {ms:.2f} | {speed} | {megabytes:.0f} |", flush=True)
+            speeds = (f"{speed(results, runs[base])} |" for base in bases)
+            print(f"| {who} | {ms:.2f} | {megabytes:.0f} |", *speeds, flush=True)
 
 
 if __name__ == "__main__":

@@ -65,7 +65,7 @@ def test_a_contrastive_batch_in_slices(ranks, tmp_path):
         made["loss_fn"], batch=made["collate"](made["PAIRS"]), join=lambda x: x
     )
     start, losses = trained(model, optimizer, loss, 3)
-    assert list(map(float, printed.split()[1:])) == pytest.approx(losses, abs=1e-4)
+    assert list(map(float, printed.splitlines()[0].split()[1:])) == pytest.approx(losses, abs=1e-4)
     assert losses[-1] < losses[0]
     got = AutoModel.from_pretrained(tmp_path / "embedder", add_pooling_layer=False)
     assert_same_training(got, model, start)

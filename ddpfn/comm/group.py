@@ -4,13 +4,14 @@ import hashlib
 import pickle
 import time
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from ddpfn.util import frames, pickling, tree
 
+T = TypeVar("T")
 Wait = Callable[[], object]
 _NARROW_TERMS = 8
 
@@ -72,6 +73,29 @@ class Group:
             return self.start_sum(flat)
         wait = self.start_sum(wide := flat.float())
         return lambda: (wait(), flat.copy_(wide))
+
+    def once(self, make: Callable[[], T]) -> T:
+        """`make()`, which ranks that share a process call only once between them.
+
+        All must ask for the same things in the same order, with a collective between any two.
+        """
+        return make()
+
+    def sum_in_order(self, flats: list[Tensor]) -> None:
+        """Replace each with the sum of all ranks' `flats`, added one by one in order."""
+        total = flats[0]
+        # The running total passes from rank to rank. Adding -0.0 changes no bit of it.
+        nothing = complex(-0.0, -0.0) if total.is_complex() else -0.0
+        total = total if self.rank == 0 else torch.full_like(total, nothing)
+        for turn in range(self.size):
+            if turn == self.rank:
+                for flat in flats[self.rank == 0 :]:
+                    total.add_(flat)
+            elif turn:
+                total.fill_(nothing)
+            self.start_sum(total)()
+        for flat in flats[self.rank == 0 :]:
+            flat.copy_(total)
 
     def waiting_since(self) -> float | None:
         """For the stall report, which reads it from another thread."""

@@ -153,16 +153,35 @@ class SharedMemoryGroup(Group):
     def start_sum(self, flat: Tensor) -> Wait:
         if not flat.is_cpu:
             return self._base.start_sum(flat)
-        if flat.dtype not in self._typed:
-            self._typed[flat.dtype] = [[t.view(flat.dtype) for t in bank] for bank in self._tensors]
-        banks = self._typed[flat.dtype]
-        most = self._slot // flat.itemsize
+        banks, most = self._banks(flat.dtype), self._slot // flat.itemsize
         for chunk in (flat,) if len(flat) <= most else flat.split(most):
             if self.size == 2 or chunk.nbytes * self.size <= _ONE_ROUND:
                 self._sum_everywhere(chunk, banks)
             else:
                 self._sum_in_parts(chunk, banks)
         return done
+
+    def _banks(self, dtype: torch.dtype) -> list[list[Tensor]]:
+        if dtype not in self._typed:
+            self._typed[dtype] = [[slot.view(dtype) for slot in bank] for bank in self._tensors]
+        return self._typed[dtype]
+
+    def sum_in_order(self, flats: list[Tensor]) -> None:
+        """A pipeline: in each round a rank adds to the chunk that the rank before it just left."""
+        if not flats[0].is_cpu:
+            return self._base.sum_in_order(flats)
+        banks, most = self._banks(flats[0].dtype), self._slot // flats[0].itemsize
+        chunks = list(zip(*(flat.split(most) for flat in flats), strict=True))
+        ready: list[Tensor] = []
+        for turn in range(len(chunks) + self.size - 1):
+            if 0 <= turn - self.rank < len(chunks):
+                terms = chunks[turn - self.rank]
+                out = banks[self._bank][self.rank][: len(terms[0])]
+                before = [ready[self.rank - 1][: len(out)]] if self.rank else []
+                _add([*before, *terms], out) if before or terms[1:] else out.copy_(terms[0])
+            ready = banks[self._barrier()]
+            for chunk in chunks[turn - self.size + 1] if turn >= self.size - 1 else ():
+                chunk.copy_(ready[-1][: len(chunk)])
 
     def _sum_everywhere(self, chunk: Tensor, banks: list[list[Tensor]]) -> None:
         kind = len(chunk), chunk.dtype

@@ -6,6 +6,7 @@ block of these ranks, and sums still add them one by one in rank order.
 """
 
 import inspect
+import pickle
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -54,7 +55,7 @@ class ThreadGroup(Group):
         self.rank, self.size = rank, hub.size
         self.turn = threading.Semaphore(0)
         self.mail: Any = None
-        self._hub = hub
+        self._hub, self._asked = hub, 0
 
     def record(self, kind: str, size: int) -> None:
         if self.rank == 0 and self._hub.log is not None:
@@ -64,20 +65,28 @@ class ThreadGroup(Group):
         return self._hub.meet(self, message, self._hub.swap)
 
     def start_sum(self, flat: Tensor) -> Wait:
-        self._hub.meet(self, flat, self._hub.sum)
+        self._hub.meet(self, flat, self._hub.outer.sum_in_order)
         return done
+
+    def once(self, make: Callable[[], T]) -> T:
+        self._asked += 1
+        if self._hub.made[0] < self._asked:
+            self._hub.made = self._asked, make()
+        return self._hub.made[1]
 
 
 class Hub:
     """Runs this process's block of `size` ranks."""
 
     def __init__(self, size: int, outer: Group, log: list[Collective] | None = None) -> None:
-        self.size, self.log, self._outer = size, log, outer
+        self.size, self.log, self.outer = size, log, outer
         self._groups = [
             ThreadGroup(self, r) for r in range(*even_parts(size, outer.size)[outer.rank])
         ]
         #: The one that speaks to the other blocks.
         self.last = self._groups[-1]
+        #: The number of the latest call of `once`, and its result.
+        self.made: tuple[int, Any] = 0, None
         self._failure: BaseException | None = None
         self._over = threading.Event()
 
@@ -137,7 +146,7 @@ class Hub:
         _refuse_inside_functional_call()
         group.mail = item
         if group is self.last:
-            self._outer.step, self._outer.call = group.step, group.call
+            self.outer.step, self.outer.call = group.step, group.call
             result = combine([member.mail for member in self._groups])
             for member in self._groups:
                 member.mail = result
@@ -152,22 +161,8 @@ class Hub:
         return result
 
     def swap(self, messages: list[bytes]) -> list[bytes]:
-        blocks = self._outer.gather_objects("a call of virtual ranks", messages)
-        return [message for block in blocks for message in block]
-
-    def sum(self, flats: list[Tensor]) -> None:
-        total = torch.empty_like(flats[0])
-        # The running total passes from block to block. Adding -0.0 changes no bit of it.
-        nothing = complex(-0.0, -0.0) if total.is_complex() else -0.0
-        for block in range(self._outer.size):
-            if block != self._outer.rank or block == 0:
-                total.fill_(nothing)
-            if block == self._outer.rank:
-                for flat in flats:
-                    total.add_(flat)
-            self._outer.start_sum(total)()
-        for flat in flats:
-            flat.copy_(total)
+        blocks = self.outer.exchange("a call of virtual ranks", pickle.dumps(messages))
+        return [message for block in blocks for message in pickle.loads(block)]
 
 
 def _refuse_inside_functional_call() -> None:

@@ -34,6 +34,7 @@ ELEMENTWISE = tuple(
 )
 #: Their slots that hold one number for a whole parameter.
 COUNTERS = ("step", "mu_product")
+_PLAIN = {int, float, bool, str, type(None)}
 _DATA = (numbers.Number, str, Tensor, type(None))
 
 
@@ -137,14 +138,24 @@ def copied(
     # torch keeps `step` on the CPU, except for fused and capturable optimizers.
     steps_move = any(group.get("fused") or group.get("capturable") for group in saved["groups"])
 
-    def slot(name: str, key: str, value: Any) -> Any:
-        to = device if steps_move or key != "step" else None
-        return tree.map_tensors(lambda t: laid_out_like(params[name], copy(t, to)), value)
+    def slot(param: Tensor, key: str, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return tree.map_tensors(lambda tensor: slot(param, key, tensor), value)
+        return laid_out_like(param, copy(value, device if steps_move or key != "step" else None))
 
-    new = tree.map_tensors(lambda t: unread.copy(t, None).detach(), {**saved, "slots": {}})
+    new = _copy({**saved, "slots": {}})
     for name, slots in saved["slots"].items():
-        new["slots"][name] = {key: slot(name, key, value) for key, value in slots.items()}
+        new["slots"][name] = {key: slot(params[name], key, value) for key, value in slots.items()}
     return new
+
+
+def _copy(node: Any) -> Any:
+    """A general walk would take longer than the update of a small model."""
+    if type(node) is dict:
+        return {k: v if type(v) in _PLAIN else _copy(v) for k, v in node.items()}
+    if type(node) in (list, tuple):
+        return type(node)([v if type(v) in _PLAIN else _copy(v) for v in node])
+    return tree.map_tensors(lambda tensor: unread.copy(tensor, None).detach(), node)
 
 
 def step_fused_adam(
@@ -172,5 +183,6 @@ def step_fused_adam(
             ]
             options = {key: group[key] for key in _ADAM_OPTIONS}
             options["beta1"], options["beta2"] = map(float, group["betas"])
-            torch_private.fused_adam_(group["decoupled_weight_decay"], tensors, **options)
+            with torch.no_grad():
+                torch_private.fused_adam_(group["decoupled_weight_decay"], tensors, **options)
     return True

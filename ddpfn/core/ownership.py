@@ -1,19 +1,26 @@
 """Who may overwrite a state's tensors.
 
-An update works in place only if both of these hold, and otherwise works on a copy:
+An update works in place at once only if both of these hold:
 
 1. The state's lease is private: the run made the tensors, and no code that might keep them has had
    them since. Code that hands a state to such code calls `Lease.expose` first. Before the next
-   step, `walks.reclaimed` makes it private again, and copies only what was in fact kept.
+   step, `walks.reclaimed` makes it private again.
 2. The step has given up its old states: it has `with_donation()`, or it is sealed, which means
    that it has no code of the user's that could hold one.
+
+Otherwise it works on a copy. In a run, a large update is first put off until its result is read or
+the step returns. By then the old state is usually gone, and `Claim` copies only what is still held.
 """
 
+from collections.abc import Callable, Set
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from ddpfn.core import optim
 from ddpfn.core.context import Context
+from ddpfn.util import torch_private, tree
 
 
 class Lease:
@@ -24,6 +31,8 @@ class Lease:
     spent = False
     #: The tensors are unread or on the host, and go to this device when they are first asked for.
     bound_for: torch.device | None = None
+    #: It makes the update that has been put off, and fills the states' empty dicts.
+    finish: Callable[[], None] | None = None
 
     def __init__(self, private: bool = False, bound_for: torch.device | None = None) -> None:
         self.private, self.bound_for = private, bound_for
@@ -39,3 +48,25 @@ class Lease:
 
     def __getstate__(self) -> Any:
         return {"spent": self.spent}  # Whoever unpickles a state may keep it.
+
+
+class Claim:
+    """Aliases of a state's tensors, which show whether anything else still holds their memory."""
+
+    def __init__(self, params: dict[str, Tensor], saved: optim.OptState, frozen: Set[str]) -> None:
+        self._trained = params.keys() - frozen
+        self.params = {name: t if name in frozen else t.detach() for name, t in params.items()}
+        self.saved = optim.copied(saved, params, None, lambda tensor, _: tensor.detach())
+
+    def settle(self) -> None:
+        """Copy what has another holder. One at a time, so that a copy frees its original."""
+        params, slots = self.params, self.saved["slots"]
+        for name in self._trained:
+            params[name] = _own(params[name])
+        for name in slots:
+            slots[name] = tree.map_tensors(_own, slots[name])
+
+
+def _own(tensor: Tensor) -> Tensor:
+    alone = tensor.layout == torch.strided and torch_private.is_sole_holder(tensor)
+    return tensor if alone else tensor.clone()

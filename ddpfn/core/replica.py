@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ddpfn.core import context, optim
+from ddpfn.core.ownership import Claim, Lease
 from ddpfn.core.staging import Staging
 from ddpfn.core.template import Template
 from ddpfn.util import dtensor, torch_private
@@ -20,6 +21,8 @@ from ddpfn.util import dtensor, torch_private
 Tensors = Mapping[str, Tensor]
 #: A module, and the attribute under which it holds a tensor.
 Place = tuple[nn.Module, str]
+#: Below this many bytes, a copy costs less than finding out whether it is needed.
+_WORTH_PUTTING_OFF = 1 << 20
 _ADAMS = (torch.optim.Adam, torch.optim.AdamW)
 
 
@@ -63,6 +66,8 @@ class Replica:
         self._housed: dict[str, Tensor] | None = None
         self._buffers_from: dict[str, Tensor] = {}
         self._opt_from: optim.OptState | None = None
+        self._trained_bytes = 0
+        self._unfinished: Callable[[], None] | None = None
 
     def _note_params(self) -> None:
         self.params: dict[str, nn.Parameter] = self.live_params()
@@ -287,6 +292,44 @@ class Replica:
         self._opt_from = optim.read(self.optimizer, self._holder, self._chain, self.names)
         return self._opt_from
 
+    def can_put_off(self, params: Tensors) -> bool:
+        """Whether an update is worth it, and runs no code that could tell when it is made."""
+        self._trained_bytes = self._trained_bytes or sum(params[n].nbytes for n in self.trainable)
+        if self.pinned or self._trained_bytes < _WORTH_PUTTING_OFF:
+            return False
+        known = type(self.optimizer) in optim.ELEMENTWISE
+        return known and not torch_private.has_step_hooks(self.optimizer)
+
+    def put_off(
+        self,
+        params: dict[str, Tensor],
+        saved: optim.OptState,
+        grads: Tensors,
+        schedule: bool,
+        lease: Lease,
+    ) -> tuple[dict[str, Tensor], optim.OptState]:
+        """As `update`, but the results stay empty until `lease.finish` or `finish_update`."""
+        claim = Claim(params, saved, params.keys() - self.trainable.keys())
+        kept = {name: torch_private.snapshot(grad) for name, grad in grads.items()}
+        results: tuple[dict[str, Tensor], optim.OptState] = {}, {}
+
+        def finish() -> None:
+            self._unfinished = lease.finish = None
+            with torch.inference_mode(False):
+                self.let_go()
+                claim.settle()
+                made = self.update(claim.params, claim.saved, kept, True, schedule, True)
+            for result, values in zip(results, made, strict=True):
+                result.update(values)
+
+        self._unfinished = lease.finish = finish
+        return results
+
+    def finish_update(self) -> None:
+        """An update uses the working copy, so one that was put off must come before another use."""
+        if self._unfinished is not None:
+            self._unfinished()
+
     def update(
         self,
         params: dict[str, Tensor],
@@ -306,7 +349,7 @@ class Replica:
             if not self.pinned:
                 params = {n: t.clone() if n in self.trainable else t for n, t in params.items()}
         schedule = schedule and self._scheduler is not None
-        adam = sealed and not self.pinned and type(self.optimizer) in _ADAMS
+        adam = not self.pinned and type(self.optimizer) in _ADAMS
         adam = adam and not torch_private.has_step_hooks(self.optimizer)
         if adam and optim.step_fused_adam(saved, self._groups, params, grads):
             if schedule:
@@ -368,4 +411,6 @@ def kept_for(template: Template, run: context.Run) -> context.Kept:
 
 
 def replica_for(template: Template, run: context.Run) -> Replica:
-    return kept_for(template, run).get(Replica, template, lambda: Replica(template))
+    replica = kept_for(template, run).get(Replica, template, lambda: Replica(template))
+    replica.finish_update()
+    return replica

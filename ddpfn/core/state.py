@@ -1,5 +1,6 @@
 """`TrainState`: a frozen snapshot of a model, its optimizer and its scheduler."""
 
+import functools
 import os
 from collections.abc import Callable, Mapping
 from typing import Any, Self
@@ -99,6 +100,8 @@ class TrainState(tree.Leaf):
 
     def _make_readable(self) -> None:
         self._check_not_donated()
+        if self._lease.finish is not None:
+            self._lease.finish()
         if (device := self._lease.bound_for) is not None:
             for table in (self._params, self._buffers):
                 table.update({name: unread.copy(t, device) for name, t in table.items()})
@@ -107,7 +110,7 @@ class TrainState(tree.Leaf):
             self._lease.bound_for = None
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if self._lease.bound_for is not None:  # A stored state must not depend on other files.
+        if self._lease.bound_for or self._lease.finish:  # A stored state must stand alone.
             self._make_readable()
         return object.__reduce_ex__(self, protocol)
 
@@ -163,11 +166,11 @@ class TrainState(tree.Leaf):
         A parameter that is absent from `grads` does not move.
         """
         here = context.current()
-        self._replica(here, "apply_gradients")
+        replica = self._replica(here, "apply_gradients")
         here.note("update")
         wraps = here.settings.update_wraps
         if here.updating or not wraps:
-            return self._updated(grads, here)
+            return self._updated(grads, replica, here)
         update = here.run.kept.get(_Wrapped, wraps, lambda: _Wrapped(wraps)).update
         with context.Context(here.settings, here.run, here.call, updating=True):
             state, values = metrics.unpack(update(self, grads), "An update")
@@ -178,8 +181,9 @@ class TrainState(tree.Leaf):
         here.call.ledger.hold(values)
         return state
 
-    def _updated(self, grads: Mapping[str, Tensor], here: context.Context) -> "TrainState":
-        replica = self._replica(here, "apply_gradients")
+    def _updated(
+        self, grads: Mapping[str, Tensor], replica: Replica, here: context.Context
+    ) -> "TrainState":
         old, settings = adopted(in_mode(self, "train"), replica), here.settings
         assert old._opt_state is not None
         if not here.call.sealed:  # Otherwise they are straight from `grad`.
@@ -189,9 +193,15 @@ class TrainState(tree.Leaf):
             grads = settings.spy(grads)
         in_place, lease = old._lease.for_update(here)
         schedule = not (old._template.needs_metric or settings.schedule)
-        params, saved = replica.update(
-            old._params, old._opt_state, grads, in_place, schedule, here.call.sealed
-        )
+        sealed = here.call.sealed
+        if here.run.active and not (in_place or lease.private) and replica.can_put_off(old._params):
+            params, saved = replica.put_off(old._params, old._opt_state, grads, schedule, lease)
+        else:
+            arguments = old._params, old._opt_state, grads, in_place, schedule, sealed
+            update = functools.partial(replica.update, *arguments)
+            # With no code of the user's between updates, virtual ranks can hold one state.
+            alike = settings.virtual and sealed and not any(h.users_fn for h in settings.hooks)
+            params, saved = here.run.group.once(update) if alike else update()
         # Spelled out, since attrs.evolve is a measurable part of a small step.
         return type(old)(
             params=params,

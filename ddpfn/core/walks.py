@@ -5,7 +5,6 @@ This is the only module other than state.py that uses the private fields of a `T
 
 import collections
 import copy
-import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ddpfn.comm.group import Group
 from ddpfn.core import optim
-from ddpfn.core.ownership import Lease
+from ddpfn.core.ownership import Claim, Lease
 from ddpfn.core.state import FIELDS, TrainState
 from ddpfn.core.template import Template
 from ddpfn.util import devices, dtensor, torch_private, tree, unread
@@ -139,35 +138,22 @@ def is_private(state: TrainState) -> bool:
 def reclaimed(take: Callable[[], Any], let_go: Callable[[], object]) -> Any:
     """What `take` returns, with states that may be updated in place again.
 
-    Each tensor is swapped for an alias, and the old states are dropped. Memory that then has a
-    holder other than its alias was kept by someone, and is copied.
-
     Args:
         take: It gives up the caller's own hold on the value.
         let_go: It drops what the working copies hold.
     """
-    aliased: list[tuple[dict[str, Tensor], set[str], dict[str, Any]]] = []
+    claims: list[Claim] = []
 
-    def alias(state: TrainState) -> TrainState:
-        if state._lease.private or (saved := state.opt_state) is None:
+    def claimed(state: TrainState) -> TrainState:
+        if state._lease.private or state.opt_state is None:
             return state
-        frozen, slots = state._template.frozen(), tree.map_tensors(Tensor.detach, saved["slots"])
-        params = {name: t if name in frozen else t.detach() for name, t in state.params.items()}
-        aliased.append((params, frozen, slots))
-        saved = optim.copied({**saved, "slots": {}}, params, None) | {"slots": slots}
-        return attrs.evolve(state, params=params, opt_state=saved, lease=Lease(private=True))
+        claims.append(claim := Claim(state.params, state.opt_state, state._template.frozen()))
+        return attrs.evolve(state, params=claim.params, opt_state=claim.saved, lease=Lease(True))
 
-    def own(tensor: Tensor, param: Tensor) -> Tensor:
-        alone = tensor.layout == torch.strided and torch_private.is_sole_holder(tensor)
-        return optim.laid_out_like(param, tensor if alone else tensor.clone())
-
-    value = map_states(alias, take())
+    value = map_states(claimed, take())
     let_go()
-    for params, frozen, slots in aliased:
-        for name in params.keys() - frozen:  # One at a time, so that a copy frees its original.
-            params[name] = own(params[name], params[name])
-        for name in slots:
-            slots[name] = tree.map_tensors(functools.partial(own, param=params[name]), slots[name])
+    for claim in claims:
+        claim.settle()
     return value
 
 

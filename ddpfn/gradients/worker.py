@@ -54,7 +54,9 @@ class Worker:
                 "torch.autograd.grad, or state.to_module() for another model."
             )
         template = template_of(state)
-        return kept_for(template, here.run).get(cls, template, lambda: cls(state, here))
+        worker = kept_for(template, here.run).get(cls, template, lambda: cls(state, here))
+        worker.replica.finish_update()
+        return worker
 
     def engine(self, state: TrainState, here: Context, train: bool) -> Engine:
         """The wrapper's engine, if it has gradients to reduce or holds the model in shards."""

@@ -1,19 +1,23 @@
 """Start the launch server, and keep it for as long as it is like the caller."""
 
 import atexit
+import json
 import os
 import re
 import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Iterable
 
+from ddpfn.launch import libraries
 from ddpfn.util import memory_file
 
 #: What torch and its libraries read once, when they are loaded.
 _READ_AT_IMPORT = re.compile(
     r"(?!TORCHINDUCTOR_CACHE_DIR$)"
-    r"(PYTHON|TORCH|PYTORCH|CUDA|LD_|MALLOC_|GLIBC_|[GK]?O?MP_|MKL_|OPENBLAS|ATEN_|ONEDNN|DNNL)"
+    r"(PYTHON|TORCH|PYTORCH|CUDA|LD_|MALLOC_|GLIBC_|[GK]?O?MP_|MKL_|OPENBLAS|ATEN_|ONEDNN|DNNL|"
+    rf"{libraries.VARIABLES})"
 )
 _PROGRAM = (
     f"import sys; sys.path[:] = sys.argv[3:]; from {__package__} import server; "
@@ -53,15 +57,18 @@ _lock = threading.Lock()
 _servers: list[_Server] = []
 
 
-def connect() -> socket.socket:
-    """A socket to a new supervisor."""
+def connect(modules: Iterable[str]) -> socket.socket:
+    """A socket to a new supervisor, for ranks that will import these `modules`."""
+    request = json.dumps(libraries.wanted(modules)).encode()
     ours, theirs = socket.socketpair()
     with _lock, theirs:
         if not _servers or _servers[-1].key != _key() or _servers[-1].process.poll() is not None:
             for server in _servers:
                 server.retire()
             _servers[:] = [*(s for s in _servers if s.process.poll() is None), _Server()]
-        socket.send_fds(_servers[-1].requests, [b"+"], [theirs.fileno()])
+        socket.send_fds(
+            _servers[-1].requests, [len(request).to_bytes(4) + request], [theirs.fileno()]
+        )
     return ours
 
 

@@ -59,6 +59,11 @@ class Survey:
         marks |= {p: _mark(p, v) for p, v in data.items() if isinstance(v, types.FunctionType)}
         return Inheritance, (data, marks, found.assigned)
 
+    def modules(self) -> set[str]:
+        """Those that a rank will import."""
+        named = (reach.home(one) or getattr(one, "__name__", "") for one in self.met)
+        return {*named, *(place[0] for place in self._values)}
+
     def pickles(self, places: dict[Place, bool]) -> dict[Place, bytes]:
         """The values that a rank has asked for. Those that cannot be sent are left out.
 

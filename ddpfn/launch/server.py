@@ -9,10 +9,9 @@ Only on Linux is it safe to go on in a fork of a process that has loaded torch. 
 starts a new interpreter, which takes a few seconds.
 """
 
-import atexit
 import contextlib
 import ctypes
-import gc
+import json
 import multiprocessing.util
 import os
 import select
@@ -25,7 +24,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from ddpfn.launch import child
+from ddpfn.launch import child, libraries
 from ddpfn.util import torch_private
 
 #: From the supervisor: a rank, its process id, and its wait status or -1 if it has just begun.
@@ -44,14 +43,20 @@ def main(fd: int, caller: int) -> NoReturn:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     if sys.platform == "linux":
         torch_private.preload()
-    atexit._clear()
-    gc.freeze()  # Collections in the ranks would otherwise copy every page of these objects.
+    libraries.settle()
     requests = socket.socket(fileno=fd)
     while os.getppid() == caller:
         if select.select([requests], [], [], _POLL)[0]:
-            _, fds, _, _ = socket.recv_fds(requests, 1, 1)
+            size, fds, _, _ = socket.recv_fds(requests, 4, 1)
             if not fds:
                 break
+            # An import may run a program and wait for it, which needs the default handler.
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            libraries.keep(json.loads(requests.recv(int.from_bytes(size), socket.MSG_WAITALL)))
+            signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+            with contextlib.suppress(ChildProcessError):
+                while os.waitpid(-1, os.WNOHANG)[0]:  # The supervisors that ended meanwhile.
+                    pass
             if os.fork() == 0:
                 requests.close()
                 _exit_after(_supervise, socket.socket(fileno=fds[0]))

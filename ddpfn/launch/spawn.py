@@ -83,7 +83,7 @@ class _Launch:
             fds += [self._output(name, theirs) for name in ("stdout", "stderr")]
             fds.append(self._open_asides(theirs))
             fds += [self._channel(rank, theirs) for rank in range(options.size)]
-            self._control = stack.enter_context(client.connect())
+            self._control = stack.enter_context(client.connect(self._survey.modules()))
             stack.callback(self._hang_up)
             with contextlib.suppress(ConnectionError):  # The server's end is reported below.
                 for fd in fds:

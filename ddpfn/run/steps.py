@@ -9,6 +9,7 @@ import attrs
 from ddpfn.checkpoint.record import Position, Record
 from ddpfn.core import metrics, walks
 from ddpfn.core.context import Call, Context, Run, Usage
+from ddpfn.core.replica import Replica
 from ddpfn.core.rows import to_device
 from ddpfn.core.source import Share
 from ddpfn.core.state import in_mode
@@ -70,6 +71,8 @@ class Steps:
         replicated, sealed = self.source.replicate, self._step.sealed
         call = Call(batch, share.loaded, replicated, sealed, clock, idle, self.usage)
         state, values = enter(self._step, Context(self._step.settings, run, call), state)
+        for replica in () if sealed else run.kept.all(Replica):
+            replica.finish_update()
         self.history.add(metrics.own(values, call.ledger, run.group.rank))
         idle = idle + 1 if walks.clock(state) == clock else 0
         self.position = Position(step + 1, epoch, done + 1, idle)

@@ -237,3 +237,17 @@ def compiling_by_bucket(size: int) -> Iterator[None]:
         yield
     finally:
         ddp._active_ddp_module = before
+
+
+def snapshot(tensor: Tensor) -> Tensor:
+    """A copy, which for a large tensor takes memory only when it or the original is written to."""
+    if (
+        type(tensor) is Tensor
+        and tensor.layout == torch.strided
+        and (tensor.is_cpu or tensor.is_cuda)
+    ):
+        storage = tensor.untyped_storage()
+        # A write copies the whole storage, and memory that another library has cannot be watched.
+        if 1 << 16 <= tensor.nbytes == storage.nbytes() and storage.resizable():
+            return torch._lazy_clone(tensor.detach())
+    return tensor.detach().clone()

@@ -1,12 +1,27 @@
-"""A step lets go of the old state at once, without waiting for the garbage collector."""
+"""A step lets go of the old state at once, and copies only what it keeps."""
 
+import copy
 import gc
 import weakref
 
 import pytest
 import torch
 from losses import EXACT, loss_of, network, ragged
-from support import training
+from support import (
+    adamw,
+    assert_matches,
+    batches_of,
+    mlp,
+    mse,
+    plain,
+    rows,
+    run,
+    sgd,
+    state_of,
+    training,
+)
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
 
 import ddpfn
 from ddpfn.testing import simulate
@@ -38,3 +53,83 @@ def test_old_states_do_not_pile_up(name, micro):
     finally:
         gc.enable()
     assert 1 <= max(row["states"] for row in result.history) <= 3
+
+
+def wide():
+    """Large enough for its updates to be put off."""
+    return mlp(nn.Linear(6, 400), nn.Linear(400, 400), nn.Linear(400, 6))
+
+
+def stepping(step, model, optimizer=adamw):
+    data = ddpfn.with_sharded_sampler(rows(23), 5)
+    return ddpfn.compose(step, ddpfn.with_state(state_of(model, optimizer)), data)
+
+
+def fused(params):
+    return torch.optim.AdamW(params, lr=0.01, fused=True)
+
+
+@pytest.mark.parametrize("optimizer", [sgd, adamw, fused])
+@pytest.mark.parametrize("wrap", [[], [ddpfn.wrap_with(DDP)]], ids=["bare", "ddp"])
+def test_a_step_that_keeps_nothing_is_updated_in_place(optimizer, wrap):
+    def step(state, batch):
+        where = ddpfn.Gather([state.params["2.weight"].data_ptr()][ddpfn.rank() :])
+        state, grads, metrics = ddpfn.grad(mse)(state, batch)
+        return state.apply_gradients(grads), {**metrics, "where": where}
+
+    result = run(ddpfn.compose(stepping(step, model := wide(), optimizer), *wrap), 2)
+    assert_matches(result.state, plain(model, batches_of(rows(23), 5), optimizer=optimizer))
+    # gloo's threads may still hold what DDP's backward used, which is then rightly copied.
+    assert wrap or len(set(result.metrics["where"])) == 1
+
+
+KEEPERS = {
+    "the state": (lambda state: state, lambda kept: kept.params["2.weight"]),
+    "a tensor": (lambda state: state.params["2.weight"], lambda kept: kept),
+    "a view": (lambda state: state.params["2.weight"][1:].T, lambda kept: kept),
+    "an array": (lambda state: state.params["2.weight"].numpy(), torch.from_numpy),
+    "a slot": (
+        lambda s: s.opt_state["slots"].get("2.weight", {}).get("exp_avg"),
+        lambda kept: kept,
+    ),
+}
+
+
+@pytest.mark.parametrize("what", KEEPERS)
+def test_whatever_a_step_keeps_stays_as_it_was(what):
+    def step(state, batch):
+        if (one := keep(state)) is not None:
+            kept.append((one, read(one).clone()))
+        state, grads, metrics = ddpfn.grad(mse)(state, batch)
+        return state.apply_gradients(grads), metrics
+
+    (keep, read), kept, model = KEEPERS[what], [], wide()
+    state = simulate(stepping(step, model, fused), 2).state
+    assert_matches(state, plain(model, batches_of(rows(23), 5), optimizer=fused))
+    assert len(kept) >= 8 and all(torch.equal(read(one), then) for one, then in kept)
+
+
+@pytest.mark.parametrize(
+    "meddle",
+    [
+        lambda old, new, grads, batch: [grad.zero_() for grad in grads.values()],
+        lambda old, new, grads, batch: [grad.data.zero_() for grad in grads.values()],
+        lambda old, new, grads, batch: [grad.numpy().fill(0) for grad in grads.values()],
+        lambda old, new, grads, batch: grads.clear(),
+        lambda old, new, grads, batch: old.apply_gradients({n: -g for n, g in grads.items()}),
+        lambda old, new, grads, batch: ddpfn.rank() or copy.deepcopy(new).params["0.bias"],
+        lambda old, new, grads, batch: ddpfn.grad(
+            lambda model, b: mse(model, b) + new.params["0.bias"].sum()
+        )(old, batch),
+    ],
+    ids=["zero_", "data", "numpy", "clear", "another update", "one rank reads", "a loss reads"],
+)
+def test_nothing_that_a_step_does_afterwards_changes_its_update(meddle):
+    def step(state, batch):
+        state, grads, metrics = ddpfn.grad(mse)(state, batch)
+        new = state.apply_gradients(grads).replace(extras={"seen": state.step})
+        meddle(state, new, grads, batch)
+        return new, metrics
+
+    state = simulate(stepping(step, model := wide()), 2).state
+    assert_matches(state, plain(model, batches_of(rows(23), 5), optimizer=adamw))
