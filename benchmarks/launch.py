@@ -1,6 +1,6 @@
 """Time a launch of 2 ranks that do almost nothing, beside torch.multiprocessing.spawn.
 
-python benchmarks/launch.py [--rounds 5]
+python benchmarks/launch.py [--rounds 5] [--hugging-face]
 """
 
 import argparse
@@ -14,16 +14,25 @@ import time
 import torch
 import torch.distributed as dist
 
+HUGGING_FACE = "--hugging-face" in sys.argv
+
 
 def small():
-    model = torch.nn.Linear(4, 1)
+    if HUGGING_FACE:
+        import transformers
+
+        sizes = {"n_embd": 8, "n_layer": 1, "n_head": 1, "vocab_size": 8, "n_positions": 8}
+        config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
+        model = transformers.GPT2Model(config)
+    else:
+        model = torch.nn.Embedding(8, 8)
     return model, torch.optim.SGD(model.parameters(), lr=0.1)
 
 
 def one_step(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     model, optimizer = small()
-    torch.nn.parallel.DistributedDataParallel(model)(torch.ones(1, 4)).sum().backward()
+    torch.nn.parallel.DistributedDataParallel(model)(torch.ones(1, 4).long())[0].sum().backward()
     optimizer.step()
     dist.barrier()
     dist.destroy_process_group()
@@ -38,9 +47,11 @@ def training(steps, ranks):
     import ddpfn
 
     return ddpfn.compose(
-        ddpfn.train_step(lambda model, batch: model(batch).mean()),
+        ddpfn.train_step(
+            lambda model, batch: model(batch)[0].mean() if HUGGING_FACE else model(batch).mean()
+        ),
         ddpfn.with_state(ddpfn.TrainState.create(*small())),
-        ddpfn.with_sharded_sampler(torch.ones(steps * ranks, 4), ranks),
+        ddpfn.with_sharded_sampler(torch.ones(steps * ranks, 4).long(), ranks),
     )
 
 
@@ -66,11 +77,12 @@ def measure():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--hugging-face", action="store_true", help="train a tiny GPT-2")
     parser.add_argument("--once", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.once:
         return measure()
-    command = [sys.executable, __file__, "--once"]
+    command = [sys.executable, __file__, "--once", *sys.argv[1:]]
     rounds = [
         list(map(float, subprocess.check_output(command).split())) for _ in range(options.rounds)
     ]

@@ -1,5 +1,6 @@
 """A real rank has what constructors and set-up code left in the caller, or the run says not."""
 
+import gc
 import importlib
 import sys
 import textwrap
@@ -205,3 +206,22 @@ def test_a_timm_model_and_timms_own_switches():
     assert_matches(result.state, plain(model, batches_of(data, 4), loss))
     with timm.layers.set_layer_config(exportable=True):
         assert asking(lambda: timm.layers.use_fused_attn()) == [False, False]
+
+
+def test_the_server_keeps_a_library_and_nothing_of_a_rank_or_of_the_user(tmp_path, monkeypatch):
+    import torchmetrics
+
+    (tmp_path / "users_module.py").write_text("def look(): pass")
+    monkeypatch.syspath_prepend(tmp_path)
+    import users_module
+
+    def look(metric=torchmetrics.MeanMetric):
+        marked, vars(metric)["__init__"].mark = hasattr(metric.__init__, "mark"), True
+        # Only what the server has imported is frozen, and so hidden from the collector.
+        kept = not any(one is metric for one in gc.get_objects())
+        return kept, marked
+
+    assert [asking(look) for _ in range(2)] == [[(True, False)] * 2] * 2
+    for text in ("first", "second, and longer"):
+        (tmp_path / "users_module.py").write_text(f"def look(): return {text!r}")
+        assert asking(users_module.look) == [text] * 2
