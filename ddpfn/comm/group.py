@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from ddpfn.util import frames, pickling, tree
+from ddpfn.util.cuts import even_parts
 
 T = TypeVar("T")
 Wait = Callable[[], object]
-_NARROW_TERMS = 8
+_NARROW_TERMS, _VECTOR = 8, 1024
 
 
 class PeerLost(ConnectionError):
@@ -73,6 +74,19 @@ class Group:
             return self.start_sum(flat)
         wait = self.start_sum(wide := flat.float())
         return lambda: (wait(), flat.copy_(wide))
+
+    def part(self, length: int, rank: int) -> slice:
+        """A rank's part of a flat tensor. Its ends fall between a kernel's vectors."""
+        start, stop = even_parts(-(-length // _VECTOR), self.size)[rank]
+        return slice(start * _VECTOR, min(stop * _VECTOR, length))
+
+    def start_part_sum(self, flat: Tensor) -> Wait:
+        """As `start_sum`, but only this rank's `part` need come out right."""
+        return self.start_sum(flat)
+
+    def common_memory(self, size: int) -> memoryview | None:
+        """New memory that all ranks can write to, if they can have any. A collective."""
+        return None
 
     def once(self, make: Callable[[], T]) -> T:
         """`make()`, which ranks that share a process call only once between them.

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ddpfn.comm.distributed import DistributedGroup
 from ddpfn.comm.group import Group, PeerLost, Stalled, Wait, done
+from ddpfn.util import memory_file
 from ddpfn.util.cuts import even_parts
 
 _FOLDER = "/dev/shm"
@@ -165,6 +166,35 @@ class SharedMemoryGroup(Group):
         if dtype not in self._typed:
             self._typed[dtype] = [[slot.view(dtype) for slot in bank] for bank in self._tensors]
         return self._typed[dtype]
+
+    def common_memory(self, size: int) -> memoryview | None:
+        memory = None
+        with memory_file.create() as file:
+            with contextlib.suppress(OSError):
+                os.posix_fallocate(file.fileno(), 0, size * (self.rank == 0) or 1)
+            pid, fd = self.gather_objects("offering memory", (os.getpid(), file.fileno()))[0]
+            with contextlib.suppress(OSError, ValueError), open(f"/proc/{pid}/fd/{fd}", "r+b") as f:
+                memory = memoryview(mmap.mmap(f.fileno(), size))
+            return None if self.any("mapping memory", memory is None) else memory
+
+    def start_part_sum(self, flat: Tensor) -> Wait:
+        banks, most = self._banks(flat.dtype), self._slot // flat.itemsize // self.size
+        parts = [flat[self.part(len(flat), rank)] for rank in range(self.size)]
+        mine = self.rank * most
+        for start in range(0, max(map(len, parts)), most):
+            chunks, slot = (
+                [part[start : start + most] for part in parts],
+                banks[self._bank][self.rank],
+            )
+            for rank, chunk in enumerate(chunks):
+                if rank != self.rank or rank >= 2:
+                    slot[rank * most : rank * most + len(chunk)].copy_(chunk)
+            chunk = chunks[self.rank]
+            terms = [slot[mine : mine + len(chunk)] for slot in banks[self._barrier()]]
+            if self.rank < 2:
+                terms[self.rank] = chunk
+            _add(terms, chunk)
+        return done
 
     def sum_in_order(self, flats: list[Tensor]) -> None:
         """A pipeline: in each round a rank adds to the chunk that the rank before it just left."""

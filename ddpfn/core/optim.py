@@ -158,6 +158,10 @@ def _copy(node: Any) -> Any:
     return tree.map_tensors(lambda tensor: unread.copy(tensor, None).detach(), node)
 
 
+def is_fused(saved: OptState) -> bool:
+    return all(group["fused"] and type(group["lr"]) in (int, float) for group in saved["groups"])
+
+
 def step_fused_adam(
     saved: OptState, groups: list[list[str]], params: Mapping[str, Tensor], grads: Mapping[str, Any]
 ) -> bool:
@@ -167,8 +171,11 @@ def step_fused_adam(
     """
     slots = saved["slots"]
     kinds = {(tensor.dtype, tensor.device) for n, g in grads.items() for tensor in (g, params[n])}
-    plain = all(group["fused"] and type(group["lr"]) is float for group in saved["groups"])
-    if not plain or len(kinds) != 1 or any(n not in slots or g.is_sparse for n, g in grads.items()):
+    if (
+        not is_fused(saved)
+        or len(kinds) != 1
+        or any(n not in slots or g.is_sparse for n, g in grads.items())
+    ):
         return False
     for members, group in zip(groups, saved["groups"], strict=True):
         if names := [name for name in members if name in grads]:

@@ -42,7 +42,7 @@ class Replica:
         self.places = {name: _place(self.model, name) for name, _ in self.model.named_parameters()}
         self._note_params()
         groups = getattr(self.optimizer, "param_groups", ())
-        self._groups = [[self.names[id(p)] for p in group["params"]] for group in groups]
+        self.groups = [[self.names[id(p)] for p in group["params"]] for group in groups]
         self.buffers = dict(self.model.named_buffers())
         #: Under all their names, where a tensor is tied.
         self.all_places = [
@@ -292,6 +292,12 @@ class Replica:
         self._opt_from = optim.read(self.optimizer, self._holder, self._chain, self.names)
         return self._opt_from
 
+    @property
+    def is_plain_adam(self) -> bool:
+        """Whether torch's kernel, called directly, does all that the optimizer's `step` does."""
+        plain = not self.pinned and type(self.optimizer) in _ADAMS
+        return plain and not torch_private.has_step_hooks(self.optimizer)
+
     def can_put_off(self, params: Tensors) -> bool:
         """Whether an update is worth it, and runs no code that could tell when it is made."""
         self._trained_bytes = self._trained_bytes or sum(params[n].nbytes for n in self.trainable)
@@ -349,9 +355,7 @@ class Replica:
             if not self.pinned:
                 params = {n: t.clone() if n in self.trainable else t for n, t in params.items()}
         schedule = schedule and self._scheduler is not None
-        adam = not self.pinned and type(self.optimizer) in _ADAMS
-        adam = adam and not torch_private.has_step_hooks(self.optimizer)
-        if adam and optim.step_fused_adam(saved, self._groups, params, grads):
+        if self.is_plain_adam and optim.step_fused_adam(saved, self.groups, params, grads):
             if schedule:
                 self._bind_optimizer(saved)
                 self._scheduler.step()

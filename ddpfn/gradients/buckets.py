@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -64,7 +64,7 @@ class Buckets:
         self._bytes = sum(param.numel() * param.itemsize for param in params.values())
         self._sent: list[tuple[Tensor, Wait]] = []
 
-    def _send_next(self) -> None:
+    def _send_next(self, in_parts: Container[str] = ()) -> None:
         params = self._members[len(self._sent)]
         if len(params) == 1:
             flat = _in_memory_order(params[0])
@@ -75,7 +75,9 @@ class Buckets:
             )
         for param in params:
             param.grad = None
-        self._sent.append((flat, self._group.start_wide_sum(flat)))
+        partly = len(params) == 1 and self._buckets[len(self._sent)][0] in in_parts
+        start = self._group.start_part_sum if partly else self._group.start_wide_sum
+        self._sent.append((flat, start(flat)))
 
     @contextlib.contextmanager
     def overlapping(self, leaves: list[Tensor]) -> Iterator[None]:
@@ -104,11 +106,11 @@ class Buckets:
             for hook in hooks:
                 hook.remove()
 
-    def finish(self) -> dict[str, Tensor]:
+    def finish(self, in_parts: Container[str] = ()) -> dict[str, Tensor]:
         self._group.call = "the gradient sum"
         self._group.record("gradients", self._bytes)
         while len(self._sent) < len(self._buckets):
-            self._send_next()
+            self._send_next(in_parts)
         sent, self._sent = self._sent, []
         grads = {}
         for names, params, (flat, wait) in zip(self._buckets, self._members, sent, strict=True):

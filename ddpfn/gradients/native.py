@@ -1,7 +1,7 @@
 """ddpfn's own engine, which also defines the interface that the wrapped one implements."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import attrs
@@ -74,6 +74,8 @@ class Engine:
     lockstep = False
     #: Forwards communicate too, so ranks compare notes after each of them.
     sharded = False
+    #: The gradients of which each rank needs only the part that it updates.
+    in_parts: Container[str] = ()
 
     def __init__(self, replica: Replica, run: context.Run) -> None:
         self.group = run.group
@@ -171,7 +173,7 @@ class Engine:
     def finish(self, used: int) -> Grads:
         """The sum over ranks of the gradients of the `used` parameters."""
         if self.group.size > 1:
-            grads = (self._started or self._plan(used)).finish()
+            grads = (self._started or self._plan(used)).finish(self.in_parts)
             grads = {name: grads[name] for name in self.params if name in grads}
         else:
             for name, param in self.params.items():

@@ -37,6 +37,7 @@ def run_pass(
     train, settings, rank = scale is not None, here.settings, here.run.group.rank
     engine, known = worker.engine(state, here, train), worker.knowledge(fn, here, train)
     state, wrapped = adopted(state, worker.replica), worker.wrapped(fn, here)
+    engine.in_parts = worker.shared.in_parts(state.params, here)
     if train and worker.replica.pinned and here.call.sealed and is_private(state):
         worker.replica.house(state.params)
     cut = Cut.of(share, settings.micro_batches if train and not settings.plain else 1, here)
@@ -44,6 +45,8 @@ def run_pass(
     step = state.step if train else max(state.step, here.call.clock)
     may_split = cut.most > 1 or (here.run.group.size > 1 and not here.call.replicated)
     may_audit, on_mesh = may_split and settings.audit, here.run.mesh is not None
+
+    buffers = state.buffers if train else {}
 
     def job() -> Job:
         return Job(
@@ -59,7 +62,7 @@ def run_pass(
             lockstep=known.lockstep,
             grain=known.grain,
             shortcut=known.shortcut,
-            changed_buffers=lambda: worker.statistics.changed(state.buffers) if train else 0,
+            changed_buffers=lambda: worker.statistics.changed(buffers) if buffers else 0,
         )
 
     def run_audit() -> None:

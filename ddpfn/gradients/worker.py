@@ -6,6 +6,7 @@ from typing import Any
 from ddpfn.core.context import Context
 from ddpfn.core.replica import kept_for, replica_for
 from ddpfn.core.settings import LossFn
+from ddpfn.core.shared_update import shared_update
 from ddpfn.core.state import TrainState, adopted
 from ddpfn.core.walks import template_of
 from ddpfn.gradients.buffers import Statistics
@@ -35,7 +36,7 @@ class Worker:
             replica.rewire(shard, "with_mesh", state.params, run.device)
         skip_plain_layers(replica.model)
         self.statistics, self.leftovers = Statistics(replica), Leftovers(replica)
-        self._native = Engine(replica, run)
+        self._native, self.shared = Engine(replica, run), shared_update(template, run)
         self._wrapped: WrappedEngine | None = None
         self._knowledge: dict[Any, Knowledge] = {}
         self._losses: dict[Any, tuple[Any, LossFn]] = {}

@@ -11,7 +11,7 @@ from ddpfn.util import captured
 
 _FREEZING = (
     "A state fixes what is trained. Create it with every parameter trainable, and drop the names "
-    "that are frozen for now from the grads."
+    "that are frozen for now from the grads, as in docs/recipes.md."
 )
 
 

@@ -75,11 +75,10 @@ def with_allreduce_metrics() -> Transform:
 
 
 def with_donation() -> Transform:
-    """Let a run update its state in place, which saves a copy of it at each step.
+    """Promise not to use a state after its update, which a run then always makes in place.
 
-    Using a state after its update is then an error. The state given to `with_state`, and the
-    argument of a direct call, are never touched. A step built only from ddpfn's parts needs no
-    `with_donation`: it is updated in place anyway.
+    Breaking the promise is an error. The state given to `with_state`, and the argument of a direct
+    call, are never touched. Most steps need no `with_donation`: a run copies only what they keep.
     """
     return BuiltIn(
         "with_donation()",

@@ -19,6 +19,7 @@ DispatchMode = TorchDispatchMode
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 #: How the names begin of what torch keeps on an optimizer for itself, and is no part of its state.
 OPTIMIZER_BOOKKEEPING = ("_optimizer_", "_zero_grad", "_warned", "_opt_called", "_step_supports")
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:
@@ -137,7 +138,9 @@ def backward(tensors: list[Tensor], seeds: list[Tensor], inputs: list[Any]) -> N
 
 def fused_adam_(decoupled: bool, tensors: list[list[Tensor]], **options: Any) -> None:
     """Step Adam on its six lists, the last of which is the steps. All have one device and dtype."""
-    torch._foreach_add_(tensors[-1], 1)
+    steps = tensors[-1]
+    # On the CPU, a plain 1 would be made into a tensor for each step.
+    torch._foreach_add_(steps, [_ONE] * len(steps) if steps[0].is_cpu else 1)
     (torch._fused_adamw_ if decoupled else torch._fused_adam_)(*tensors, **options)
 
 

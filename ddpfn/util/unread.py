@@ -42,6 +42,8 @@ def read(value: Tensor) -> Tensor:
 
 def copy(value: Tensor, device: torch.device | None) -> Tensor:
     """A tensor with the same values in memory of its own. With no device, it stays where it is."""
+    if device is None and not (value.is_meta or value.requires_grad):
+        return value.clone()
     return read(value).detach().to(device, copy=True).requires_grad_(value.requires_grad)
 
 

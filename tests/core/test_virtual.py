@@ -91,3 +91,18 @@ def test_a_direct_call_never_spends_its_argument():
         states.append(step(states[-1], batch)[0])
     for count, state in enumerate(states):
         assert_matches(state, plain(model, [batch] * count))
+
+
+@pytest.mark.parametrize("world", [1, 2, 3, 5])
+def test_a_sum_of_many_chunks_adds_the_virtual_ranks_in_order(world):
+    def term(rank):
+        return torch.randn(300_001, generator=torch.Generator().manual_seed(rank)) * 10.0**rank
+
+    def step(state, batch):
+        expected = term(0) + term(1) + term(2) + term(3) + term(4)
+        return state, {"same": ddpfn.Min(ddpfn.all_sum(term(ddpfn.rank())).eq(expected).int())}
+
+    data = ddpfn.with_sharded_sampler(range(5), 5)
+    for backend in ("shm", "gloo"):
+        composed = ddpfn.compose(step, data, ddpfn.with_virtual_ranks(5))
+        assert run(composed, world, backend=backend).metrics["same"] == 1

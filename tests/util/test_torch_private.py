@@ -106,3 +106,15 @@ def test_a_compiled_graph_is_cut_into_buckets():
     with torch_private.compiling_by_bucket(1 << 20):
         compiled(torch.ones(1, 600))
     assert len(graphs) == 3
+
+
+def test_a_snapshot_takes_memory_only_when_it_is_written_to():
+    for write in (torch.Tensor.zero_, lambda t: t.data.zero_(), lambda t: t.numpy().fill(0)):
+        kept = torch_private.snapshot(tensor := torch.ones(1 << 15))
+        assert torch._C._is_cow_tensor(kept)
+        write(tensor)
+        assert kept.eq(1).all() and not tensor.any()
+    array = (tensor := torch.ones(1 << 15)).numpy()
+    kept = torch_private.snapshot(tensor)
+    array.fill(0)
+    assert kept.eq(1).all()
