@@ -15,6 +15,7 @@ import importlib
 import numbers
 import os
 import pickle
+import sys
 import types
 import warnings
 import zlib
@@ -60,9 +61,15 @@ class Survey:
         return Inheritance, (data, marks, found.assigned)
 
     def modules(self) -> set[str]:
-        """Those that a rank will import."""
-        named = (reach.home(one) or getattr(one, "__name__", "") for one in self.met)
-        return {*named, *(place[0] for place in self._values)}
+        """Those that a rank will import: for the step, and at the top of the user's modules."""
+        found = {*map(_module_of, self.met), *(place[0] for place in self._values)}
+        unread = found - {"__main__"}  # A script is sent by value, and is not run again.
+        while unread:
+            if reach.is_users(name := unread.pop()):
+                new = set(map(_module_of, list(vars(sys.modules[name]).values()))) - found
+                found |= new
+                unread |= new - {"__main__"}
+        return found
 
     def pickles(self, places: dict[Place, bool]) -> dict[Place, bytes]:
         """The values that a rank has asked for. Those that cannot be sent are left out.
@@ -136,6 +143,13 @@ def warn(missed: list[Place]) -> None:
             "that builds the state, with_state(function), which runs on every rank.",
             stacklevel=1,
         )
+
+
+def _module_of(value: Any) -> str:
+    # Not isinstance, which would wake a lazy object by asking for its class.
+    if issubclass(type(value), types.ModuleType):
+        return value.__name__
+    return str(reach.home(value)) if issubclass(type(value), type | types.FunctionType) else ""
 
 
 def _is_data(value: Any) -> bool:

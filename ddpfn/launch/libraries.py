@@ -2,6 +2,7 @@
 
 Nothing shows whether an import has started a native thread that holds a lock, which a fork would
 never release. So only the libraries below are kept. DataLoader workers fork them every day.
+pytest is among them because a rank imports the test file that its step is in.
 """
 
 import atexit
@@ -16,7 +17,7 @@ import torch
 
 from ddpfn.util import frames
 
-_KEPT = {"datasets", "peft", "timm", "torchmetrics", "torchvision", "transformers"}
+_KEPT = {"datasets", "peft", "pytest", "timm", "torchmetrics", "torchvision", "transformers"}
 #: How the names begin of the variables that they read when they are imported.
 VARIABLES = (
     "ACCELERATE_|DATASETS_|HF_|HOME$|HUGGING|PEFT_|TIMM_|TOKENIZERS_|TRANSFORMERS_|USE_|XDG_"

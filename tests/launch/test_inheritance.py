@@ -225,3 +225,10 @@ def test_the_server_keeps_a_library_and_nothing_of_a_rank_or_of_the_user(tmp_pat
     for text in ("first", "second, and longer"):
         (tmp_path / "users_module.py").write_text(f"def look(): return {text!r}")
         assert asking(users_module.look) == [text] * 2
+
+
+def test_the_server_keeps_what_only_the_top_of_a_users_module_imports():
+    def look():
+        return any(one is sys.modules["pytest"] for one in gc.get_objects())
+
+    assert asking(lambda helper=asking: look()) == [False] * 2
