@@ -84,8 +84,8 @@ class Group:
         """As `start_sum`, but only this rank's `part` need come out right."""
         return self.start_sum(flat)
 
-    def common_memory(self, size: int) -> memoryview | None:
-        """New memory that all ranks can write to, if they can have any. A collective."""
+    def common_memory(self, size: int) -> tuple[memoryview, memoryview] | None:
+        """New memory that all ranks have, if they can: see `memory_file.views`. A collective."""
         return None
 
     def once(self, make: Callable[[], T]) -> T:

@@ -167,14 +167,14 @@ class SharedMemoryGroup(Group):
             self._typed[dtype] = [[slot.view(dtype) for slot in bank] for bank in self._tensors]
         return self._typed[dtype]
 
-    def common_memory(self, size: int) -> memoryview | None:
+    def common_memory(self, size: int) -> tuple[memoryview, memoryview] | None:
         memory = None
         with memory_file.create() as file:
             with contextlib.suppress(OSError):
                 os.posix_fallocate(file.fileno(), 0, size * (self.rank == 0) or 1)
             pid, fd = self.gather_objects("offering memory", (os.getpid(), file.fileno()))[0]
             with contextlib.suppress(OSError, ValueError), open(f"/proc/{pid}/fd/{fd}", "r+b") as f:
-                memory = memoryview(mmap.mmap(f.fileno(), size))
+                memory = memory_file.views(f, size)
             return None if self.any("mapping memory", memory is None) else memory
 
     def start_part_sum(self, flat: Tensor) -> Wait:

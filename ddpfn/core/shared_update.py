@@ -2,31 +2,33 @@
 
 Each rank sums only its own part of the gradient, and steps only that part. Every rank's state still
 has the whole tensors, with the same bits. It is done only where no code of the user's sees a state
-between updates, since what one rank wrote to it would reach the others.
+between updates, since what one rank wrote to it would reach the others. A forward can still write
+to a weight through `.data`, so the state has a copy-on-write view, and a write ends the sharing.
 """
 
+import mmap
 from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ddpfn.comm.group import Group
 from ddpfn.core import context, optim
 from ddpfn.core.replica import Replica, kept_for, replica_for
 from ddpfn.core.template import Template
-from ddpfn.util import tree
+from ddpfn.util import allocator, memory_file, tree
 
-_LARGE, _PAGE = 1 << 20, 4096
+_LARGE = 1 << 20
 
 
 class SharedUpdate:
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
-        #: The parameters that are in common memory, by name.
+        #: The parameters that are in common memory, as the state has them and as they are written.
         self._params: dict[str, Tensor] = {}
-        #: The checksums of the candidates after the first update, and whether that is all past.
-        self._checksums: dict[str, int | None] | None = None
-        self._decided = False
+        self._common: dict[str, Tensor] = {}
+        self._updates = 0
 
     def _names(self, params: Mapping[str, Tensor]) -> list[str]:
         """A state that was copied since, for some code that might keep it, shares nothing."""
@@ -46,20 +48,24 @@ class SharedUpdate:
         here: context.Context,
     ) -> Mapping[str, Tensor]:
         """Update the shared parameters in place, and return the other gradients. A collective."""
-        if not self._decided:
-            self._decide(params, saved, here)
+        self._updates += 1
+        if self._updates == 2:  # The first has made the optimizer's slots.
+            self._share(params, saved, here)
         self._params = {name: params[name] for name in self._names(params)}
+        self._common = {name: self._common[name] for name in self._params}
         if not (names := [name for name in self._params if name in grads]):
             return grads
         group = here.run.group
+        written = any(memory_file.has_copied(p.data_ptr(), p.nbytes) for p in self._params.values())
+        if group.any("the start of an update", written):
+            return self._separate(params, saved, grads, group)
 
         def mine(tensor: Any) -> Any:
             flat = tensor.to_dense().reshape(-1)
             return flat[group.part(len(flat), group.rank)] if tensor.ndim else tensor
 
         slots = {name: {k: mine(v) for k, v in saved["slots"][name].items()} for name in names}
-        parts = [{name: mine(whole[name]) for name in names} for whole in (params, grads)]
-        group.exchange("the start of an update")
+        parts = [{name: mine(whole[name]) for name in names} for whole in (self._common, grads)]
         groups = [{**one, "lr": float(one["lr"])} for one in saved["groups"]]
         own = {"slots": slots, "groups": groups}
         stepped = optim.step_fused_adam(own, self._replica.groups, *parts)
@@ -67,41 +73,61 @@ class SharedUpdate:
         group.exchange("the end of an update")
         return {name: grad for name, grad in grads.items() if name not in slots}
 
-    def note(self, params: Mapping[str, Tensor], saved: optim.OptState) -> None:
-        """After an update. A forward that writes to its weights shows by the next."""
-        if self._checksums is None and not self._decided:
-            fits = (n for n in saved["slots"] if params[n].is_cpu and params[n].is_contiguous())
-            large = (n for n in fits if params[n].nbytes >= _LARGE and params[n].itemsize >= 4)
-            self._checksums = {name: tree.checksum(params[name]) for name in sorted(large)}
-
-    def _decide(
+    def _share(
         self, params: dict[str, Tensor], saved: optim.OptState, here: context.Context
     ) -> None:
-        settings, run = here.settings, here.run
-        seen = run.separate or any(hook.users_fn for hook in settings.hooks)
-        others = settings.wrap or settings.mesh or settings.virtual or run.group.size == 1
-        plain = self._replica.is_plain_adam and optim.is_fused(saved)
-        self._decided = bool(seen or others or not plain) or self._checksums is not None
-        if seen or others or not plain or not (checksums := self._checksums):
+        settings, group = here.settings, here.run.group
+        seen = here.run.separate or any(hook.users_fn for hook in settings.hooks)
+        others = settings.wrap or settings.mesh or settings.virtual or group.size == 1
+        if seen or others or not (self._replica.is_plain_adam and optim.is_fused(saved)):
             return
-        written = any(tree.checksum(params[name]) != mark for name, mark in checksums.items())
-        if run.group.any(
-            "sharing the update", written or len({params[n].dtype for n in checksums}) > 1
-        ):
+        fits = (n for n in saved["slots"] if params[n].is_cpu and params[n].is_contiguous())
+        names = sorted(n for n in fits if params[n].nbytes >= _LARGE and params[n].itemsize >= 4)
+        if len({params[name].dtype for name in names}) != 1:
             return
-        places = [(params, name) for name in checksums]
-        places += [(s, k) for n in checksums for s in [saved["slots"][n]] for k in s if s[k].ndim]
-        sizes = [table[key].nbytes + -table[key].nbytes % _PAGE for table, key in places]
-        if (memory := run.group.common_memory(sum(sizes))) is None:
+        # Replicas that differ must go on differing, for the check that reports it.
+        checksums = repr([tree.checksum(params[name]) for name in names]).encode()
+        if len(set(group.exchange("sharing the update", checksums))) > 1:
+            return
+        places = [(params, name) for name in names]
+        places += [(s, k) for n in names for s in [saved["slots"][n]] for k in s if s[k].ndim]
+        sizes = [table[key].nbytes + -table[key].nbytes % mmap.PAGESIZE for table, key in places]
+        if (views := group.common_memory(sum(sizes))) is None:
             return
         self._replica.let_go()
         for (table, key), size in zip(places, sizes, strict=True):
-            old, part = table[key], run.group.part(table[key].numel(), run.group.rank)
-            new = torch.frombuffer(memory[: old.nbytes], dtype=old.dtype)
-            new[part] = old.reshape(-1)[part]
-            table[key], memory = new.view(old.shape), memory[size:]
-        self._params = {name: params[name] for name in checksums}
-        run.group.exchange("having shared the state")
+            old, part = table[key], group.part(table[key].numel(), group.rank)
+            common, own = (torch.frombuffer(v[: old.nbytes], dtype=old.dtype) for v in views)
+            common[part] = old.reshape(-1)[part]
+            if table is params:
+                self._params[key], self._common[key] = own.view(old.shape), common
+            table[key] = self._params[key] if table is params else common.view(old.shape)
+            views = views[0][size:], views[1][size:]
+            del old
+            allocator.trim()
+        group.exchange("having shared the state")
+
+    def _separate(
+        self,
+        params: dict[str, Tensor],
+        saved: optim.OptState,
+        grads: Mapping[str, Tensor],
+        group: Group,
+    ) -> Mapping[str, Tensor]:
+        """Give this rank tensors of its own again, and the whole of each gradient."""
+        self._replica.let_go()
+        whole = dict(grads)
+        for name in self._params:
+            params[name] = params[name].clone()
+            saved["slots"][name] = {key: t.clone() for key, t in saved["slots"][name].items()}
+            if name in grads:
+                flat = grads[name].to_dense().reshape(-1)
+                total, part = torch.zeros_like(flat), group.part(len(flat), group.rank)
+                total[part] = flat[part]
+                group.start_sum(total)()
+                whole[name] = total.view(params[name].shape)
+        self._params, self._common = {}, {}
+        return whole
 
 
 def shared_update(template: Template, run: context.Run) -> SharedUpdate:

@@ -198,16 +198,14 @@ class TrainState(tree.Leaf):
         if here.run.active and not (in_place or lease.private) and replica.can_put_off(old._params):
             params, saved = replica.put_off(old._params, old._opt_state, grads, schedule, lease)
         else:
-            shared = shared_update(old._template, here.run) if sealed and in_place else None
-            if shared is not None:
+            if sealed and in_place:
+                shared = shared_update(old._template, here.run)
                 grads = shared.step(old._params, old._opt_state, grads, here)
             arguments = old._params, old._opt_state, grads, in_place, schedule, sealed
             update = functools.partial(replica.update, *arguments)
             # With no code of the user's between updates, virtual ranks can hold one state.
             alike = settings.virtual and sealed and not any(h.users_fn for h in settings.hooks)
             params, saved = here.run.group.once(update) if alike else update()
-            if shared is not None:
-                shared.note(params, saved)
         # Spelled out, since attrs.evolve is a measurable part of a small step.
         return type(old)(
             params=params,

@@ -1,4 +1,4 @@
-"""Tune glibc's allocator, unless the user has. Elsewhere these do nothing."""
+"""Tune glibc's allocator, and keep the user's own settings. Elsewhere these do nothing."""
 
 import ctypes
 import os
@@ -21,6 +21,12 @@ def return_freed_memory() -> None:
     A process that shards one layer after another would so grow to twice the whole model.
     """
     _set(_MMAP_THRESHOLD, 1 << 20)
+
+
+def trim() -> None:
+    """Hand back what is free now, after freeing something that no step will need again."""
+    if sys.platform == "linux":
+        getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
 
 
 def _set(option: int, value: int) -> None:

@@ -68,13 +68,31 @@ def test_a_validation_step_of_ones_own_may_keep_the_state():
     assert_matches(run(step, 2).state, plain(model, batches_of(DATA, 5, 2), optimizer=fused))
 
 
-def test_a_forward_that_writes_to_its_weights_keeps_its_own_copy():
+@pytest.mark.parametrize("start", [0, 3])
+def test_a_forward_that_writes_to_its_weights_gets_its_own_copy(start):
     def shrinking(model, batch):
-        model[2].weight.data.mul_(0.9)
+        model.calls += 1
+        if model.calls > start:
+            model[2].weight.data[7].mul_(0.9)
         return noting(model, batch)
 
-    options = {"optimizer": fused, "loss": shrinking}
-    result = run(training(model := wide(), DATA, 5, ddpfn.with_audit(False), **options), 2)
-    expected = plain(model, batches_of(DATA, 5), lambda *both: shrinking(*both)[0], fused)
+    model = wide()
+    model.register_buffer("calls", torch.tensor(0))
+    options = {"optimizer": fused, "loss": shrinking, "epochs": 2}
+    result = run(training(model, DATA, 5, ddpfn.with_audit(False), **options), 2)
+    expected = plain(model, batches_of(DATA, 5, 2), lambda *both: shrinking(*both)[0], fused)
     assert result.metrics["shared"] == 0
     assert_matches(result.state, expected)
+
+
+@pytest.mark.parametrize("call", [2, 4])
+def test_a_write_by_one_rank_is_still_reported(call):
+    def restarting(model, batch):
+        calls.append(None)
+        if len(calls) == call and ddpfn.rank():
+            model[2].weight.data[7, 3] = 1
+        return mse(model, batch)
+
+    options, calls = {"optimizer": fused, "loss": restarting}, []
+    with pytest.raises(RuntimeError, match=r"Replicas differ"):
+        run(training(wide(), DATA, 5, ddpfn.with_audit(False), **options), 2)
