@@ -62,6 +62,8 @@ class Replica:
         self.owner_step: Callable[[], Any] | None = None
         #: Something else relies on the parameters' memory, so states are copied in and out.
         self.pinned = False
+        #: An audit has seen a forward write to a parameter through `.data`.
+        self.written = False
         self._params_from: Tensors | None = None
         self._housed: dict[str, Tensor] | None = None
         self._buffers_from: dict[str, Tensor] = {}

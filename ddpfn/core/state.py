@@ -192,9 +192,14 @@ class TrainState(tree.Leaf):
             _check_like("apply_gradients: grads", grads, trainable, complete=False)
         if settings.spy is not None:
             grads = settings.spy(grads)
+        # With no code of the user's between updates, virtual ranks can hold one state.
+        sealed = here.call.sealed
+        alike = settings.virtual and sealed and not any(h.users_fn for h in settings.hooks)
+        if alike and replica.written:
+            old._lease.expose()  # They may have held one until now.
+            alike = False
         in_place, lease = old._lease.for_update(here)
         schedule = not (old._template.needs_metric or settings.schedule)
-        sealed = here.call.sealed
         if here.run.active and not (in_place or lease.private) and replica.can_put_off(old._params):
             params, saved = replica.put_off(old._params, old._opt_state, grads, schedule, lease)
         else:
@@ -203,8 +208,6 @@ class TrainState(tree.Leaf):
                 grads = shared.step(old._params, old._opt_state, grads, here)
             arguments = old._params, old._opt_state, grads, in_place, schedule, sealed
             update = functools.partial(replica.update, *arguments)
-            # With no code of the user's between updates, virtual ranks can hold one state.
-            alike = settings.virtual and sealed and not any(h.users_fn for h in settings.hooks)
             params, saved = here.run.group.once(update) if alike else update()
         # Spelled out, since attrs.evolve is a measurable part of a small step.
         return type(old)(

@@ -54,6 +54,9 @@ class Finding:
     calls_distributed: bool = False
     #: Why the experiment could not be made.
     obstacle: str | None = None
+    #: Whether the loss writes to a weight, and the name of one that each call changes again.
+    writes: bool = False
+    rewrites: str | None = None
     #: In how many of the two slices each term was not zero. Zeros fit any rule.
     live: dict[Key, int] = attrs.Factory(dict)
 
@@ -87,6 +90,9 @@ def audit(
             scratch.holding(params, state.buffers),
         ):
             finding = _Auditor(job, here, scratch).finding(share, lent, grains)
+        if scratch.writes.repeated:  # The slices had other weights than the whole.
+            finding = Finding(rewrites=scratch.writes.repeated)
+        finding = attrs.evolve(finding, writes=scratch.writes.seen)
     return [
         one
         for one in group.gather_objects(f"{job.name}, after its audit", finding)

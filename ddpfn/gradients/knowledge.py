@@ -30,6 +30,10 @@ _SKIPS = (
     "A loop in it skips terms on some rows, so they cannot be told apart. Add every term, as "
     "total / count.clamp(min=1)."
 )
+_REWRITES = (
+    "Each call changes the parameter {!r} through .data, and a step may make several calls. Make "
+    "that change in the step, with state.replace(params=...)."
+)
 _FOR_A_METRIC = (
     "Return it as ddpfn.Mean(total, count), Sum, Max or Min, or as Gather(..., then=...) if it "
     "looks across rows."
@@ -86,6 +90,8 @@ class Knowledge:
             self._proven.update(finding.live)
             for place, steady in finding.steady.items():
                 self.rules.steady[place] = steady and self.rules.steady.get(place, True)
+            if finding.rewrites:
+                self._wrong.setdefault(LOSS, _REWRITES.format(finding.rewrites))
             for name, how in finding.wrong.items():
                 self._wrong.setdefault(name, f"On {finding.rows} rows cut in two, {how}.")
             for key, fitting in finding.fits.items():

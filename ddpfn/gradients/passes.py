@@ -68,6 +68,7 @@ def run_pass(
     def run_audit() -> None:
         if findings := audit(job(), share, state, here, worker.scratch):
             known.learn_from_audit(findings, on_mesh)
+            worker.replica.written |= any(finding.writes for finding in findings)
 
     if audited := may_audit and known.audit_is_due:
         run_audit()

@@ -22,6 +22,7 @@ from ddpfn.gradients.native import Engine
 from ddpfn.gradients.rules import Rules
 from ddpfn.gradients.terms import Term
 from ddpfn.gradients.trace import skip_plain_layers
+from ddpfn.gradients.writes import Writes
 from ddpfn.util import captured, dtensor, torch_private, tree
 from ddpfn.util.still import Still
 
@@ -85,6 +86,7 @@ class Scratch:
     @contextlib.contextmanager
     def holding(self, params: dict[str, Tensor], buffers: dict[str, Tensor]) -> Iterator[None]:
         self._params, self._buffers, self._statistics = params, buffers, {}
+        self.writes = Writes()
         try:
             yield
         finally:
@@ -109,7 +111,7 @@ class Scratch:
         posing = functools.partial(_posing, len(slices), job.cut.most > 1, here.run.group)
         alone = Context(here.settings, Run(device=here.run.device), Call())
         job = Job(
-            fn=functools.partial(_forgetful, job.fn),
+            fn=functools.partial(_forgetful, job.fn, self.writes),
             replica=replica,
             engine=Engine(replica, alone.run),
             rules=rules,
@@ -120,11 +122,16 @@ class Scratch:
             posing=posing,
             watch=lambda index, output: seen.update({index: _detached(output.scalars)}),
         )
+        still.before_write = self.writes.before_write
+        self.writes.watch(replica.params)
         for rehearse in (False, True):
             replica.bind_buffers(self._buffers)
             replica.restore_modes()
-            with contextlib.nullcontext() if job.train else replica.evaluating(params), still:
-                outcome = Pass(attrs.evolve(job, rehearse=rehearse), alone).run(1.0)
+            try:
+                with contextlib.nullcontext() if job.train else replica.evaluating(params), still:
+                    outcome = Pass(attrs.evolve(job, rehearse=rehearse), alone).run(1.0)
+            finally:
+                self.writes.undo()
             if outcome.grads is not None:
                 break
         plain = {k: m for k, m in outcome.metrics.items() if (k,) in outcome.total.tallies}
@@ -144,8 +151,9 @@ def _posing(
     return rank if gathers else group.rank, size
 
 
-def _forgetful(fn: LossFn, model: Any, batch: Any) -> Any:
+def _forgetful(fn: LossFn, writes: Writes, model: Any, batch: Any) -> Any:
     """Every call finds the objects that `fn` has captured as they were."""
+    writes.before_call()
     with captured.restored(fn):
         return fn(model, batch)
 

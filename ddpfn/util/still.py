@@ -1,5 +1,6 @@
 """Hold torch's random draws still, so that a row gets the same numbers in a batch of any size."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,11 +25,15 @@ class Still(torch_private.DispatchMode):
         #: Whether anything was drawn; whether `level` decided a draw; whether a collective raised.
         self.drew = self.levelled = self.blocked = False
         self.dtypes: set[torch.dtype] = set()
+        #: It is told of each argument that an operator is about to write to.
+        self.before_write: Callable[[Any], None] = lambda _: None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._alone and "c10d" in func.namespace:
             self.blocked = True
             raise RuntimeError("A collective of torch.distributed cannot run on one rank alone.")
+        for target in torch_private.written_arguments(func, args, kwargs or {}):
+            self.before_write(target)
         if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
             return self._held(func, torch_private.named_arguments(func, args, kwargs or {}))
         out = func(*args, **(kwargs or {}))

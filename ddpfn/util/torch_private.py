@@ -155,6 +155,15 @@ def named_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> d
     return {one.name: arg for one, arg in zip(op._schema.arguments, args, strict=False)} | kwargs
 
 
+def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """Those whose values a call of an operator may change."""
+    if not hasattr(op, "_schema") or not op._schema.is_mutable or torch.Tag.inplace_view in op.tags:
+        return []
+    given = named_arguments(op, args, kwargs)
+    written = (one for one in op._schema.arguments if one.alias_info and one.alias_info.is_write)
+    return [given.get(one.name) for one in written]
+
+
 def call_by_name(op: Any, given: dict[str, Any]) -> Any:
     positional = [one.name for one in op._schema.arguments if not one.kwarg_only]
     args = [given[name] for name in itertools.takewhile(given.__contains__, positional)]

@@ -118,3 +118,10 @@ def test_a_snapshot_takes_memory_only_when_it_is_written_to():
     kept = torch_private.snapshot(tensor)
     array.fill(0)
     assert kept.eq(1).all()
+
+
+def test_written_arguments_are_those_whose_values_change():
+    aten, written = torch.ops.aten, torch_private.written_arguments
+    assert written(aten.add_.Tensor, ("x", "y"), {}) == ["x"]
+    assert written(aten.add.out, ("x", "y"), {"out": "z"}) == ["z"]
+    assert written(aten.add.Tensor, ("x", "y"), {}) == written(aten.t_.default, ("x",), {}) == []

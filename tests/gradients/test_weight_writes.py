@@ -1,0 +1,65 @@
+"""A forward that writes to its weights through `.data`."""
+
+import pytest
+import torch
+from support import assert_matches, batches_of, mlp, mse, plain, rows, run, training
+from torch import nn
+
+import ddpfn
+from ddpfn.testing import simulate
+
+DATA = rows(24)
+SPLITS = {
+    "ranks": ([], 3),
+    "virtual ranks": ([ddpfn.with_virtual_ranks(4)], 1),
+    "micro-batches": ([ddpfn.with_no_sync(2)], 2),
+}
+
+
+def clamp(weight):
+    weight.data.clamp_(-0.2, 0.2)
+
+
+def normalise(weight):
+    weight.data.div_(weight.data.norm(dim=1, keepdim=True))
+
+
+def shrink(weight):
+    torch._foreach_mul_([weight.data[1:]], 0.9)
+
+
+def writing(write):
+    def loss(model, batch):
+        write(model[0].weight)
+        return mse(model, batch)
+
+    return loss
+
+
+@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize("write", [clamp, normalise])
+def test_a_write_that_can_be_repeated_is_exact(write, split):
+    model, loss, (more, world) = mlp(), writing(write), SPLITS[split]
+    state = simulate(training(model, DATA, 8, *more, loss=loss), world).state
+    assert_matches(state, plain(model, batches_of(DATA, 8), loss))
+
+
+@pytest.mark.parametrize("split", SPLITS)
+def test_any_other_is_told_and_only_micro_batches_repeat_it(split):
+    model, loss, (more, world) = mlp(), writing(shrink), SPLITS[split]
+    with pytest.warns(ddpfn.SplitWarning, match=r"'0\.weight' through \.data"):
+        state = simulate(training(model, DATA, 8, *more, loss=loss), world).state
+    if split != "micro-batches":
+        assert_matches(state, plain(model, batches_of(DATA, 8), loss))
+
+
+def test_a_momentum_teacher_comes_back_from_real_ranks():
+    def loss(model, batch):
+        model["teacher"].weight.data.lerp_(model["student"][0].weight.data.mean(), 0.1)
+        return mse(model["student"], batch) * model["teacher"].weight.mean()
+
+    teacher = nn.Linear(600, 600).double().requires_grad_(False)
+    model = nn.ModuleDict({"student": mlp(), "teacher": teacher})
+    with pytest.warns(ddpfn.SplitWarning, match=r"'teacher\.weight' through \.data"):
+        state = run(training(model, DATA, 8, loss=loss), 2).state
+    assert_matches(state, plain(model, batches_of(DATA, 8), loss))
