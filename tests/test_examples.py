@@ -78,6 +78,7 @@ def test_ema(example):
     assert averaged < last / 2
 
 
+@pytest.mark.slow
 def test_finetuning_resumes_and_saves_a_model_with_the_reported_loss(example, tmp_path):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
