@@ -95,7 +95,8 @@ def _remember_variables(fn: types.FunctionType, undos: list[_Undo]) -> list[Any]
 
 def _items(container: Any) -> list[Any]:
     if isinstance(container, dict):
-        return [part for pair in dict.items(container) for part in pair]
+        # One call, which another thread that adds a key cannot interrupt.
+        return [part for pair in dict.items(dict.copy(container)) for part in pair]
     return list(container)
 
 
