@@ -104,8 +104,10 @@ def switched(
     """Copies of both, after the optimizer's `train()` or `eval()`. `parts` are a template's."""
     model, optimizer, scheduler = parts
     names = {id(param): name for name, param in model.named_parameters()}
+    # A parameter that was frozen in mid-run still has its slots, and is switched too.
+    moving = saved["slots"].keys() | {n for n, p in model.named_parameters() if p.requires_grad}
     new = {
-        n: params[n].clone() if p.requires_grad else params[n] for n, p in model.named_parameters()
+        name: params[name].clone() if name in moving else params[name] for name in names.values()
     }
     for group in optimizer.param_groups:
         group["params"] = [new[names[id(param)]] for param in group["params"]]

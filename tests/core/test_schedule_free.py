@@ -79,3 +79,32 @@ def test_direct_calls_and_training_on_from_a_best_state():
     close(state.params, before, 0)
     assert not torch.allclose(state.params["0.weight"], expected[0].weight)
     assert_matches(state_of(state.to_module(), free), expected)
+
+
+def test_a_layer_that_is_frozen_between_two_runs_in_one_folder(tmp_path):
+    model = mlp()
+    optimizer = free((expected := copy.deepcopy(model)).parameters())
+    optimizer.train()
+    for epochs in (1, 2):
+        for one in (model, expected):
+            one[0].requires_grad_(epochs == 1)
+        saves = ddpfn.with_checkpoints(tmp_path, every=3)
+        step = training(model, DATA, 5, saves, optimizer=free, epochs=epochs)
+        state = ddpfn.testing.simulate(step, 2).state
+        for batch in batches_of(DATA, 5):
+            optimizer.zero_grad()
+            mse(expected, batch).backward()
+            optimizer.step()
+    assert_matches(state, expected)
+    optimizer.eval()
+    for got in (state.to_module(), state.to_module(), ddpfn.load_weights(tmp_path, mlp())):
+        close(got.state_dict(), expected.state_dict())
+
+
+def test_weights_that_come_without_the_optimizer_are_evaluated_as_they_are():
+    state = ddpfn.testing.simulate(training(mlp(), DATA, 5, optimizer=free), 2).state
+    other = mlp()
+    state = state.replace(params=dict(other.state_dict()), opt_state=None)
+    close(state.to_module().state_dict(), other.state_dict(), 0)
+    loss = ddpfn.eval_step(mse)(state, HELD_OUT.tensors)[1]["loss"].compute()
+    close(loss, mse(other, HELD_OUT.tensors).item())
