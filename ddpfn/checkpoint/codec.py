@@ -125,7 +125,12 @@ class Codec:
             for number, known in enumerate(self._models):
                 if walks.template_of(known) is walks.template_of(value):
                     return {"TrainState": [number, inner(walks.fields_of(value))]}
-        elif type(self._shapes.get(name)) is kind:
+            raise Unsavable(
+                f"with_checkpoints: cannot save {path}, which TrainState.create made during the "
+                "run, so a resume could not build it. End the run there, and resume from the same "
+                "folder with the new state in with_state."
+            )
+        if type(self._shapes.get(name)) is kind:
             return {"object": [name, pairs(tree.children(value))]}
         raise Unsavable(
             f"with_checkpoints: cannot save {path}, a {name}. A checkpoint holds no pickles: only "

@@ -58,7 +58,8 @@ def same_base(checkpoint: Path, differing: list[str]) -> None:
     if differing:
         raise _refuse(
             checkpoint,
-            f"it was trained on another base model, whose frozen {differing[0]!r} differs",
+            f"it was trained on another base model, whose frozen {differing[0]!r} differs in its "
+            "values or its dtype",
         )
 
 

@@ -431,3 +431,10 @@ def test_a_version_1_checkpoint_still_opens(tmp_path):
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 3}))
     with pytest.raises(RuntimeError, match="Upgrade ddpfn"):
         fixture_run(folder)
+
+
+def test_a_state_that_was_created_during_the_run_is_refused_with_the_way_out(tmp_path):
+    start, data = ddpfn.with_state(state_of(mlp())), ddpfn.with_sharded_sampler(rows(4), 2)
+    saves = ddpfn.with_checkpoints(tmp_path, every=1)
+    with pytest.raises(TypeError, match=r"made during the run.*resume from the same folder"):
+        simulate(ddpfn.compose(lambda s, b: (state_of(mlp()), {}), start, data, saves), 1)

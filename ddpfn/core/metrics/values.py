@@ -224,7 +224,8 @@ def _column(rows: Any) -> Any:
         return _as_tensor(rows).detach().clone()
     raise TypeError(
         f"Gather: each argument must hold rows (a tensor, array or list), got {rows!r}. "
-        "Pass a function as then=, and use Mean or Sum for a scalar."
+        "Pass a function as then=, use Mean or Sum for a scalar, and give each entry of a dict a "
+        "Gather of its own."
     )
 
 
