@@ -40,5 +40,5 @@ class Record:
     stopped_by: str | None = None
     #: What was measured only because the run ended here: an open epoch, or a last validation.
     closing: dict[str, Any] | None = None
-    #: Where a stream with a `state_dict` stands: every rank's when loaded, and else this rank's.
+    #: Where a stream or a sampler stands: every rank's when loaded, and else this rank's.
     bookmarks: list[Any] = attrs.Factory(list)

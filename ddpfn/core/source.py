@@ -15,7 +15,7 @@ class Share(NamedTuple):
     loaded: int | None
     #: The rows of the global batch.
     total: int
-    #: From where a stream would give this batch next.
+    #: What a resume needs in order to go on with this batch, or to check that it does.
     bookmark: Any = None
 
 
@@ -24,12 +24,12 @@ class Reader(Protocol):
 
     def __call__(
         self, epoch: int, skip: int, most: int | None, bookmarks: list[Any]
-    ) -> Generator[Share, None, None]:
+    ) -> Generator[Share, None, Any]:
         """An epoch's batches after the first `skip`.
 
         All ranks get the same number, and must draw them together. Only `most` of them will be
         used, so a mere placeholder after those may show that the epoch is longer. On a resume,
-        `bookmarks` may have each rank's for the first batch.
+        `bookmarks` may have each rank's for the first batch. It returns the one for the next epoch.
         """
 
 

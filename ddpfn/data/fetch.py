@@ -32,7 +32,20 @@ def collate(fn: Any, rows: list[Any], seed: int, epoch: int, position: int) -> A
         with tree.explaining_loops(rows, "rows"):
             return default_collate(rows)
     rng.reseed("collate", seed, epoch, position)
-    return fn(rows)
+    owner = getattr(fn, "__self__", fn)
+    before, batch = _generators(owner), fn(rows)
+    _warn_if_drawn("collate_fn", owner, before)
+    return batch
+
+
+def _warn_if_drawn(what: str, owner: Any, before: dict[str, Any]) -> None:
+    if used := [name for name, now in _generators(owner).items() if now != before.get(name)]:
+        warnings.warn(
+            f"The {what} draws from its own generator, {used[0]}, of which each rank has a copy "
+            "that gives the same numbers, and which a resume starts again. Draw from the global "
+            "generators of torch, NumPy or random, which are seeded for each row and batch.",
+            stacklevel=1,
+        )
 
 
 def _listed(indices: Any) -> list[Any]:
@@ -40,7 +53,7 @@ def _listed(indices: Any) -> list[Any]:
 
 
 def _generators(dataset: Any) -> dict[str, Any]:
-    """The states of the generators that are attributes of a dataset."""
+    """The states of the generators that are attributes of a dataset or a collator."""
     return {
         name: value.get_state().tolist() if type(value) is torch.Generator else pickle.dumps(value)
         for name, value in getattr(dataset, "__dict__", {}).items()
@@ -121,15 +134,7 @@ class Fetch:
         owned = _generators(self._inner) if self._uses_others is None else {}
         rows = self._load(key, rng.reseed)
         if self._uses_others is None:
-            if used := [
-                name for name, now in _generators(self._inner).items() if now != owned.get(name)
-            ]:
-                warnings.warn(
-                    f"The dataset draws from its own generator, {used[0]}, of which each rank has "
-                    "a copy that gives the same numbers. Draw from the global generators of torch, "
-                    "NumPy or random, which are seeded for each row.",
-                    stacklevel=1,
-                )
+            _warn_if_drawn("dataset", self._inner, owned)
             after = rng.others()
             rng.reseed("row", self._seed, key.epoch, key.position + len(rows) - 1)
             self._uses_others = rng.others() != after

@@ -1,21 +1,22 @@
 """Data that shards itself."""
 
+import collections
 import functools
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from typing import Any, Self
 
 import attrs
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DistributedSampler, IterableDataset
 
 from ddpfn.core import context
 from ddpfn.core.rows import UnclearRows
 from ddpfn.core.source import Reader, Share
-from ddpfn.data.bookmarks import Bookmark, is_stateful, marked
+from ddpfn.data.bookmarks import Bookmark, at_the_end, is_stateful, marked, must_catch_up
 from ddpfn.data.loader import watched
 from ddpfn.data.overlap import Overlap
 from ddpfn.data.sharded import borrow_empty, permutation
-from ddpfn.util import checks, rng
+from ddpfn.util import captured, checks, rng
 
 _DRY = object()
 
@@ -102,12 +103,15 @@ class Batches:
 
     def _read(
         self, here: context.Context, epoch: int, skip: int, most: int | None, bookmarks: list[Any]
-    ) -> Generator[Share, None, None]:
+    ) -> Generator[Share, None, Bookmark | None]:
         group, marking = here.run.group, here.settings.checkpoints is not None
         shard = Shard(group.rank, group.size, epoch, self.seed)
-        batches = self.own_batches(
-            shard, skip, bookmarks[group.rank] if bookmarks else None, marking
-        )
+        # Between epochs, the world size may have changed.
+        start = bookmarks[group.rank % len(bookmarks)] if bookmarks else None
+        lasting = list(captured.held_by([self.make], (IterableDataset,), {})) if marking else []
+        for past in range(epoch) if not skip and must_catch_up(lasting, start) else ():
+            collections.deque(self.own_batches(attrs.evolve(shard, epoch=past)), maxlen=0)
+        batches = self.own_batches(shard, skip, start if skip else None, marking)
         live, empty = list(range(group.size)), ()
         overlap = Overlap(here, watching=epoch == skip == 0)
         while True:
@@ -117,7 +121,7 @@ class Batches:
             before, live = live, [rank for rank, count in enumerate(counts) if count >= 0]
             overlap.add(batch, counts)
             if not live:
-                return
+                return at_the_end(lasting)
             if live != before:
                 empty = borrow_empty(here, live[0], batch, None)
             total = sum(counts[rank] for rank in live)

@@ -1,7 +1,6 @@
 """Read an iterable dataset: every rank reads all of it, and collates its own share."""
 
-import copy
-import functools
+import collections
 import itertools
 import threading
 from collections.abc import Generator, Iterator
@@ -13,28 +12,54 @@ from ddpfn.comm.group import name_ranks
 from ddpfn.comm.threads import RankThread
 from ddpfn.core import context
 from ddpfn.core.source import Reader, Share
-from ddpfn.data.bookmarks import Bookmark, is_stateful, mark, marked
+from ddpfn.data.bookmarks import (
+    Bookmark,
+    at_the_end,
+    is_stateful,
+    mark,
+    marked,
+    may_count,
+    must_catch_up,
+    own_copy,
+)
 from ddpfn.data.fetch import collate
 from ddpfn.data.loader import loader
 from ddpfn.data.sharded import Sharded
-from ddpfn.util import pickling, rng
+from ddpfn.util import rng
 
 
 class Streamed(Sharded):
     def reader(self, here: context.Context) -> Reader:
-        return functools.partial(self._read, here)
+        return _Reader(self, here)
 
-    def _read(
-        self, here: context.Context, epoch: int, skip: int, most: int | None, bookmarks: list[Any]
-    ) -> Generator[Share, None, None]:
-        group = here.run.group
-        if hasattr(self.dataset, "set_epoch"):
-            self.dataset.set_epoch(epoch)
+
+class _Reader:
+    def __init__(self, source: Sharded, here: context.Context) -> None:
+        self._source, self._here, self._stream = source, here, source.dataset
+        self._marking = here.settings.checkpoints is not None and is_stateful(source.dataset)
+        if self._marking and isinstance(threading.current_thread(), RankThread):
+            self._stream = own_copy(source.dataset, deep=True)  # Simulated ranks would share it.
+        #: How the epoch ended that a resume began in, which a copy of the stream has read.
+        self._end: Bookmark | None = None
+
+    def __call__(
+        self, epoch: int, skip: int, most: int | None, bookmarks: list[Any]
+    ) -> Generator[Share, None, Bookmark | None]:
+        source, here, stream = self._source, self._here, self._stream
+        group, start = here.run.group, bookmarks[0] if bookmarks else self._end
+        if not skip:
+            for past in range(epoch) if must_catch_up([stream], start) else ():
+                collections.deque(_Chunks(source, here, stream, past, 0, None).rows(0), maxlen=0)
+            start = None
+        elif self._marking:  # A loaded state must not outlast its epoch.
+            stream = own_copy(stream, deep=may_count(stream))
+        if hasattr(stream, "set_epoch"):
+            stream.set_epoch(epoch)
         # Several workers would repeat a stream or reorder it, depending on how it is written.
-        options = {**self.options, "num_workers": min(1, self.options.get("num_workers", 0))}
-        view = _Chunks(self, here, epoch, skip, bookmarks[0] if bookmarks else None)
-        chunks = loader(view, view.dataset, options)
-        for batch, rows, checksum, bookmark in itertools.chain(chunks(), [(None, 0, 0, None)]):
+        options = {**source.options, "num_workers": min(1, source.options.get("num_workers", 0))}
+        chunks = loader(_Chunks(source, here, stream, epoch, skip, start), stream, options)
+        for batch, rows, bookmark in itertools.chain(chunks(), [(None, 0, None)]):
+            checksum = bookmark[1] if bookmark else 0
             seen = group.exchange("reading the stream", b"%d %d" % (rows, checksum))
             if odd := [rank for rank, one in enumerate(seen) if one != seen[0]]:
                 raise RuntimeError(
@@ -43,28 +68,27 @@ class Streamed(Sharded):
                     "use with_batches. If it shuffles, give its generator a fixed seed."
                 )
             if rows:
-                yield self.share(here, batch, rows)._replace(bookmark=bookmark)
+                yield source.share(here, batch, rows)._replace(bookmark=bookmark)
+        end = at_the_end([stream]) if self._marking else None
+        self._end = end if skip else None
+        return end
 
 
 class _Chunks(IterableDataset[Any]):
     def __init__(
-        self, source: Sharded, here: context.Context, epoch: int, skip: int, start: Bookmark | None
-    ) -> None:
-        self._source, self._here = source, here
+        self, source: Sharded, here: context.Context, stream: Any, epoch: int, skip: int,
+        start: Bookmark | None,
+    ) -> None:  # fmt: skip
+        self._source, self._here, self._stream = source, here, stream
         self._epoch, self._skip, self._start = epoch, skip, start
-        self._marking = here.settings.checkpoints is not None and is_stateful(source.dataset)
-        # Simulated ranks would share its state, and a loaded state must not outlast its epoch.
-        simulated = isinstance(threading.current_thread(), RankThread)
-        apart = self._marking and (start or simulated)
-        self.dataset = _copy(source.dataset, deep=simulated) if apart else source.dataset
 
-    def _rows(self, first: int) -> Iterator[Any]:
+    def rows(self, first: int) -> Iterator[Any]:
         rows = None
         for position in itertools.count(first):
             rng.reseed("row", self._source.seed, self._epoch, position)
             # A stream that splits itself by ddpfn.rank() must give all of its rows here.
             with context.Context():
-                rows = iter(self.dataset) if rows is None else rows
+                rows = iter(self._stream) if rows is None else rows
                 try:
                     row = next(rows)
                 except StopIteration:
@@ -73,29 +97,19 @@ class _Chunks(IterableDataset[Any]):
 
     def _chunks(self, number: int) -> Generator[list[Any], None, None]:
         size = self._source.batch_size or 1
-        rows, least = self._rows(number * size), size if self._source.drop_last else 1
+        rows, least = self.rows(number * size), size if self._source.drop_last else 1
         while len(chunk := list(itertools.islice(rows, size))) >= least:
             yield chunk
 
-    def __iter__(self) -> Iterator[tuple[Any, int, int, Bookmark | None]]:
+    def __iter__(self) -> Iterator[tuple[Any, int, Bookmark | None]]:
         source, fn = self._source, self._source.options.get("collate_fn")
-        stream = self.dataset if self._marking else None
+        saving = self._here.settings.checkpoints is not None
+        stream = self._stream if saving and is_stateful(self._stream) else None
         chunks = marked(stream, self._chunks, self._skip, self._start)
         for number, (chunk, bookmark) in enumerate(chunks, self._skip):
-            checksum = bookmark[1] if bookmark else self._here.run.group.size > 1 and mark(chunk)
+            if bookmark is None and (saving or self._here.run.group.size > 1):
+                bookmark = None, mark(chunk)
             start, stop = source.loads(len(chunk), self._here)
             first = number * (source.batch_size or 1) + start
             batch = collate(fn, chunk[start:stop], source.seed, self._epoch, first)
-            yield batch, len(chunk), checksum, bookmark
-
-
-def _copy(dataset: Any, deep: bool) -> Any:
-    """Attribute by attribute, since a copy of a Hugging Face stream shares the original's."""
-
-    def own(value: Any) -> Any:
-        return copy.deepcopy(copy.copy(value)) if deep and pickling.pickles(value) else value
-
-    new = copy.copy(dataset)
-    if hasattr(new, "__dict__"):
-        new.__dict__ = {name: own(value) for name, value in vars(dataset).items()}
-    return new
+            yield batch, len(chunk), bookmark

@@ -56,13 +56,14 @@ class Steps:
                 new = [self._take(take_state(), share)]
                 del share
                 try:
-                    share = next(shares, None)
+                    share = next(shares)
+                    self.bookmarks = [share.bookmark]
+                except StopIteration as end:
+                    share, self.bookmarks = None, [end.value]
+                    self.position = self.position._replace(epoch=epoch + 1, batch=0)
                 except Exception as error:
                     error.add_note("It came from reading the next batch, ahead of its step.")
                     raise
-                self.bookmarks = [] if share is None else [share.bookmark]
-                if share is None:
-                    self.position = self.position._replace(epoch=epoch + 1, batch=0)
                 yield new.pop(), share is None
 
     def _take(self, state: Any, share: Share) -> Any:

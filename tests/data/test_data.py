@@ -331,3 +331,14 @@ def test_a_dataset_with_a_generator_of_its_own_is_warned_of():
     data.rng = np.random.default_rng(0)
     with pytest.warns(UserWarning, match="its own generator, rng"):
         run(ddpfn.with_sharded_sampler(data, 4)(lambda state, batch: (state, {})), 2)
+
+
+def test_a_collator_with_a_generator_of_its_own_is_warned_of():
+    class Masking:
+        def __call__(self, rows):  # Hugging Face's makes its generator on the first call too.
+            vars(self).setdefault("generator", torch.Generator())
+            return torch.rand(len(rows), generator=self.generator)
+
+    data = ddpfn.with_sharded_sampler(range(4), 4, collate_fn=Masking(), collate_first=True)
+    with pytest.warns(UserWarning, match="collate_fn draws from its own generator"):
+        run(data(lambda state, batch: (state, {})), 2)

@@ -160,3 +160,75 @@ def test_ranks_that_shuffle_one_list_differently_are_told(make, world):
 )
 def test_other_repeats_raise_no_alarm(make):
     assert rows_of(ddpfn.with_batches(make), None, 3)
+
+
+class Counting(IterableDataset):
+    """Each epoch is the next 6 rows of a long corpus."""
+
+    def __init__(self):
+        self.place = {"row": 0}
+
+    def __iter__(self):
+        for row in range(start := self.place["row"], start + 6 - start % 6):
+            self.place["row"] += 1
+            yield row
+
+    def state_dict(self):
+        return dict(self.place)
+
+    def load_state_dict(self, state):
+        self.place.update(state)
+
+
+@pytest.mark.filterwarnings("ignore:with_checkpoints. the stream's rows depend on its earlier")
+@pytest.mark.parametrize("stop", [3, 5, 6])
+@pytest.mark.parametrize(("runner", "world"), [(simulate, 2), (run, 2), (run, None)])
+def test_a_stream_that_counts_its_epochs_goes_on(runner, world, stop, tmp_path):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    def data(steps):
+        stream = Counting()
+        if world:
+            return ddpfn.with_sharded_sampler(stream, 2, steps=steps)
+        return ddpfn.with_batches(lambda shard: StatefulDataLoader(stream, 2), steps=steps)
+
+    rows_of(data(stop), tmp_path, world or 1, runner)
+    stream = Counting()
+    assert rows_of(data(12), tmp_path, world or 1, runner) == [list(stream) for _ in range(4)]
+
+
+@pytest.mark.filterwarnings("error:with_checkpoints")
+def test_a_stream_that_starts_anew_is_not_read_again_between_epochs(tmp_path):
+    rows_of(ddpfn.with_sharded_sampler(Forgetful(int), 4, epochs=1), tmp_path, 2)
+    got = rows_of(ddpfn.with_sharded_sampler(Forgetful(int), 4, epochs=2), tmp_path, 3)
+    assert got == [list(range(23))] * 2
+
+
+class Shuffled:
+    def __init__(self, seed, size=None):
+        self.seed, self.size = seed, size
+
+    def __iter__(self):
+        order = torch.tensor(random.Random(self.seed).sample(range(23), 23))
+        return iter(order.split(self.size) if self.size else order.tolist())
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        lambda seed, **more: ddpfn.with_sharded_sampler(Shuffled(seed), 4, **more),
+        lambda seed, **more: ddpfn.with_sharded_sampler(
+            range(23), 4, sampler=Shuffled(seed), **more
+        ),
+        lambda seed, **more: ddpfn.with_sharded_sampler(
+            range(23), batch_sampler=Shuffled(seed, 4), **more
+        ),
+    ],
+    ids=["stream", "sampler", "batch sampler"],
+)
+def test_another_order_after_a_resume_is_told(data, tmp_path):
+    rows_of(data(0, steps=2), tmp_path, 2)
+    with warnings.catch_warnings(action="error"):
+        rows_of(data(0, steps=3), tmp_path, 3)
+    with pytest.warns(UserWarning, match="rows will be lost or repeated"):
+        rows_of(data(1, epochs=1), tmp_path, 2)
