@@ -1,5 +1,6 @@
 """Small models and data, and the plain PyTorch run that ddpfn is held to."""
 
+import contextlib
 import copy
 import functools
 import os
@@ -150,8 +151,11 @@ def alive(process):
 
 def launched():
     """The processes of a launch: all those below this process's children, the launch servers."""
-    servers = psutil.Process().children()
-    return [p for server in servers for p in server.children(recursive=True) if alive(p)]
+    below = []
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.NoSuchProcess):  # A loader worker may have just ended.
+            below += child.children(recursive=True)
+    return list(filter(alive, below))
 
 
 def assert_no_process_left():
