@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ddpfn.comm.group import Group, Wait, done
-from ddpfn.util import devices, rng
+from ddpfn.util import devices, rng, torch_private
 from ddpfn.util.cuts import even_parts
 
 T = TypeVar("T")
@@ -116,7 +116,7 @@ class Hub:
             for g in self._groups
         ]
         self._live = list(self._groups)
-        with rng.preserved():
+        with rng.preserved(), torch_private.keeping_mode_flags():
             for thread in threads:
                 thread.start()
             self._groups[0].turn.release()

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils import _python_dispatch
 
-DispatchMode = TorchDispatchMode
+DispatchMode = _python_dispatch.TorchDispatchMode
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 #: How the names begin of what torch keeps on an optimizer for itself, and is no part of its state.
 OPTIMIZER_BOOKKEEPING = ("_optimizer_", "_zero_grad", "_warned", "_opt_called", "_step_supports")
@@ -249,6 +249,22 @@ def compiling_by_bucket(size: int) -> Iterator[None]:
         yield
     finally:
         ddp._active_ddp_module = before
+
+
+@contextlib.contextmanager
+def keeping_mode_flags() -> Iterator[None]:
+    """Restore torch's process-wide record of whether a dispatch mode is active.
+
+    Threads that leave their modes out of order leave it set, which turns torch.compile off.
+    """
+    module = vars(_python_dispatch)
+    saved = {name: value for name, value in module.items() if name.startswith("_is_in_")}
+    try:
+        yield
+    finally:
+        module.update(saved)
+        compiler_skips = _python_dispatch.is_in_any_mode_without_ignore_compile_internals()
+        module["set_is_in_mode_without_ignore_compile_internals"](compiler_skips)
 
 
 def snapshot(tensor: Tensor) -> Tensor:

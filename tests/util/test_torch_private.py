@@ -9,6 +9,8 @@ import torch
 from support import (
     adamw,
     mlp,
+    rows,
+    training,
 )
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -125,3 +127,12 @@ def test_written_arguments_are_those_whose_values_change():
     assert written(aten.add_.Tensor, ("x", "y"), {}) == ["x"]
     assert written(aten.add.out, ("x", "y"), {"out": "z"}) == ["z"]
     assert written(aten.add.Tensor, ("x", "y"), {}) == written(aten.t_.default, ("x",), {}) == []
+
+
+def test_ranks_that_take_turns_inside_a_dispatch_mode_leave_the_compiler_on():
+    ddpfn.testing.assert_equivalent(training(mlp(), rows(5), 5))
+    assert not torch.utils._python_dispatch.is_in_torch_dispatch_mode()
+    assert (
+        torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")(torch.ones(1))
+        == 2
+    )
