@@ -47,7 +47,9 @@ def marked(
         stream: What to take states from, or None for no bookmarks.
         read: From the number of the batch at which the stream stands, its remaining batches.
     """
-    batches = _resumed(stream, read, skip, start) if _has_state(stream, start) else None
+    batches = None
+    if stream is not None and start is not None and start[0] is not None:
+        batches = _resumed(stream, read, skip, start)
     state, unchecked = None, None if batches else start
     for batch in batches or itertools.islice(read(0), skip, None):
         check_next(batch, unchecked)
@@ -57,12 +59,8 @@ def marked(
         yield batch, bookmark
 
 
-def _has_state(stream: Any, start: Bookmark | None) -> bool:
-    return stream is not None and start is not None and start[0] is not None
-
-
 def _resumed(
-    stream: Any, read: Callable[[int], Generator[T, None, None]], skip: int, start: Any
+    stream: Any, read: Callable[[int], Generator[T, None, None]], skip: int, start: Bookmark
 ) -> Iterator[T] | None:
     """None if the state does not lead to the batch that came next, as with a shuffle buffer."""
     fresh = copy.deepcopy(stream.state_dict())

@@ -11,7 +11,7 @@ from torch import Tensor
 from ddpfn.core import context
 from ddpfn.core.source import Share
 from ddpfn.data import agreement
-from ddpfn.data.bookmarks import Bookmark, check_next, mark
+from ddpfn.data.bookmarks import check_next, mark
 from ddpfn.data.fetch import Fetch, Key
 from ddpfn.data.loader import loader
 from ddpfn.data.sharded import Sharded, permutation
@@ -66,9 +66,10 @@ class _Reader:
         def indices(number: int) -> list[Any]:
             return order[starts[number] : starts[number + 1]]
 
-        def bookmark(number: int) -> Bookmark | None:
-            saving = source.sampler is not None and self._here.settings.checkpoints is not None
-            return (None, mark(indices(number))) if saving else None
+        marking = source.sampler is not None and self._here.settings.checkpoints is not None
+
+        def marked(share: Share, number: int) -> Share:
+            return share._replace(bookmark=(None, mark(indices(number)))) if marking else share
 
         if skip and bookmarks and used:
             check_next(indices(skip), bookmarks[0])
@@ -84,9 +85,9 @@ class _Reader:
         if sample:
             agreement.check_rows(self._here.run, next(batches))
         for number, batch in zip(used, batches, strict=True):
-            yield source.share(self._here, batch, size(number))._replace(bookmark=bookmark(number))
+            yield marked(source.share(self._here, batch, size(number)), number)
         if skip + len(used) < len(starts) - 1:
-            yield Share((), 0, 0, bookmark(skip + len(used)))
+            yield marked(Share((), 0, 0), skip + len(used))
 
     def _batches(self, epoch: int, most: int | None) -> tuple[Any, Sequence[int]]:
         """An epoch's indices in order, and where each batch starts and the last one ends."""

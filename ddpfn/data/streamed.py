@@ -76,9 +76,14 @@ class _Reader:
 
 class _Chunks(IterableDataset[Any]):
     def __init__(
-        self, source: Sharded, here: context.Context, stream: Any, epoch: int, skip: int,
+        self,
+        source: Sharded,
+        here: context.Context,
+        stream: Any,
+        epoch: int,
+        skip: int,
         start: Bookmark | None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         self._source, self._here, self._stream = source, here, stream
         self._epoch, self._skip, self._start = epoch, skip, start
 
