@@ -89,6 +89,19 @@ def plain(model, batches, loss=mse, optimizer=sgd, clip=None, losses=None):
     return model
 
 
+def in_phases(model, batches, trains, optimizer):
+    """As `plain` with clipping to 0.3, where `trains(step, name)` sets requires_grad."""
+    optimizer = optimizer((model := copy.deepcopy(model)).parameters())
+    for step, batch in enumerate(batches):
+        for name, param in model.named_parameters():
+            param.requires_grad_(trains(step, name))
+        optimizer.zero_grad()
+        mse(model, batch).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.3)
+        optimizer.step()
+    return model
+
+
 def close(got, expected, atol=1e-9):
     torch.testing.assert_close(got, expected, rtol=0, atol=atol)
 

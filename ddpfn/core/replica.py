@@ -145,8 +145,15 @@ class Replica:
 
     def evict(self) -> None:
         if (params := self._housed) is not None:
-            params.update({name: tensor.clone() for name, tensor in params.items()})
+            params.update(self.copies(params))
             self._housed = None
+
+    def copies(self, params: Tensors) -> dict[str, Tensor]:
+        """Those of frozen parameters take no memory until either side is written."""
+        return {
+            name: param.detach().clone() if name in self.trainable else dtensor.snapshot(param)
+            for name, param in params.items()
+        }
 
     def let_go(self) -> None:
         """Hold none of a state's parameters or optimizer slots."""
@@ -176,10 +183,10 @@ class Replica:
         self.evict()
         with torch.no_grad():
             for name, param in self.params.items():
-                if self.pinned:
-                    param.copy_(params[name])
-                else:
+                if not self.pinned:
                     param.data = params[name]
+                elif name in self.trainable or not dtensor.share_memory(param, params[name]):
+                    param.copy_(params[name])
         self._params_from = params
 
     @contextlib.contextmanager

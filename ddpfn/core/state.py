@@ -15,7 +15,7 @@ from ddpfn.core.replica import Replica, replica_for
 from ddpfn.core.settings import Update
 from ddpfn.core.shared_update import shared_update
 from ddpfn.core.template import Template
-from ddpfn.util import checks, devices, dtensor, tree, unread
+from ddpfn.util import checks, devices, dtensor, torch_private, tree, unread
 
 FIELDS = ("params", "buffers", "opt_state", "step", "extras", "seed", "loss_scale")
 
@@ -287,7 +287,7 @@ def _memory(value: Any) -> set[int]:
         if isinstance(leaf, TrainState):
             found |= _memory((leaf._params, leaf._opt_state))
         elif isinstance(leaf, Tensor) and not leaf.is_sparse:
-            found.add(dtensor.local(leaf).untyped_storage().data_ptr())
+            found.add(torch_private.memory_of(dtensor.local(leaf)))
     return found
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ddpfn.util import tree
+from ddpfn.util import torch_private, tree
 
 
 class Writes:
@@ -48,4 +48,4 @@ class Writes:
 
 def _memory(value: Any) -> int:
     plain = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
-    return value.untyped_storage().data_ptr() if plain else 0
+    return torch_private.memory_of(value) if plain else 0

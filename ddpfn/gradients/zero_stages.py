@@ -57,9 +57,14 @@ class _Piece(NamedTuple):
         return cls(param, *(slice(end.start, end.start + end.numel) for end in ends))
 
     def cut(self, tensor: Tensor) -> Tensor:
-        """From a whole tensor, as a checkpoint has it, or from the piece itself."""
-        flat = tensor.detach().reshape(-1)
-        return flat[self.part] if len(flat) == self.param.numel() else flat
+        return tensor.detach().reshape(-1)[self.part]
+
+    def slots(self, bound: dict[str, Any]) -> dict[str, Any]:
+        """This piece's own. A copy of its part lets go of a whole tensor."""
+        if self.part.stop - self.part.start == self.param.numel():
+            return bound
+        whole = (k for k, v in bound.items() if getattr(v, "shape", None) == self.param.shape)
+        return bound | {key: self.cut(bound[key]).clone() for key in whole}
 
     def view(self, stretch: Tensor) -> Tensor:
         piece = stretch[self.place]
@@ -74,16 +79,21 @@ class Zero:
 
     def __init__(self, made: Any, replica: Replica, run: context.Run) -> None:
         self._engine = made[0] if isinstance(made, tuple) else made
-        self._zero, self._names, self._run = self._engine.optimizer, replica.names, run
+        self._zero, self._run = self._engine.optimizer, run
         self._check(replica)
         groups = self._zero.bit16_groups
         self._params = [param for group in groups for param in group]
         self._pieces = [[_Piece.of(p) for p in group if p._hp_mapping] for group in groups]
-        #: Where a state's slots are bound and read.
+        stretches = self._zero.single_partition_of_fp32_groups
+        self._pieces_of = dict(zip(map(id, stretches), self._pieces, strict=True))
+        self._elsewhere = [param for param in self._params if not param._hp_mapping]
+        #: Where a state's slots are bound and read. A frozen parameter keeps those that it has.
         self.optim = types.SimpleNamespace(
-            param_groups=[{"params": group} for group in groups],
+            param_groups=[{"params": [replica.params[n] for n in one]} for one in replica.groups],
             state=collections.defaultdict(dict),
         )
+        self._zero.optimizer.register_step_pre_hook(self._show_pieces)
+        self._zero.optimizer.register_step_post_hook(self._show_stretch)
         self._engine.set_gradient_accumulation_boundary(True)
 
     def _check(self, replica: Replica) -> None:
@@ -132,52 +142,34 @@ class Zero:
             self._zero.averaged_gradients[number] = self._zero.all_grad_tensors[number] = None
 
     def step(self) -> None:
-        unused = [param for param in self._params if param.grad is None]
-        if len(unused) == len(self._params):
+        if all(param.grad is None for param in self._params):
             return
-        if unused:
-            raise ValueError(
-                f"{_WHERE} updates a whole group at once, so it cannot leave "
-                f"{self._names[id(unused[0])]!r} alone, which has no gradient. Freeze that "
-                "parameter, or use ZeroRedundancyOptimizer."
-            )
-        stretches, state = self._zero.single_partition_of_fp32_groups, self._zero.optimizer.state
+        stretches, slots = self._zero.single_partition_of_fp32_groups, self.optim.state
         for number, (stretch, pieces) in enumerate(zip(stretches, self._pieces, strict=True)):
             self._zero.averaged_gradients[number] = [grad := torch.zeros_like(stretch)]
             for piece in pieces:
                 stretch.detach()[piece.place] = piece.cut(piece.param)
-                grad[piece.place] = piece.cut(piece.param.grad)  # type: ignore[arg-type]
-            state[stretch] = self._joined(stretch, pieces, state[stretch])
+                if piece.param.grad is not None:
+                    grad[piece.place] = piece.cut(piece.param.grad)
+                slots[piece.param] = piece.slots(slots[piece.param])
+        for param in self._elsewhere:  # A checkpoint has bound the other ranks' slots too.
+            slots.pop(param, None)
+        # The engine clears the gradients before it steps the optimizer.
+        self._moving = {id(param) for param in self._params if param.grad is not None}
         self._engine.step()
         if self._zero.overflow:
             self._run.warn_once(f"{_WHERE} has skipped an update whose gradient was not finite.")
-        self.optim.state.clear()  # A checkpoint has bound the other ranks' slots too.
-        for stretch, pieces in zip(stretches, self._pieces, strict=True):
-            for piece in pieces:
-                self.optim.state[piece.param] = {
-                    key: value.clone() if key in optim.COUNTERS else piece.view(value)
-                    for key, value in state[stretch].items()
-                }
 
-    def _joined(self, stretch: Tensor, pieces: list[_Piece], old: dict[str, Any]) -> dict[str, Any]:
-        """The slots of a stretch. The `old` ones are reused only if the bound state has them."""
-        slots = [self.optim.state[piece.param] for piece in pieces]
-        joined = {}
-        for key in {key for one in slots for key in one}:
-            values = [one.get(key) for one in slots]
-            counter = key in optim.COUNTERS
-            if any(v is None or (counter and v != values[0]) for v in values):
-                raise ValueError(
-                    f"{_WHERE} has one step count for a whole group, but this state's parameters "
-                    "have had different numbers of updates. Go on without it."
-                )
-            pairs = list(zip(pieces, values, strict=True))
-            if counter:
-                joined[key] = values[0].clone()
-            elif key in old and all(v.data_ptr() == p.view(old[key]).data_ptr() for p, v in pairs):
-                joined[key] = old[key]
-            else:
-                joined[key] = torch.zeros_like(stretch.detach())
-                for piece, value in pairs:
-                    joined[key][piece.place] = piece.cut(value)
-        return joined
+    def _show_pieces(self, optimizer: Any, *_: Any) -> None:
+        """Step a stretch piece by piece, so that each has its own step count and may stay still."""
+        [group] = optimizer.param_groups
+        [self._stretch], group["params"] = group["params"], []
+        for piece in self._pieces_of[id(self._stretch)]:
+            if id(piece.param) in self._moving:
+                group["params"].append(view := piece.view(self._stretch.detach()))
+                view.grad = piece.view(self._stretch.grad)
+                optimizer.state[view] = self.optim.state[piece.param]
+
+    def _show_stretch(self, optimizer: Any, *_: Any) -> None:
+        optimizer.param_groups[0]["params"] = [self._stretch]
+        optimizer.state.clear()

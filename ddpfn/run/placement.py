@@ -33,7 +33,7 @@ def _wrapped(state: TrainState, here: Context) -> TrainState:
     worker.engine(state, here, train=True)
     params = {name: param.detach() for name, param in worker.replica.params.items()}
     if worker.replica.pinned:
-        params = {name: param.clone() for name, param in params.items()}
+        params = worker.replica.copies(params)
     return walks.evolved(state, params=params)
 
 

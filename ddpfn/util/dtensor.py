@@ -18,6 +18,8 @@ def whole(tensor: Any) -> Tensor:
     """A collective, if the tensor is sharded."""
     if not is_sharded(tensor):
         return tensor
+    if torch_private.is_snapshot(local(tensor.detach())):
+        tensor = snapshot(tensor)  # A collective counts as a write, and the copy would be kept.
     # A shard that was put aside on the host is gathered on its mesh's device.
     full = tensor.to(tensor.device_mesh.device_type).full_tensor()
     return full.wait() if hasattr(full, "wait") else full
@@ -25,6 +27,25 @@ def whole(tensor: Any) -> Tensor:
 
 def local(tensor: Any) -> Tensor:
     return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def snapshot(tensor: Any) -> Tensor:
+    """As `torch_private.snapshot`, for a shard too."""
+    copy = torch_private.snapshot(local(tensor.detach()))
+    if not is_sharded(tensor):
+        return copy
+    layout = {"shape": tensor.shape, "stride": tensor.stride()}
+    return type(tensor).from_local(copy, tensor.device_mesh, tensor.placements, **layout)
+
+
+def share_memory(first: Any, second: Any) -> bool:
+    """Whether they are views of the same values, or one is a snapshot that nothing has written."""
+    pair = local(first.detach()), local(second.detach())
+    if not all(type(t) is Tensor and t.layout == torch.strided for t in pair):
+        return False
+    return (
+        len({(t.device, t.dtype, t.shape, t.stride(), torch_private.address(t)) for t in pair}) == 1
+    )
 
 
 def spread_like(param: Any, tensor: Any) -> Any:

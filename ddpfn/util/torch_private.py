@@ -276,6 +276,21 @@ def snapshot(tensor: Tensor) -> Tensor:
     ):
         storage = tensor.untyped_storage()
         # A write copies the whole storage, and memory that another library has cannot be watched.
-        if 1 << 16 <= tensor.nbytes == storage.nbytes() and storage.resizable():
+        if max(1 << 16, storage.nbytes() // 2 + 1) <= tensor.nbytes and storage.resizable():
             return torch._lazy_clone(tensor.detach())
     return tensor.detach().clone()
+
+
+def is_snapshot(tensor: Tensor) -> bool:
+    """Whether it is either side of a `snapshot`, and has not been written since."""
+    return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+
+
+def memory_of(tensor: Tensor) -> int:
+    """The address of its storage. `data_ptr` counts as a write, and so would copy a snapshot."""
+    return torch._C._data_address(tensor)  # type: ignore[attr-defined]
+
+
+def address(tensor: Tensor) -> int:
+    """That of its first value, for reading."""
+    return memory_of(tensor) + int(tensor.storage_offset()) * tensor.itemsize

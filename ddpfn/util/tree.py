@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import ctypes
 import dataclasses
 import types
 import zlib
@@ -13,6 +14,8 @@ import attrs
 import numpy as np
 import torch
 from torch import Tensor
+
+from ddpfn.util import torch_private
 
 
 class Leaf:
@@ -125,8 +128,9 @@ def checksum(leaf: Any) -> int | None:
         if leaf.is_meta:
             return checksum(repr(leaf.shape))
         dense = leaf if leaf.layout == torch.strided else leaf.to_dense()
-        # After `.numpy()`, torch's memory could no longer be told from that of another library.
-        return zlib.crc32(np.from_dlpack(raw_bytes(dense).cpu()).data)
+        # Handing a tensor to NumPy counts as a write, and marks its memory as shared for good.
+        raw = raw_bytes(dense).cpu()
+        return zlib.crc32((ctypes.c_char * len(raw)).from_address(torch_private.address(raw)))
     if isinstance(leaf, np.ndarray | np.generic) and not leaf.dtype.hasobject:
         return zlib.crc32(leaf.tobytes())
     if isinstance(leaf, int | float | str | bytes | None):

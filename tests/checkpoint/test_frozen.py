@@ -12,6 +12,7 @@ from support import (
     assert_matches,
     batches_of,
     close,
+    in_phases,
     mlp,
     mse,
     per_block,
@@ -116,6 +117,51 @@ def test_hooks_that_keep_states_do_not_copy_frozen_weights():
     assert simulate(step, 2).metrics["copies"] == 1
 
 
+def zero(module, optimizer):
+    return DDP(module), ZeroRedundancyOptimizer(optimizer.param_groups, type(optimizer))
+
+
+@pytest.mark.parametrize("wrapper", [per_block, zero])
+@pytest.mark.parametrize("own_step", [False, True])
+def test_kept_states_share_a_wrappers_frozen_weights_until_those_change(
+    wrapper, own_step, tmp_path
+):
+    kept = []
+
+    def keep(state, moment):
+        kept.append(state.params["1.weight"])
+        if moment.step == 3:
+            return state.replace(params=state.params | {"1.weight": kept[-1] / 2})
+        if moment.step == 5:
+            shards = [getattr(one, "_local_tensor", one) for one in kept]
+            places = [torch._C._data_address(one) for one in shards]
+            moment.log({"copies": len(set(places[:3])), "ratio": (shards[0] / shards[4]).mean()})
+
+    def two_lines(state, batch):
+        state, grads, metrics = ddpfn.grad(mse)(state, batch)
+        return state.apply_gradients(grads), metrics
+
+    model = adapted(3001)  # Its rows do not divide among the ranks.
+    # ZeroRedundancyOptimizer writes to every parameter that it is given.
+    optimizer = adamw(param for param in model.parameters() if param.requires_grad)
+    step = ddpfn.compose(
+        two_lines if own_step else ddpfn.train_step(mse),
+        ddpfn.with_state(ddpfn.TrainState.create(model, optimizer)),
+        ddpfn.with_sharded_sampler(DATA, 5),
+        ddpfn.wrap_with(wrapper),
+        ddpfn.with_hook(keep, every=1),
+        with_checkpoints(tmp_path, every=1),
+    )
+    result = run(step, 2)
+    assert (result.metrics["copies"], result.metrics["ratio"]) == (1, 2)
+    for number, batch in enumerate(BATCHES, 1):
+        optimizer.zero_grad()
+        mse(model, batch).backward()
+        optimizer.step()
+        model[1].weight.data /= 2 if number == 3 else 1
+    assert_matches(result.state, model)
+
+
 def test_a_version_2_checkpoint_still_opens(tmp_path):
     folder = shutil.copytree(ROOT / "tests/fixtures/version-2", tmp_path / "run")
     assert json.loads((folder / "step-00000002/manifest.json").read_text())["version"] == 2
@@ -134,25 +180,8 @@ def test_a_version_1_checkpoint_of_a_frozen_model_keeps_its_own_base(tmp_path):
     assert_matches(state, plain(adapted(), BATCHES, optimizer=adamw))
 
 
-def in_phases(model, trains):
-    """Plain PyTorch, in which `trains(step, name)` sets requires_grad."""
-    optimizer = adamw((model := copy.deepcopy(model)).parameters())
-    for step, batch in enumerate(BATCHES):
-        for name, param in model.named_parameters():
-            param.requires_grad_(trains(step, name))
-        optimizer.zero_grad()
-        mse(model, batch).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 0.3)
-        optimizer.step()
-    return model
-
-
 def head_then_all_then_body(step, name):
     return step < 4 if name.startswith("4.") else step >= 2
-
-
-def zero(module, optimizer):
-    return DDP(module), ZeroRedundancyOptimizer(optimizer.param_groups, type(optimizer))
 
 
 WRAPPERS = pytest.mark.parametrize("wrapper", [None, DDP, per_block, zero])
@@ -171,7 +200,7 @@ def test_thawing_and_freezing_in_mid_run(wrapper, tmp_path):
     more = ddpfn.with_update(phased), *([ddpfn.wrap_with(wrapper)] if wrapper else [])
     run(saving(model, tmp_path, 1, *more, clip=0.3), 3)
     state = run(saving(model, tmp_path, 5, *more, clip=0.3), 2).state
-    assert_matches(state, in_phases(model, head_then_all_then_body))
+    assert_matches(state, in_phases(model, BATCHES, head_then_all_then_body, adamw))
 
 
 @WRAPPERS
@@ -181,4 +210,4 @@ def test_thawing_and_freezing_across_resumes(wrapper, tmp_path):
         for name, param in model.named_parameters():
             param.requires_grad_(head_then_all_then_body(steps - 1, name))
         state = run(saving(model, tmp_path, steps, *wrap, clip=0.3), 2).state
-    assert_matches(state, in_phases(model, head_then_all_then_body))
+    assert_matches(state, in_phases(model, BATCHES, head_then_all_then_body, adamw))

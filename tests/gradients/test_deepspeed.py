@@ -7,6 +7,7 @@ from support import (
     assert_matches,
     batches_of,
     close,
+    in_phases,
     mlp,
     mse,
     plain,
@@ -97,6 +98,47 @@ def test_a_step_may_use_a_state_twice_and_keep_it():
 
 
 @slow
+@pytest.mark.parametrize(("number", "world", "optimizer"), [(1, 2, sgd), (2, 3, two_groups)])
+def test_thawing_and_freezing_in_mid_run(number, world, optimizer, tmp_path):
+    def trains(step, name):
+        return step != 3 if name.startswith("2.") else step >= 2
+
+    def phased(update):
+        return lambda s, grads: update(s, {n: g for n, g in grads.items() if trains(s.step, n)})
+
+    model, options = mlp(dtype=torch.float32), {"optimizer": optimizer, "clip": 0.3}
+    more = ddpfn.with_update(phased), stage(number), ddpfn.with_checkpoints(tmp_path, every=1)
+    for steps in (3, 5):
+        state = run(training(model, DATA, 5, *more, steps=steps, **options), world).state
+    assert_matches(state, in_phases(model, batches_of(DATA, 5), trains, optimizer), 1e-6)
+
+
+@slow
+def test_a_parameter_that_is_frozen_for_one_run_keeps_its_slots(tmp_path):
+    def trains(step, name):
+        return name.startswith("2.") or step not in (2, 3)
+
+    model, more = mlp(dtype=torch.float32), (stage(2), ddpfn.with_checkpoints(tmp_path, every=1))
+    for steps in (2, 4, 5):
+        for name, param in model.named_parameters():
+            param.requires_grad_(trains(steps - 1, name))
+        state = run(
+            training(model, DATA, 5, *more, steps=steps, optimizer=adamw, clip=0.3), 2
+        ).state
+    assert_matches(state, in_phases(model, batches_of(DATA, 5), trains, adamw), 1e-6)
+
+
+@slow
+def test_a_parameter_that_the_loss_does_not_use_stays_still():
+    def first_layer(model, batch):
+        return model[0](batch[0]).square().mean()
+
+    model, options = mlp(dtype=torch.float32), {"optimizer": adamw, "loss": first_layer}
+    state = run(training(model, DATA, 11, stage(2), **options), 2).state
+    assert_matches(state, plain(model, batches_of(DATA, 11), **options), 1e-6)
+
+
+@slow
 def test_the_default_clipping_is_told():
     with pytest.warns(UserWarning, match="DeepSpeed clips gradients to 1.0"):
         run(training(mlp(dtype=torch.float32), DATA, 11, stage(1, gradient_clipping=None)), 1)
@@ -108,7 +150,6 @@ def test_the_default_clipping_is_told():
     [
         (3, {}, "stage 3 empties the parameters"),
         (1, {"optimizer": torch.optim.Adafactor}, "may change what Adafactor computes"),
-        (2, {"loss": lambda model, batch: model[0](batch[0]).mean()}, "cannot leave '2.weight'"),
     ],
 )
 def test_what_zero_cannot_do_is_refused(number, options, message):

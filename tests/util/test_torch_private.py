@@ -113,9 +113,11 @@ def test_a_compiled_graph_is_cut_into_buckets():
 def test_a_snapshot_takes_memory_only_when_it_is_written_to():
     for write in (torch.Tensor.zero_, lambda t: t.data.zero_(), lambda t: t.numpy().fill(0)):
         kept = torch_private.snapshot(tensor := torch.ones(1 << 15))
-        assert torch._C._is_cow_tensor(kept)
+        assert torch_private.address(kept[2:]) == torch_private.memory_of(tensor) + 8
+        assert torch_private.is_snapshot(kept) and torch_private.is_snapshot(tensor)
         write(tensor)
         assert kept.eq(1).all() and not tensor.any()
+        assert torch_private.address(tensor) == tensor.data_ptr() != torch_private.address(kept)
     array = (tensor := torch.ones(1 << 15)).numpy()
     kept = torch_private.snapshot(tensor)
     array.fill(0)
