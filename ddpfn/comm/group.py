@@ -1,5 +1,6 @@
 """The interface that every transport implements, and the checks that they all share."""
 
+import functools
 import hashlib
 import pickle
 import time
@@ -35,6 +36,12 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"rank{'s' * (len(listed) > 1)} {', '.join(listed[:8])}{more}"
 
 
+@functools.lru_cache(maxsize=256)
+def _digest(call: str) -> int:
+    """It leaves room in 8 bytes to add a step."""
+    return int.from_bytes(hashlib.blake2b(call.encode(), digest_size=8).digest()) >> 1
+
+
 def where(tensor: Tensor) -> str:
     """For the name of a call: each kind of device has a backend of its own."""
     return "" if tensor.is_cpu else f" on {tensor.device.type}"
@@ -60,6 +67,9 @@ class Group:
     #: Whether `start_sum` returns before the sum is done.
     overlaps = False
 
+    def place(self) -> tuple[int, int]:
+        return self.rank, self.size
+
     def swap(self, message: bytes) -> list[bytes]:
         """Every rank's message, in rank order."""
         return [message]
@@ -74,6 +84,14 @@ class Group:
             return self.start_sum(flat)
         wait = self.start_sum(wide := flat.float())
         return lambda: (wait(), flat.copy_(wide))
+
+    def outbox(self, flat: Tensor) -> Tensor:
+        """Where to write this rank's term of `finish_sum(flat)`, which must come next."""
+        return flat
+
+    def finish_sum(self, flat: Tensor) -> None:
+        """As `start_wide_sum`, of what the ranks have written to their outboxes."""
+        self.start_wide_sum(flat)()
 
     def part(self, length: int, rank: int) -> slice:
         """A rank's part of a flat tensor. Its ends fall between a kernel's vectors."""
@@ -131,12 +149,13 @@ class Group:
             return [payload]
         self.call = call
         self.since = time.monotonic()
-        stamp = hashlib.blake2b(f"{self.step} {call}".encode(), digest_size=8).digest()
+        stamp = (_digest(call) + self.step).to_bytes(8)
         messages = self.swap(stamp + payload)
         self.since = None
-        if not all(message.startswith(stamp) for message in messages):
+        payloads = [message[8:] for message in messages if message.startswith(stamp)]
+        if len(payloads) < self.size:
             raise RuntimeError(self._disagreement(call))
-        return [message[8:] for message in messages]
+        return payloads
 
     def _disagreement(self, call: str) -> str:
         sides: dict[bytes, list[int]] = {}

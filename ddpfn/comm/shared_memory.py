@@ -138,26 +138,27 @@ class SharedMemoryGroup(Group):
         return True
 
     def swap(self, message: bytes) -> list[bytes]:
-        room = self._slot - 8
-        parts: list[list[bytes]] = [[] for _ in range(self.size)]
-        sent, longest = 0, 1
-        while sent < longest:
-            chunk = len(message).to_bytes(8) + message[sent : sent + room]
-            self._bytes[self._bank][self.rank][: len(chunk)] = chunk
-            for part, slot in zip(parts, self._bytes[self._barrier()], strict=True):
-                size = int.from_bytes(slot[:8])
-                longest = max(longest, size)
-                part.append(bytes(slot[8 : 8 + max(0, min(room, size - sent))]))
-            sent += room
-        return [b"".join(part) for part in parts]
+        room, slots = self._slot - 8, self._post(message, 0)
+        sizes = [int.from_bytes(slot[:8]) for slot in slots]
+        parts = [[slot[8 : 8 + size].tobytes()] for slot, size in zip(slots, sizes, strict=True)]
+        for sent in range(room, max(sizes), room):
+            for part, slot, size in zip(parts, self._post(message, sent), sizes, strict=True):
+                part.append(slot[8 : 8 + max(0, size - sent)].tobytes())
+        return list(map(b"".join, parts))
+
+    def _post(self, message: bytes, start: int) -> list[memoryview]:
+        """Write the message's length and what fits of it, and return all the ranks' slots."""
+        chunk = len(message).to_bytes(8) + message[start : start + self._slot - 8]
+        self._bytes[self._bank][self.rank][: len(chunk)] = chunk
+        return self._bytes[self._barrier()]
 
     def start_sum(self, flat: Tensor) -> Wait:
         if not flat.is_cpu:
             return self._base.start_sum(flat)
         banks, most = self._banks(flat.dtype), self._slot // flat.itemsize
         for chunk in (flat,) if len(flat) <= most else flat.split(most):
-            if self.size == 2 or chunk.nbytes * self.size <= _ONE_ROUND:
-                self._sum_everywhere(chunk, banks)
+            if self._takes_one_round(chunk.nbytes):
+                self._sum_everywhere(chunk)
             else:
                 self._sum_in_parts(chunk, banks)
         return done
@@ -213,13 +214,30 @@ class SharedMemoryGroup(Group):
             for chunk in chunks[turn - self.size + 1] if turn >= self.size - 1 else ():
                 chunk.copy_(ready[-1][: len(chunk)])
 
-    def _sum_everywhere(self, chunk: Tensor, banks: list[list[Tensor]]) -> None:
-        kind = len(chunk), chunk.dtype
-        if kind not in self._views:
+    def _cut_for(self, chunk: Tensor) -> list[list[Tensor]]:
+        if (kind := (chunk.numel(), chunk.dtype)) not in self._views:
             self._views = dict(list(self._views.items())[-15:])
-            self._views[kind] = [[slot[: len(chunk)] for slot in bank] for bank in banks]
-        self._views[kind][self._bank][self.rank].copy_(chunk)
-        terms = list(self._views[kind][self._barrier()])
+            self._views[kind] = [[one[: kind[0]] for one in bank] for bank in self._banks(kind[1])]
+        return self._views[kind]
+
+    def _takes_one_round(self, size: int) -> bool:
+        return size <= self._slot and (self.size == 2 or size * self.size <= _ONE_ROUND)
+
+    def _is_direct(self, flat: Tensor) -> bool:
+        return flat.is_cpu and flat.itemsize >= 4 and self._takes_one_round(flat.nbytes)
+
+    def outbox(self, flat: Tensor) -> Tensor:
+        return self._cut_for(flat)[self._bank][self.rank] if self._is_direct(flat) else flat
+
+    def finish_sum(self, flat: Tensor) -> None:
+        if not self._is_direct(flat):
+            return super().finish_sum(flat)
+        _add(self._cut_for(flat)[self._barrier()], flat)
+
+    def _sum_everywhere(self, chunk: Tensor) -> None:
+        views = self._cut_for(chunk)
+        views[self._bank][self.rank].copy_(chunk)
+        terms = list(views[self._barrier()])
         if self.rank < 2:
             terms[self.rank] = chunk  # The same values, in memory that is about to be written.
         _add(terms, chunk)

@@ -16,7 +16,6 @@ from torch import Tensor
 from ddpfn.util import torch_private, tree, unread
 
 OptState = dict[str, Any]
-_ADAM_OPTIONS = ("lr", "eps", "weight_decay", "amsgrad", "maximize")
 #: The optimizers that update each number by itself, so that a parameter can be cut anywhere.
 ELEMENTWISE = tuple(
     getattr(torch.optim, name)
@@ -158,40 +157,3 @@ def _copy(node: Any) -> Any:
     if type(node) in (list, tuple):
         return type(node)([v if type(v) in _PLAIN else _copy(v) for v in node])
     return tree.map_tensors(lambda tensor: unread.copy(tensor, None).detach(), node)
-
-
-def is_fused(saved: OptState) -> bool:
-    return all(group["fused"] and type(group["lr"]) in (int, float) for group in saved["groups"])
-
-
-def step_fused_adam(
-    saved: OptState, groups: list[list[str]], params: Mapping[str, Tensor], grads: Mapping[str, Any]
-) -> bool:
-    """Step in place with torch's fused Adam kernel, if it has nothing to set up or refuse.
-
-    It gives the bits of `optimizer.step()`, whose bookkeeping takes longer than a small update.
-    """
-    slots = saved["slots"]
-    kinds = {(tensor.dtype, tensor.device) for n, g in grads.items() for tensor in (g, params[n])}
-    if (
-        not is_fused(saved)
-        or len(kinds) != 1
-        or any(n not in slots or g.is_sparse for n, g in grads.items())
-    ):
-        return False
-    for members, group in zip(groups, saved["groups"], strict=True):
-        if names := [name for name in members if name in grads]:
-            mine = [slots[name] for name in names]
-            tensors = [
-                [params[name] for name in names],
-                [laid_out_like(params[name], grads[name]) for name in names],
-                [one["exp_avg"] for one in mine],
-                [one["exp_avg_sq"] for one in mine],
-                [one["max_exp_avg_sq"] for one in mine] if group["amsgrad"] else [],
-                [one["step"] for one in mine],
-            ]
-            options = {key: group[key] for key in _ADAM_OPTIONS}
-            options["beta1"], options["beta2"] = map(float, group["betas"])
-            with torch.no_grad():
-                torch_private.fused_adam_(group["decoupled_weight_decay"], tensors, **options)
-    return True

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ddpfn.core import context, optim
 from ddpfn.core.ownership import Claim, Lease
 from ddpfn.core.staging import Staging
+from ddpfn.core.stepper import Stepper
 from ddpfn.core.template import Template
 from ddpfn.util import dtensor, torch_private
 
@@ -22,8 +23,7 @@ Tensors = Mapping[str, Tensor]
 #: A module, and the attribute under which it holds a tensor.
 Place = tuple[nn.Module, str]
 #: Below this many bytes, a copy costs less than finding out whether it is needed.
-_WORTH_PUTTING_OFF = 1 << 20
-_ADAMS = (torch.optim.Adam, torch.optim.AdamW)
+_SMALL = 1 << 20
 
 
 def _place(model: nn.Module, name: str) -> Place:
@@ -34,15 +34,14 @@ def _place(model: nn.Module, name: str) -> Place:
 class Replica:
     def __init__(self, template: Template) -> None:
         self.template = template
-        self.model, self.optimizer, self._scheduler = template.build()
-        self._chain = optim.schedulers(self._scheduler)
+        self.model, self.optimizer, scheduler = template.build()
         self._modes = [(module, module.training) for module in self.model.modules()]
         plain = all(type(module).train is nn.Module.train for module, _ in self._modes)
         self._eval_writes = False if plain else None
         self.places = {name: _place(self.model, name) for name, _ in self.model.named_parameters()}
+        self.names: dict[int, str] = {}
         self._note_params()
-        groups = getattr(self.optimizer, "param_groups", ())
-        self.groups = [[self.names[id(p)] for p in group["params"]] for group in groups]
+        self.stepper = Stepper(self.optimizer, scheduler, self.names)
         self.buffers = dict(self.model.named_buffers())
         #: Under all their names, where a tensor is tied.
         self.all_places = [
@@ -57,9 +56,6 @@ class Replica:
             for owner, key in self.all_buffer_places
         ]
         self.buffer_owners = {name: _place(self.model, name) for name in self.buffers}
-        #: The optimizer that a wrapper supplied, and what to call in place of its `step`.
-        self.owner: Any = None
-        self.owner_step: Callable[[], Any] | None = None
         #: Something else relies on the parameters' memory, so states are copied in and out.
         self.pinned = False
         #: An audit has seen a forward write to a parameter through `.data`.
@@ -67,13 +63,13 @@ class Replica:
         self._params_from: Tensors | None = None
         self._housed: dict[str, Tensor] | None = None
         self._buffers_from: dict[str, Tensor] = {}
-        self._opt_from: optim.OptState | None = None
         self._trained_bytes = 0
         self._unfinished: Callable[[], None] | None = None
 
     def _note_params(self) -> None:
         self.params: dict[str, nn.Parameter] = self.live_params()
-        self.names = {id(param): name for name, param in self.params.items()}
+        self.names.clear()
+        self.names.update({id(param): name for name, param in self.params.items()})
         # FSDP swaps sharded parameters for whole ones during a pass.
         self._held = [
             (name, torch_private.parameter_table(owner), key, self.params[name])
@@ -161,9 +157,7 @@ class Replica:
             for param in self.params.values():
                 param.data = param.new_empty(0)
             self._params_from = None
-        if self.optimizer is not None:
-            self._holder.state.clear()
-        self._opt_from = None
+        self.stepper.let_go()
 
     def detach_from_state(self) -> None:
         """Give the parameters memory of their own, before other code is let loose on them."""
@@ -174,7 +168,8 @@ class Replica:
 
     def forget(self) -> None:
         """Bind the next state in full, since user code may have edited it in place."""
-        self._params_from, self._buffers_from, self._opt_from = None, {}, None
+        self._params_from, self._buffers_from = None, {}
+        self.stepper.forget()
 
     def bind_params(self, params: Tensors, trusted: bool = False) -> None:
         """`trusted`: no user code can have changed the dict since it was last bound."""
@@ -278,42 +273,13 @@ class Replica:
         finally:
             self.restore_modes()
 
-    @property
-    def _holder(self) -> Any:
-        return self.optimizer if self.owner is None else getattr(self.owner, "optim", self.owner)
-
-    @property
-    def partitions_slots(self) -> bool:
-        return self.owner is not None and hasattr(self.owner, "optim")
-
-    @property
-    def updated_here(self) -> set[str]:
-        """The parameters that this rank's part of the optimizer steps."""
-        groups = getattr(self._holder, "param_groups", ())
-        return {self.names[id(param)] for group in groups for param in group["params"]}
-
-    def _bind_optimizer(self, saved: optim.OptState) -> None:
-        if saved is not self._opt_from:
-            optim.write(saved, self.optimizer, self._holder, self._chain, self.names)
-        self._opt_from = None
-
-    def _read_optimizer(self) -> optim.OptState:
-        self._opt_from = optim.read(self.optimizer, self._holder, self._chain, self.names)
-        return self._opt_from
-
-    @property
-    def is_plain_adam(self) -> bool:
-        """Whether torch's kernel, called directly, does all that the optimizer's `step` does."""
-        plain = not self.pinned and type(self.optimizer) in _ADAMS
-        return plain and not torch_private.has_step_hooks(self.optimizer)
+    def _is_small(self, params: Tensors) -> bool:
+        self._trained_bytes = self._trained_bytes or sum(params[n].nbytes for n in self.trainable)
+        return self._trained_bytes < _SMALL
 
     def can_put_off(self, params: Tensors) -> bool:
         """Whether an update is worth it, and runs no code that could tell when it is made."""
-        self._trained_bytes = self._trained_bytes or sum(params[n].nbytes for n in self.trainable)
-        if self.pinned or self._trained_bytes < _WORTH_PUTTING_OFF:
-            return False
-        known = type(self.optimizer) in optim.ELEMENTWISE
-        return known and not torch_private.has_step_hooks(self.optimizer)
+        return not (self.pinned or self._is_small(params)) and self.stepper.is_plain
 
     def put_off(
         self,
@@ -363,28 +329,28 @@ class Replica:
             saved = optim.copied(saved, params, None)
             if not self.pinned:
                 params = {n: t.clone() if n in self.trainable else t for n, t in params.items()}
-        schedule = schedule and self._scheduler is not None
-        if self.is_plain_adam and optim.step_fused_adam(saved, self.groups, params, grads):
-            if schedule:
-                self._bind_optimizer(saved)
-                self._scheduler.step()
-            return params, self._read_optimizer() if schedule else saved
+        stepper = self.stepper
+        schedule = schedule and stepper.scheduler is not None
+        if not self.pinned:
+            keep = sealed and in_place and self._is_small(params)
+            if (stepped := stepper.step_fused(params, saved, grads, schedule, keep)) is not None:
+                return params, stepped
         self.bind_params(params, trusted=sealed)
-        self._bind_optimizer(saved)
+        stepper.bind(saved)
         # Some optimizers use the gradient as scratch space.
-        safe = sealed or type(self.optimizer) in _ADAMS
+        safe = sealed or stepper.is_adam
         kept = [(param, param.grad) for param in self.trainable.values()]
         try:
             for name, param in self.trainable.items():
                 grad = optim.laid_out_like(params[name], grads.get(name))
                 param.grad = grad if safe or grad is None else grad.detach().clone()
             self._params_from = None
-            self._step()
+            stepper.step()
         finally:
             for param, grad in kept:
                 param.grad = grad
         if schedule:
-            self._scheduler.step()
+            stepper.scheduler.step()
         if params is self._housed:  # The optimizer may have given them other memory.
             params.update({name: param.detach() for name, param in self.trainable.items()})
         elif self.pinned:
@@ -394,28 +360,12 @@ class Replica:
         elif moved := self._moved(params):
             self.bind_params(params := {**params, **moved})
         self._params_from = params
-        return params, self._read_optimizer()
+        return params, stepper.read()
 
     def _moved(self, params: Tensors) -> dict[str, Tensor]:
         """What an optimizer assigned to `param.data`, rather than changed in place."""
         live = self.trainable.items()
         return {n: p.detach().clone() for n, p in live if p.data_ptr() != params[n].data_ptr()}
-
-    def _step(self) -> None:
-        if self.owner is None:
-            self.optimizer.step()
-            return
-        source = {id(p): group for group in self.optimizer.param_groups for p in group["params"]}
-        for group in self.owner.param_groups:
-            group.update(optim.hyperparameters(source[id(group["params"][0])]))
-        (self.owner_step or self.owner.step)()
-
-    def step_scheduler(self, saved: optim.OptState, *metric: float) -> optim.OptState:
-        self._bind_optimizer(
-            {**optim.copied({**saved, "slots": {}}, {}, None), "slots": saved["slots"]}
-        )
-        self._scheduler.step(*metric)
-        return self._read_optimizer()
 
 
 def kept_for(template: Template, run: context.Run) -> context.Kept:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ddpfn.comm.group import Group
 from ddpfn.core import context, optim
+from ddpfn.core.fused import FusedAdam, is_fused
 from ddpfn.core.replica import Replica, kept_for, replica_for
 from ddpfn.core.template import Template
 from ddpfn.util import allocator, memory_file, tree
@@ -51,6 +52,8 @@ class SharedUpdate:
         self._updates += 1
         if self._updates == 2:  # The first has made the optimizer's slots.
             self._share(params, saved, here)
+        if not self._params:
+            return grads
         self._params = {name: params[name] for name in self._names(params)}
         self._common = {name: self._common[name] for name in self._params}
         if not (names := [name for name in self._params if name in grads]):
@@ -68,8 +71,9 @@ class SharedUpdate:
         parts = [{name: mine(whole[name]) for name in names} for whole in (self._common, grads)]
         groups = [{**one, "lr": float(one["lr"])} for one in saved["groups"]]
         own = {"slots": slots, "groups": groups}
-        stepped = optim.step_fused_adam(own, self._replica.groups, *parts)
-        assert stepped
+        call = FusedAdam.of(own, self._replica.stepper.groups, *parts)
+        assert call is not None
+        call.step(groups)
         group.exchange("the end of an update")
         return {name: grad for name, grad in grads.items() if name not in slots}
 
@@ -79,7 +83,8 @@ class SharedUpdate:
         settings, group = here.settings, here.run.group
         seen = here.run.separate or any(hook.users_fn for hook in settings.hooks)
         others = settings.wrap or settings.mesh or settings.virtual or group.size == 1
-        if seen or others or not (self._replica.is_plain_adam and optim.is_fused(saved)):
+        stepper = self._replica.stepper
+        if seen or others or not (stepper.is_adam and stepper.is_plain and is_fused(saved)):
             return
         fits = (n for n in saved["slots"] if params[n].is_cpu and params[n].is_contiguous())
         names = sorted(n for n in fits if params[n].nbytes >= _LARGE and params[n].itemsize >= 4)

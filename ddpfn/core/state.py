@@ -220,7 +220,7 @@ class TrainState(tree.Leaf):
             loss_scale=old.loss_scale,
             template=old._template,
             lease=lease,
-            partial=replica.partitions_slots,
+            partial=replica.stepper.partitions_slots,
         )
 
     def step_scheduler(self, metric: float | None = None) -> Self:
@@ -233,8 +233,8 @@ class TrainState(tree.Leaf):
                 'ReduceLROnPlateau needs a metric. Name one, as in with_schedule("val_loss").'
             )
         args = [metric] if self._template.needs_metric and metric is not None else []
-        saved = self._opt_state | replica.step_scheduler(self._opt_state, *args)
-        return attrs.evolve(self, opt_state=saved, partial=replica.partitions_slots)
+        saved = self._opt_state | replica.stepper.step_scheduler(self._opt_state, *args)
+        return attrs.evolve(self, opt_state=saved, partial=replica.stepper.partitions_slots)
 
     def _replica(self, here: context.Context, where: str) -> Replica:
         if self.opt_state is None:

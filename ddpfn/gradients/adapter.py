@@ -72,7 +72,8 @@ class Wrapper:
         if optimizer is not None:
             if optimizer is not self.module:
                 self._check_is_the_states(replica, optimizer)
-            replica.owner, replica.owner_step, replica.pinned = optimizer, self.offers("step"), True
+            replica.stepper.owner, replica.stepper.owner_step = optimizer, self.offers("step")
+            replica.pinned = True
 
     def offers(self, method: str) -> Any:
         """The wrapper's own attribute. Some wrappers pass unknown names on to the model."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from ddpfn.comm.group import Group, Wait
 from ddpfn.util import dtensor, torch_private
 
+_SMALL = 1 << 20
 _HIDDEN_BACKWARD = (
     "The gradient of {name!r} grew after it had been sent to the other ranks, because a custom "
     "autograd function runs a backward of its own. Use torch.utils.checkpoint for recomputation."
@@ -33,8 +34,19 @@ def _in_memory_order(param: Tensor) -> Tensor:
     return grad.as_strided((grad.numel(),), (1,))
 
 
+def _dense_grads(params: list[Tensor]) -> list[Tensor]:
+    return [
+        torch.zeros_like(p)
+        if (grad := p.grad) is None
+        else grad.to_dense()
+        if grad.is_sparse
+        else grad
+        for p in params
+    ]
+
+
 class Buckets:
-    """A plan that all ranks share. It keeps no gradient memory between steps.
+    """A plan that all ranks share. Only a small one keeps gradient memory between steps.
 
     Small gradients are packed together. A large one is a bucket by itself, and is summed where
     autograd left it. Buckets are filled and sent in the order of `params`.
@@ -63,16 +75,18 @@ class Buckets:
         self._members = [[params[name] for name in names] for names in self._buckets]
         self._bytes = sum(param.numel() * param.itemsize for param in params.values())
         self._sent: list[tuple[Tensor, Wait]] = []
+        packed = len(self._buckets) == 1 and len(self._buckets[0]) > 1
+        #: All the gradients fit in one small bucket.
+        self.is_small = packed and not self._loose and self._bytes < _SMALL
+        self._kept: tuple[Tensor, dict[str, Tensor]] | None = None
+        self._outboxes: dict[int, list[Tensor]] = {}
 
     def _send_next(self, in_parts: Container[str] = ()) -> None:
         params = self._members[len(self._sent)]
         if len(params) == 1:
             flat = _in_memory_order(params[0])
         else:
-            grads = [torch.zeros_like(p) if (grad := p.grad) is None else grad for p in params]
-            flat = torch_private.flatten(
-                [grad.to_dense() if grad.is_sparse else grad for grad in grads]
-            )
+            flat = torch_private.flatten(_dense_grads(params))
         for param in params:
             param.grad = None
         partly = len(params) == 1 and self._buckets[len(self._sent)][0] in in_parts
@@ -122,6 +136,23 @@ class Buckets:
         for name in self._loose:
             param = self._params[name]
             grads[name] = self._sharded(param) if dtensor.is_sharded(param) else self._sparse(param)
+        return grads
+
+    def finish_small(self, order: Iterable[str]) -> dict[str, Tensor]:
+        """As `finish`, but into the same dict and memory at every step, which is quicker."""
+        group, [names], [params] = self._group, self._buckets, self._members
+        group.call = "the gradient sum"
+        group.record("gradients", self._bytes)
+        if self._kept is None:
+            flat = params[0].new_empty(sum(param.numel() for param in params))
+            views = dict(zip(names, torch_private.unflatten(flat, params), strict=True))
+            self._kept = flat, {name: views[name] for name in order if name in views}
+        flat, grads = self._kept
+        outbox = group.outbox(flat)
+        if (address := outbox.data_ptr()) not in self._outboxes:
+            self._outboxes[address] = torch_private.unflatten(outbox, params)
+        torch_private.copy_(self._outboxes[address], _dense_grads(params))
+        group.finish_sum(flat)
         return grads
 
     def _sharded(self, param: Any) -> Tensor:

@@ -1,6 +1,7 @@
 """Count the terms of one rank's slices, and give each term its weight in backward."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -126,6 +127,17 @@ class Counts:
         part = sum(
             self._totals[k] / denominators[k] for k in keys if k in self._totals and denominators[k]
         )
+        weight, mine = self._weights(name, keys, everyone)
+        return Mean(part * weight, mine)
+
+    def reporter(self, key: Key, everyone: Tallies, copies: int) -> Callable[[Tensor], Mean]:
+        """`metric` as a function of the value, for a loss that is one mean with these counts."""
+        size, denominator = self.tallies[key].count, everyone[key].denominator(copies)
+        weight, mine = self._weights(LOSS, list(everyone), everyone)
+        return lambda value: Mean(size * wide(value) / denominator * weight, mine)
+
+    def _weights(self, name: Any, keys: list[Key], everyone: Tallies) -> tuple[float, Number]:
+        """How much a scalar counts among an epoch's steps, and this rank's part of that."""
         by_count = len(keys) == 2 and everyone[keys[1]].by_count
         weighed_by = keys[1] if by_count else (name,)
         mine = self.tallies[weighed_by].count if weighed_by in self.tallies else 0
@@ -135,7 +147,7 @@ class Counts:
             # Such a term has a value even where it counts nothing.
             mine = mine or _NEXT_TO_NOTHING * self.tallies[name,].count
             weight = weight or _NEXT_TO_NOTHING * everyone[name,].count
-        return Mean(part * weight, mine)
+        return weight, mine
 
 
 def _alike(rule: Rule, term: Term, size: Number, seen: Seen) -> tuple[tuple[int, Number], ...]:

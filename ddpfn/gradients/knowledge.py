@@ -8,6 +8,7 @@ from typing import Any
 from ddpfn.core.context import Run
 from ddpfn.core.step import name_of
 from ddpfn.gradients import audit, notes
+from ddpfn.gradients.job import Routine
 from ddpfn.gradients.notes import Note
 from ddpfn.gradients.rules import LOSS, Key, Rule, Rules
 from ddpfn.gradients.shortcut import Shortcut
@@ -41,12 +42,14 @@ _FOR_A_METRIC = (
 
 
 class Knowledge:
-    """But for `shortcut`, it learns only what all ranks are told, so every rank's is the same."""
+    """But for `shortcut` and `routine`, it learns only what all ranks are told."""
 
     def __init__(self, fn: Any, rules: Rules) -> None:
         self.fn, self.rules, self.shortcut = fn, rules, Shortcut()
         #: What the next pass must do. `job.Job` says what each means.
         self.rehearse, self.lockstep, self.grain = False, False, 1
+        #: What the last pass has worked out, unless something has been learnt since.
+        self.routine: Routine | None = None
         self._splits, self._extra_audits = 0, 0
         self._fits: dict[Key, set[Rule]] = {}
         #: The terms that an audit has seen other than zero, and that a split step has.

@@ -76,6 +76,8 @@ class Engine:
     sharded = False
     #: The gradients of which each rank needs only the part that it updates.
     in_parts: Container[str] = ()
+    #: Nothing reads a pass's gradients after the next pass has begun.
+    fleeting = False
 
     def __init__(self, replica: Replica, run: context.Run) -> None:
         self.group = run.group
@@ -135,35 +137,45 @@ class Engine:
 
     def forward(self, call: Call, batch: Any, view: context.Slice) -> Forward:
         output, roots = call(batch)
+        roots = [root for root in roots if root.tensor.requires_grad]
+        forward = self.examine(output.value, roots, view)
+        if roots:
+            return forward
+        zeros = zero_roots(output.value, view, forward.graph)
+        return attrs.evolve(forward, roots=[Root(tensor, 0.0, None) for tensor in zeros])
+
+    def examine(self, loss: Tensor | None, roots: list[Root], view: context.Slice) -> Forward:
+        """Find what the backward of a forward that has just ended will reach."""
         if self._untouched and any(param.grad is not None for param in self.params.values()):
             raise RuntimeError(
                 "loss_fn called backward() itself. Remove that, and return the loss."
             )
         self._untouched = False
-        roots = [root for root in roots if root.tensor.requires_grad]
-        found = graph.walk(output.value, *(root.tensor for root in roots))
+        found = graph.walk(loss, *[root.tensor for root in roots])
         used = self.used_by(found.leaves)
         self._foreign = self._foreign or used.bit_count() < len(found.leaves)
         self._opaque = self._opaque or found.opaque
         if self._order is None and not self._arrival and self.group.overlaps:
             self._arrival = [self._names[id(p)] for p in graph.arrival(found) if id(p) in self.bits]
         self._reached |= 0 if view.stands_in else used
-        zeros = [] if roots else zero_roots(output.value, view, found)
-        return Forward(roots or [Root(tensor, 0.0, None) for tensor in zeros], found, used)
+        return Forward(roots, found, used)
 
     def backward(self, forward: Forward | None, factor: Factor, used: int | None) -> None:
         """With `used`, this is the last backward, and reduction may start during it."""
         if forward is None or not forward.roots or not self.params:
             return
         tensors = [root.tensor for root in forward.roots]
-        seeds = [seed(root, factor) for root in forward.roots]
+        self.backward_from(forward, tensors, [seed(root, factor) for root in forward.roots], used)
+
+    def backward_from(
+        self, forward: Forward, tensors: list[Tensor], seeds: list[Tensor], used: int | None
+    ) -> None:
         # `inputs` keeps gradients out of other modules, such as a teacher that the loss calls.
         inputs = list(self.params.values()) if self._foreign and not self._opaque else []
-        overlap: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
-        if used is not None and self.group.overlaps:
-            self._started = self._plan(used)
-            overlap = self._started.overlapping(forward.graph.leaves)
-        with overlap:
+        self._started = self._plan(used) if used is not None and self.group.overlaps else None
+        if self._started is None or self._started.is_small:
+            return torch_private.backward(tensors, seeds, inputs)
+        with self._started.overlapping(forward.graph.leaves):
             torch_private.backward(tensors, seeds, inputs)
 
     def touched(self, predicted: int) -> int:
@@ -173,8 +185,12 @@ class Engine:
     def finish(self, used: int) -> Grads:
         """The sum over ranks of the gradients of the `used` parameters."""
         if self.group.size > 1:
-            grads = (self._started or self._plan(used)).finish(self.in_parts)
-            grads = {name: grads[name] for name in self.params if name in grads}
+            plan = self._started or self._plan(used)
+            if self.fleeting and plan.is_small:
+                grads = plan.finish_small(self.params)
+            else:
+                grads = plan.finish(self.in_parts)
+                grads = {name: grads[name] for name in self.params if name in grads}
         else:
             for name, param in self.params.items():
                 if param.grad is None and self.bits[id(param)] & self._reached:

@@ -28,15 +28,10 @@ class Note(NamedTuple):
     changed: int
     flags: int
 
-    def exchanged(self, group: Group, call: str) -> "Notes":
-        """A collective."""
-        if group.size == 1:
-            return Notes([self])
+    def packed(self) -> bytes:
         # As plain tuples, which pickle several times faster than named ones.
         tallies = {key: (*map(int, t.rules), None, *t[1:]) for key, t in self.tallies.items()}
-        mine = pickle.dumps((*self[:4], tallies, *self[5:]))
-        group.record("control", len(mine))
-        return _unpacked(*group.exchange(call, mine))
+        return pickle.dumps((*self[:4], tallies, *self[5:]))
 
 
 class Notes(list[Note]):
@@ -74,6 +69,15 @@ GATHERS, DISTRIBUTED, COMPILED = 4, 8, 16
 SPLITS_GROUPS = 32
 #: It has skipped a trace that turned out to be needed, so the pass must be run again.
 UNTRACED = 64
+
+
+def exchanged(mine: Note, group: Group, call: str, packed: bytes | None = None) -> Notes:
+    """Every rank's note. A collective. `packed` spares packing the same note again."""
+    if group.size == 1:
+        return Notes([mine])
+    packed = packed or mine.packed()
+    group.record("control", len(packed))
+    return _unpacked(*group.exchange(call, packed))
 
 
 @functools.lru_cache(maxsize=8)  # Most steps bring the same notes as the one before.

@@ -15,9 +15,10 @@ from ddpfn.gradients import loss, mistakes, notes
 from ddpfn.gradients.accumulate import Pass
 from ddpfn.gradients.audit import audit
 from ddpfn.gradients.buffers import warn_local
-from ddpfn.gradients.job import Cut, Job, Outcome
+from ddpfn.gradients.job import Cut, Job, Outcome, Routine
 from ddpfn.gradients.loss import Kind
 from ddpfn.gradients.native import Grads
+from ddpfn.gradients.routine import repeat
 from ddpfn.gradients.rules import LOSS
 from ddpfn.gradients.terms import Scalars
 from ddpfn.gradients.worker import Worker
@@ -38,6 +39,7 @@ def run_pass(
     engine, known = worker.engine(state, here, train), worker.knowledge(fn, here, train)
     state, wrapped = adopted(state, worker.replica), worker.wrapped(fn, here)
     engine.in_parts = worker.shared.in_parts(state.params, here)
+    engine.fleeting = here.call.sealed and settings.spy is None
     if train and worker.replica.pinned and here.call.sealed and is_private(state):
         worker.replica.house(state.params)
     cut = Cut.of(share, settings.micro_batches if train and not settings.plain else 1, here)
@@ -72,8 +74,9 @@ def run_pass(
 
     if audited := may_audit and known.audit_is_due:
         run_audit()
+    last, known.routine = None if audited or scale != 1 else known.routine, None
     for _ in range(_MOST_PASSES):
-        outcome = _bound_pass(job(), state, here, worker, scale or 1.0)
+        outcome, last = _bound_pass(job(), last, state, here, worker, scale or 1.0), None
         total, steady = outcome.total, dict(known.rules.steady)
         split = total.slices > outcome.copies
         if total.flags & notes.UNTRACED:
@@ -91,6 +94,7 @@ def run_pass(
         again = known.learn_from_pass(total, split, on_mesh) or steady != known.rules.steady
         known.rehearse |= outcome.grads is None
         if outcome.grads is not None and not again:
+            known.routine = None if audited else outcome.routine
             break
     else:
         raise RuntimeError(
@@ -110,7 +114,7 @@ def run_pass(
 
 
 def _bound_pass(
-    job: Job, state: TrainState, here: Context, worker: Worker, scale: float
+    job: Job, last: Routine | None, state: TrainState, here: Context, worker: Worker, scale: float
 ) -> Outcome:
     replica = worker.replica
     replica.bind_params(state.params, trusted=here.call.sealed)
@@ -120,7 +124,10 @@ def _bound_pass(
     worker.leftovers.before_pass()
     mode = contextlib.nullcontext() if job.train else replica.evaluating(state.params)
     with mode, replica.guarding(state.params):
-        outcome = Pass(job, here).run(scale)
+        if last is not None and last.outline == job.outline(here):
+            outcome = repeat(last, job, here)
+        else:
+            outcome = Pass(job, here).run(scale)
         layer = worker.statistics.local_layer()
     if layer is not None and outcome.total.slices > outcome.copies:
         warn_local(here, layer)

@@ -1,13 +1,36 @@
 """Spare the trace where a loss is one mean, whose count its autograd node holds already."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
+import torch
 
 from ddpfn.core.metrics.values import wide
-from ddpfn.gradients.terms import Scalars, Term
+from ddpfn.gradients.terms import Number, Scalars, Term
 from ddpfn.util import torch_private
+
+
+class Measure(NamedTuple):
+    """What the node of a mean shows. `length` and `most` are as in a `Term`."""
+
+    kind: type
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    most: int
+    length: Number
+
+
+def measure(loss: Any) -> Measure | None:
+    node = getattr(loss, "grad_fn", None)
+    if (found := torch_private.mean_of(node)) is None:
+        return None
+    shape, count = found
+    if count is None:
+        length = shape[0] if shape else 1
+        return Measure(type(node), loss.dtype, shape, length, length)
+    length = int(count) if count.is_cpu else wide(count)
+    return Measure(type(node), loss.dtype, shape, math.prod(shape), length)
 
 
 class Shortcut(Scalars):
@@ -19,6 +42,8 @@ class Shortcut(Scalars):
         self._kind: type | None = None
         #: The loss has returned something else, so it is traced from now on.
         self.failed = False
+        #: What `terms` has last been given.
+        self.latest: Measure | None = None
 
     @property
     def usable(self) -> bool:
@@ -28,22 +53,14 @@ class Shortcut(Scalars):
         """From a traced call whose only plain scalar is its loss."""
         self._like = None
         if len(terms) == 1 and (term := terms[0]).value is loss and term.reduction == "mean":
-            found = _from_node(loss, term)
+            found = measure(loss)
             if found is not None and found.shape == term.shape:
-                self._like, self._kind = attrs.evolve(term, value=None), type(loss.grad_fn)
+                self._like, self._kind = attrs.evolve(term, value=None), found.kind
 
     def terms(self, scalar: Any) -> list[Term]:
-        same = self._like is not None and type(getattr(scalar, "grad_fn", None)) is self._kind
-        found = _from_node(scalar, self._like) if same and self._like else None
-        self.failed |= found is None
-        return [found or Term(scalar)]
-
-
-def _from_node(loss: Any, like: Term) -> Term | None:
-    if (found := torch_private.mean_of(loss.grad_fn)) is None:
-        return None
-    shape, count = found
-    length = (shape[0] if shape else 1) if count is None else wide(count)
-    most = None if like.most is None else length if count is None else math.prod(shape)
-    length = int(length) if type(length) is float else length
-    return Term(loss, 1, like.site, "mean", shape, length, most=most)
+        self.latest = found = measure(scalar)
+        if self._like is None or found is None or found.kind is not self._kind:
+            self.failed = True
+            return [Term(scalar)]
+        most = None if self._like.most is None else found.most
+        return [Term(scalar, 1, self._like.site, "mean", found.shape, found.length, most=most)]

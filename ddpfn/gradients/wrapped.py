@@ -224,13 +224,17 @@ class WrappedEngine(Engine):
         if self._probing and self._plain:
             reduced = {name: probe.sample(grads[name]) for name in self._plain if name in grads}
             self._reduction, sure = probe.classify(
-                self._local, reduced, self._replica.updated_here, self._run, self._wrapper.name
+                self._local,
+                reduced,
+                self._replica.stepper.updated_here,
+                self._run,
+                self._wrapper.name,
             )
             self._probing = not sure
         wanted = {name: p for name, p in self.params.items() if self.bits[id(p)] & used}
         if self._reduction is Reduction.OWNER:
             # `grad` promises the whole gradient on every rank, for clipping and for user code.
-            owned = self._replica.updated_here
+            owned = self._replica.stepper.updated_here
             for name, param in wanted.items():
                 param.grad = grads.get(name) if name in owned else None
             grads = Buckets(dict(reversed(wanted.items())), self._sparse, self.group).finish()

@@ -89,7 +89,9 @@ class Zero:
         self._elsewhere = [param for param in self._params if not param._hp_mapping]
         #: Where a state's slots are bound and read. A frozen parameter keeps those that it has.
         self.optim = types.SimpleNamespace(
-            param_groups=[{"params": [replica.params[n] for n in one]} for one in replica.groups],
+            param_groups=[
+                {"params": [replica.params[n] for n in one]} for one in replica.stepper.groups
+            ],
             state=collections.defaultdict(dict),
         )
         self._zero.optimizer.register_step_pre_hook(self._show_pieces)

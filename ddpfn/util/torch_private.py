@@ -136,12 +136,21 @@ def backward(tensors: list[Tensor], seeds: list[Tensor], inputs: list[Any]) -> N
     )
 
 
-def fused_adam_(decoupled: bool, tensors: list[list[Tensor]], **options: Any) -> None:
+def fused_adam_(tensors: list[list[Tensor]], group: dict[str, Any]) -> None:
     """Step Adam on its six lists, the last of which is the steps. All have one device and dtype."""
-    steps = tensors[-1]
-    # On the CPU, a plain 1 would be made into a tensor for each step.
-    torch._foreach_add_(steps, [_ONE] * len(steps) if steps[0].is_cpu else 1)
-    (torch._fused_adamw_ if decoupled else torch._fused_adam_)(*tensors, **options)
+    steps, (beta1, beta2), recording = tensors[-1], group["betas"], torch.is_grad_enabled()
+    kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+    torch._C._set_grad_enabled(False)
+    try:
+        # On the CPU, a plain 1 would be made into a tensor for each step.
+        torch._foreach_add_(steps, [_ONE] * len(steps) if steps[0].is_cpu else 1)
+        kernel(
+            *tensors, lr=group["lr"], beta1=float(beta1), beta2=float(beta2),
+            eps=group["eps"], weight_decay=group["weight_decay"], amsgrad=group["amsgrad"],
+            maximize=group["maximize"],
+        )  # fmt: skip
+    finally:
+        torch._C._set_grad_enabled(recording)
 
 
 @functools.cache
@@ -208,6 +217,10 @@ def flatten(tensors: list[Any]) -> Tensor:
 def unflatten(flat: Tensor, like: list[Tensor]) -> list[Tensor]:
     """Contiguous views of `flat`."""
     return torch._C._nn.unflatten_dense_tensors(flat, like)
+
+
+def copy_(targets: list[Tensor], sources: list[Any]) -> None:
+    torch._foreach_copy_(targets, sources)
 
 
 def scale_(tensors: list[Tensor], factor: float | Tensor) -> None:

@@ -1,0 +1,59 @@
+"""Call torch's fused Adam kernel directly.
+
+That gives the bits of `optimizer.step()`, whose bookkeeping takes longer than a small update.
+"""
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+from torch import Tensor
+
+from ddpfn.core import optim
+from ddpfn.util import torch_private
+
+
+def is_fused(saved: optim.OptState) -> bool:
+    return all(group["fused"] and type(group["lr"]) in (int, float) for group in saved["groups"])
+
+
+@attrs.frozen
+class FusedAdam:
+    #: By the number of a group, the kernel's six lists.
+    tensors: dict[int, list[list[Tensor]]]
+    #: It holds the gradients themselves, and no copy in another layout, so it may be made again.
+    lasting: bool
+
+    @classmethod
+    def of(
+        cls,
+        saved: optim.OptState,
+        groups: list[list[str]],
+        params: Mapping[str, Tensor],
+        grads: Mapping[str, Tensor],
+    ) -> "FusedAdam | None":
+        """None if the optimizer has something to set up or to refuse."""
+        slots = saved["slots"]
+        kinds = {(one.dtype, one.device) for n, g in grads.items() for one in (g, params[n])}
+        ready = is_fused(saved) and len(kinds) == 1 and slots.keys() >= grads.keys()
+        if not ready or any(grad.is_sparse for grad in grads.values()):
+            return None
+        laid_out = {name: optim.laid_out_like(params[name], grad) for name, grad in grads.items()}
+        tensors = {}
+        for number, (members, group) in enumerate(zip(groups, saved["groups"], strict=True)):
+            if names := [name for name in members if name in grads]:
+                mine = [slots[name] for name in names]
+                tensors[number] = [
+                    [params[name] for name in names],
+                    [laid_out[name] for name in names],
+                    [one["exp_avg"] for one in mine],
+                    [one["exp_avg_sq"] for one in mine],
+                    [one["max_exp_avg_sq"] for one in mine] if group["amsgrad"] else [],
+                    [one["step"] for one in mine],
+                ]
+        return cls(tensors, all(map(operator.is_, grads.values(), laid_out.values())))
+
+    def step(self, groups: list[dict[str, Any]]) -> None:
+        for number, tensors in self.tensors.items():
+            torch_private.fused_adam_(tensors, groups[number])

@@ -1,0 +1,112 @@
+"""A working copy of the optimizer and its scheduler, onto which a state's slots are bound."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ddpfn.core import optim
+from ddpfn.core.fused import FusedAdam
+from ddpfn.util import torch_private
+
+_ADAMS = (torch.optim.Adam, torch.optim.AdamW)
+
+
+class Stepper:
+    def __init__(self, optimizer: Any, scheduler: Any, names: Mapping[int, str]) -> None:
+        """`names` has the model's parameters by id. Its owner keeps it up to date."""
+        self.optimizer, self.scheduler, self._names = optimizer, scheduler, names
+        self._chain = optim.schedulers(scheduler)
+        groups = getattr(optimizer, "param_groups", ())
+        self.groups = [[names[id(param)] for param in group["params"]] for group in groups]
+        #: The optimizer that a wrapper supplied, and what to call in place of its `step`.
+        self.owner: Any = None
+        self.owner_step: Callable[[], Any] | None = None
+        self._bound: optim.OptState | None = None
+        #: The last call of the kernel, with the very dicts that it was prepared from.
+        self._prepared: tuple[FusedAdam, Any, Any, Any] | None = None
+
+    @property
+    def _holder(self) -> Any:
+        return self.optimizer if self.owner is None else getattr(self.owner, "optim", self.owner)
+
+    @property
+    def partitions_slots(self) -> bool:
+        return self.owner is not None and hasattr(self.owner, "optim")
+
+    @property
+    def updated_here(self) -> set[str]:
+        """The parameters that this rank's part of the optimizer steps."""
+        groups, names = getattr(self._holder, "param_groups", ()), self._names
+        return {names[id(param)] for group in groups for param in group["params"]}
+
+    @property
+    def is_adam(self) -> bool:
+        return type(self.optimizer) in _ADAMS
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is one of torch's element-wise optimizers, and runs no code of the user's."""
+        known = type(self.optimizer) in optim.ELEMENTWISE
+        return known and not torch_private.has_step_hooks(self.optimizer)
+
+    def forget(self) -> None:
+        self._bound = self._prepared = None
+
+    def let_go(self) -> None:
+        if self.optimizer is not None:
+            self._holder.state.clear()
+        self.forget()
+
+    def bind(self, saved: optim.OptState) -> None:
+        if saved is not self._bound:
+            optim.write(saved, self.optimizer, self._holder, self._chain, self._names)
+        self._bound = None
+
+    def read(self) -> optim.OptState:
+        self._bound = optim.read(self.optimizer, self._holder, self._chain, self._names)
+        return self._bound
+
+    def step(self) -> None:
+        """On the bound slots, and the gradients that the parameters have."""
+        if self.owner is None:
+            self.optimizer.step()
+            return
+        source = {id(p): group for group in self.optimizer.param_groups for p in group["params"]}
+        for group in self.owner.param_groups:
+            group.update(optim.hyperparameters(source[id(group["params"][0])]))
+        (self.owner_step or self.owner.step)()
+
+    def step_fused(
+        self,
+        params: Mapping[str, Tensor],
+        saved: optim.OptState,
+        grads: Mapping[str, Tensor],
+        schedule: bool,
+        keep: bool,
+    ) -> optim.OptState | None:
+        """Step in place with torch's kernel, or return None if that cannot stand for `step`.
+
+        With `keep`, the tensors are small and no code of the user's can change the dicts. So the
+        call is kept, for a next step that brings the same ones.
+        """
+        if not (self.is_adam and self.is_plain):
+            return None
+        last, self._prepared = self._prepared, None
+        same = keep and last and last[1] is params and last[2] is saved and last[3] is grads
+        call = last[0] if last and same else FusedAdam.of(saved, self.groups, params, grads)
+        if call is None:
+            return None
+        call.step(saved["groups"])
+        if schedule:
+            self.bind(saved)
+            self.scheduler.step()
+            saved = self.read()
+        self._prepared = (call, params, saved, grads) if keep and call.lasting else None
+        return saved
+
+    def step_scheduler(self, saved: optim.OptState, *metric: float) -> optim.OptState:
+        self.bind({**optim.copied({**saved, "slots": {}}, {}, None), "slots": saved["slots"]})
+        self.scheduler.step(*metric)
+        return self.read()

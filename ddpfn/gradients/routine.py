@@ -1,0 +1,65 @@
+"""Spare the counting where a pass turns out to be just like the one before.
+
+Most steps of a small model are: the loss is one mean over as many rows as last time, and every rank
+says what it said then. The weights that followed from that still hold, and working them out again
+would take as long as the forward. A rank sends the note that a full pass would send, and gets the
+same bits, so each decides for itself. At the first difference it hands over to a full pass.
+"""
+
+from typing import Any
+
+from ddpfn.core import metrics
+from ddpfn.core.context import Context, Slice
+from ddpfn.core.rows import own_dicts
+from ddpfn.gradients import mistakes, notes
+from ddpfn.gradients.accumulate import Pass
+from ddpfn.gradients.job import Begun, Job, Outcome, Routine
+from ddpfn.gradients.rules import LOSS
+from ddpfn.gradients.shortcut import measure
+from ddpfn.util import rng, torch_private
+
+
+def repeat(last: Routine, job: Job, here: Context) -> Outcome:
+    """As `Pass(job, here).run(1.0)`, for a job with the `outline` of the one that gave `last`."""
+    group, engine, (batch, rows) = here.run.group, job.engine, job.cut.slices[0]
+    full: Pass | None = None
+
+    def full_pass() -> Pass:
+        nonlocal full
+        return (full := full or Pass(job, here))
+
+    view = Slice(group.place, False, lambda *call: full_pass().on_collective(None, *call))
+    engine.begin()
+    rng.reseed(*job.seed(0))
+    with Context(here.settings, here.run, here.call, view) as inside:
+        try:
+            result = job.fn(job.replica.model, own_dicts(batch))
+        except Exception as error:
+            mistakes.note_rows(error, batch, rows, rows, 1, group.size)
+            raise
+    value, extra = result if type(result) is tuple and len(result) == 2 else (result, {})
+    same = full is None and measure(value) == last.mean and _are_declared(extra)
+    # A hook on the loss may have written to the tensor that backward starts with.
+    if same and not torch_private.version(last.seed):
+        forward = engine.examine(value, [], view)
+        plain = forward.used.bit_count() == len(forward.graph.leaves) and not forward.graph.opaque
+        if plain and (forward.used, job.changed_buffers()) == (last.note.used, last.note.changed):
+            heard = notes.exchanged(last.note, group, job.name, last.packed)
+            if heard is not last.heard and heard != last.heard:
+                return full_pass().run(1.0, Begun(view, result, heard))
+            total, values = last.heard.total, {LOSS: last.report(value)}
+            if extra:
+                values |= metrics.settle(extra, lambda: rows, "loss_fn")
+            with inside:
+                engine.backward_from(forward, [value], [last.seed], total.used)
+            return Outcome(total, engine.finish(total.used), values, last.copies, last)
+    return full_pass().run(1.0, Begun(view, result))
+
+
+def _are_declared(extra: Any) -> bool:
+    """Whether they are metrics that need no counting, as a plain scalar does."""
+    return (
+        type(extra) is dict
+        and LOSS not in extra
+        and not any(map(metrics.is_scalar, extra.values()))
+    )
