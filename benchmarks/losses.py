@@ -2,8 +2,8 @@
 
 python benchmarks/losses.py [--rounds 5] [--workload NAME ...]
 
-Two runs differ by more than the audits cost, so the steps of one run are compared. The slowest
-steps are taken to be the audited ones, which can only overstate the cost.
+Two whole runs differ by more than the audits cost. So each audited step is compared with the same
+step of a run without audits, and what they take beyond that with the rest of their own run.
 """
 
 import argparse
@@ -19,10 +19,11 @@ import ddpfn
 from ddpfn.gradients.audit import is_due
 
 STEPS = 1000
-AUDITS = sum(map(is_due, range(1, STEPS + 1)))
+AUDITED = [step for step in range(STEPS) if is_due(step + 1)]
 
 
-def percent_in_audits(name):
+def seconds(name, audit):
+    """Of the whole run, and of the steps at which an audit is due."""
     model, data, size = build(name)
     times = []
 
@@ -34,9 +35,8 @@ def percent_in_audits(name):
             yield data[first : first + share]
 
     def report(state, moment):
-        steps = sorted(b - a for a, b in itertools.pairwise([*times, time.perf_counter()]))
-        extra = sum(steps[-AUDITS:]) - AUDITS * statistics.median(steps)
-        moment.log({"percent": 100 * extra / (sum(steps) - extra)})
+        steps = [b - a for a, b in itertools.pairwise([*times, time.perf_counter()])]
+        moment.log({"all": sum(steps), "due": sum(steps[step] for step in AUDITED)})
 
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     step = ddpfn.compose(
@@ -44,8 +44,15 @@ def percent_in_audits(name):
         ddpfn.with_state(ddpfn.TrainState.create(model, optimizer)),
         ddpfn.with_batches(timed),
         ddpfn.with_hook(report),
+        ddpfn.with_audit(audit),
     )
-    return ddpfn.run_distributed(step, 2, device="cpu", progress=False).metrics["percent"]
+    metrics = ddpfn.run_distributed(step, 2, device="cpu", progress=False).metrics
+    return metrics["all"], metrics["due"]
+
+
+def percent_in_audits(name):
+    (whole, audited), (_, plain) = seconds(name, True), seconds(name, False)
+    return 100 * (audited - plain) / (whole - audited + plain)
 
 
 def main():

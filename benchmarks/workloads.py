@@ -9,7 +9,8 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
-WARM_UP = 12
+#: The steps that are not timed. They hold the first four audits, whose cost losses.py measures.
+WARM_UP = 24
 
 
 def mlp(*widths):

@@ -8,8 +8,10 @@ An update works in place at once only if both of these hold:
 2. The step has given up its old states: it has `with_donation()`, or it is sealed, which means
    that it has no code of the user's that could hold one.
 
-Otherwise it works on a copy. In a run, a large update is first put off until its result is read or
-the step returns. By then the old state is usually gone, and `Claim` copies only what is still held.
+Otherwise it works on a copy. In a run, it is first put off until its result is read or the step
+returns. By then the old state is usually gone, and `Claim` copies only what is still held. For a
+small state that would take as long as a copy, so it is put off only if no one has asked for its
+tensors: then they are free if the lease is gone.
 """
 
 from collections.abc import Callable, Set
@@ -27,24 +29,28 @@ class Lease:
     """One lease is shared by all the states that hold the same tensors."""
 
     private = False
+    #: Code that may keep them has asked a state for the tensors, or has supplied them.
+    seen = True
     #: An update has overwritten the tensors, so reading any of those states is an error.
     spent = False
     #: The tensors are unread or on the host, and go to this device when they are first asked for.
     bound_for: torch.device | None = None
-    #: It makes the update that has been put off, and fills the states' empty dicts.
+    #: It makes the update that has been put off, and fills the new states' empty dicts.
     finish: Callable[[], None] | None = None
 
     def __init__(self, private: bool = False, bound_for: torch.device | None = None) -> None:
         self.private, self.bound_for = private, bound_for
 
     def expose(self) -> None:
-        self.private = False
+        self.private, self.seen = False, True
 
     def for_update(self, here: Context) -> tuple[bool, "Lease"]:
         """Whether the update may work in place, and the lease of the state that it makes."""
         given_up = here.run.active and (here.call.sealed or here.settings.donation)
         self.spent = given_up and self.private
-        return self.spent, Lease(private=given_up)
+        lease = Lease(private=given_up)
+        lease.seen = False
+        return self.spent, lease
 
     def __getstate__(self) -> Any:
         return {"spent": self.spent}  # Whoever unpickles a state may keep it.

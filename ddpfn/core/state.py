@@ -113,6 +113,7 @@ class TrainState(tree.Leaf):
     def __reduce_ex__(self, protocol: Any) -> Any:
         if self._lease.bound_for or self._lease.finish:  # A stored state must stand alone.
             self._make_readable()
+        self._lease.seen = True
         return object.__reduce_ex__(self, protocol)
 
     def _check_not_donated(self) -> None:
@@ -127,6 +128,7 @@ class TrainState(tree.Leaf):
     def params(self) -> dict[str, Tensor]:
         """All parameters, by the bare model's names. Tied weights have their first name."""
         self._make_readable()
+        self._lease.seen = True
         return self._params
 
     @property
@@ -139,6 +141,7 @@ class TrainState(tree.Leaf):
     def opt_state(self) -> optim.OptState | None:
         """The optimizer's `"slots"` by parameter name, and its `"groups"` of hyperparameters."""
         self._make_readable()
+        self._lease.seen = True
         return self._opt_state
 
     def replace(self, **fields: Any) -> Self:
@@ -200,8 +203,10 @@ class TrainState(tree.Leaf):
             alike = False
         in_place, lease = old._lease.for_update(here)
         schedule = not (old._template.needs_metric or settings.schedule)
-        if here.run.active and not (in_place or lease.private) and replica.can_put_off(old._params):
-            params, saved = replica.put_off(old._params, old._opt_state, grads, schedule, lease)
+        may_wait = here.run.active and not (in_place or lease.private)
+        if may_wait and replica.can_put_off(old._params, old._lease):
+            leases = old._lease, lease
+            params, saved = replica.put_off(old._params, old._opt_state, grads, schedule, *leases)
         else:
             if sealed and in_place:
                 shared = shared_update(old._template, here.run)
@@ -237,7 +242,8 @@ class TrainState(tree.Leaf):
         return attrs.evolve(self, opt_state=saved, partial=replica.stepper.partitions_slots)
 
     def _replica(self, here: context.Context, where: str) -> Replica:
-        if self.opt_state is None:
+        self._make_readable()
+        if self._opt_state is None:
             raise ValueError(
                 f"{where}: this state has no optimizer. Pass one to TrainState.create."
             )

@@ -1,5 +1,6 @@
 """A working copy of the optimizer and its scheduler, onto which a state's slots are bound."""
 
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -24,7 +25,7 @@ class Stepper:
         self.owner: Any = None
         self.owner_step: Callable[[], Any] | None = None
         self._bound: optim.OptState | None = None
-        #: The last call of the kernel, with the very dicts that it was prepared from.
+        #: The last call of the kernel, with the slots, gradients and parameters that it is for.
         self._prepared: tuple[FusedAdam, Any, Any, Any] | None = None
 
     @property
@@ -94,7 +95,8 @@ class Stepper:
         if not (self.is_adam and self.is_plain):
             return None
         last, self._prepared = self._prepared, None
-        same = keep and last and last[1] is params and last[2] is saved and last[3] is grads
+        same = keep and last and last[1] is saved["slots"] and last[2] is grads
+        same = same and last and all(map(operator.is_, last[3], params.values()))
         call = last[0] if last and same else FusedAdam.of(saved, self.groups, params, grads)
         if call is None:
             return None
@@ -103,7 +105,8 @@ class Stepper:
             self.bind(saved)
             self.scheduler.step()
             saved = self.read()
-        self._prepared = (call, params, saved, grads) if keep and call.lasting else None
+        keep = keep and call.lasting
+        self._prepared = (call, saved["slots"], grads, [*params.values()]) if keep else None
         return saved
 
     def step_scheduler(self, saved: optim.OptState, *metric: float) -> optim.OptState:

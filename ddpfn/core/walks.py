@@ -29,6 +29,12 @@ def template_of(state: TrainState) -> Template:
     return state._template
 
 
+def params_of(state: TrainState) -> dict[str, Tensor]:
+    """`state.params`, for code that keeps none of them."""
+    state._make_readable()
+    return state._params
+
+
 def fields_of(state: TrainState) -> dict[str, Any]:
     return {name: getattr(state, name) for name in FIELDS}
 

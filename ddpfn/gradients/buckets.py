@@ -78,7 +78,7 @@ class Buckets:
         packed = len(self._buckets) == 1 and len(self._buckets[0]) > 1
         #: All the gradients fit in one small bucket.
         self.is_small = packed and not self._loose and self._bytes < _SMALL
-        self._kept: tuple[Tensor, dict[str, Tensor]] | None = None
+        self._kept: tuple[Tensor, list[Tensor], dict[str, Tensor]] | None = None
         self._outboxes: dict[int, list[Tensor]] = {}
 
     def _send_next(self, in_parts: Container[str] = ()) -> None:
@@ -138,20 +138,24 @@ class Buckets:
             grads[name] = self._sharded(param) if dtensor.is_sharded(param) else self._sparse(param)
         return grads
 
-    def finish_small(self, order: Iterable[str]) -> dict[str, Tensor]:
-        """As `finish`, but into the same dict and memory at every step, which is quicker."""
+    def finish_small(self, order: Iterable[str], reuse: bool) -> dict[str, Tensor]:
+        """As `finish`, with fewer copies. With `reuse`, it fills the last step's dict again."""
         group, [names], [params] = self._group, self._buckets, self._members
         group.call = "the gradient sum"
         group.record("gradients", self._bytes)
-        if self._kept is None:
-            flat = params[0].new_empty(sum(param.numel() for param in params))
-            views = dict(zip(names, torch_private.unflatten(flat, params), strict=True))
-            self._kept = flat, {name: views[name] for name in order if name in views}
-        flat, grads = self._kept
-        outbox = group.outbox(flat)
-        if (address := outbox.data_ptr()) not in self._outboxes:
-            self._outboxes[address] = torch_private.unflatten(outbox, params)
-        torch_private.copy_(self._outboxes[address], _dense_grads(params))
+        if reuse and self._kept is not None:
+            flat, views, grads = self._kept
+        else:
+            flat = params[0].new_empty(self._bytes // params[0].itemsize)
+            views = torch_private.unflatten(flat, params)
+            by_name = dict(zip(names, views, strict=True))
+            grads = {name: by_name[name] for name in order if name in by_name}
+            self._kept = (flat, views, grads) if reuse else None
+        if (outbox := group.outbox(flat)) is not flat:
+            if (address := outbox.data_ptr()) not in self._outboxes:
+                self._outboxes[address] = torch_private.unflatten(outbox, params)
+            views = self._outboxes[address]
+        torch_private.copy_(views, _dense_grads(params))
         group.finish_sum(flat)
         return grads
 

@@ -186,8 +186,8 @@ class Engine:
         """The sum over ranks of the gradients of the `used` parameters."""
         if self.group.size > 1:
             plan = self._started or self._plan(used)
-            if self.fleeting and plan.is_small:
-                grads = plan.finish_small(self.params)
+            if plan.is_small:
+                grads = plan.finish_small(self.params, self.fleeting)
             else:
                 grads = plan.finish(self.in_parts)
                 grads = {name: grads[name] for name in self.params if name in grads}

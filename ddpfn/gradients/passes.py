@@ -10,7 +10,7 @@ from ddpfn.core.context import Context
 from ddpfn.core.rows import own_dicts
 from ddpfn.core.settings import LossFn
 from ddpfn.core.state import TrainState, adopted
-from ddpfn.core.walks import evolved, is_private
+from ddpfn.core.walks import evolved, is_private, params_of
 from ddpfn.gradients import loss, mistakes, notes
 from ddpfn.gradients.accumulate import Pass
 from ddpfn.gradients.audit import audit
@@ -38,7 +38,7 @@ def run_pass(
     train, settings, rank = scale is not None, here.settings, here.run.group.rank
     engine, known = worker.engine(state, here, train), worker.knowledge(fn, here, train)
     state, wrapped = adopted(state, worker.replica), worker.wrapped(fn, here)
-    engine.in_parts = worker.shared.in_parts(state.params, here)
+    engine.in_parts = worker.shared.in_parts(params_of(state), here)
     engine.fleeting = here.call.sealed and settings.spy is None
     if train and worker.replica.pinned and here.call.sealed and is_private(state):
         worker.replica.house(state.params)
@@ -116,14 +116,14 @@ def run_pass(
 def _bound_pass(
     job: Job, last: Routine | None, state: TrainState, here: Context, worker: Worker, scale: float
 ) -> Outcome:
-    replica = worker.replica
-    replica.bind_params(state.params, trusted=here.call.sealed)
+    replica, params = worker.replica, params_of(state)
+    replica.bind_params(params, trusted=here.call.sealed)
     replica.bind_buffers(state.buffers)
     replica.restore_modes()
     worker.statistics.before_pass(here, job.train)
     worker.leftovers.before_pass()
-    mode = contextlib.nullcontext() if job.train else replica.evaluating(state.params)
-    with mode, replica.guarding(state.params):
+    mode = contextlib.nullcontext() if job.train else replica.evaluating(params)
+    with mode, replica.guarding(params):
         if last is not None and last.outline == job.outline(here):
             outcome = repeat(last, job, here)
         else:

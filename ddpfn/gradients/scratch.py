@@ -23,7 +23,7 @@ from ddpfn.gradients.rules import Rules
 from ddpfn.gradients.terms import Term
 from ddpfn.gradients.trace import skip_plain_layers
 from ddpfn.gradients.writes import Writes
-from ddpfn.util import captured, dtensor, torch_private, tree
+from ddpfn.util import captured, dtensor, torch_private
 from ddpfn.util.still import Still
 
 #: A parameter with more elements is neither gathered from its shards nor nudged.
@@ -171,6 +171,7 @@ def _nudged(param: Tensor, seed: int) -> Tensor:
 
 def _detached(scalars: dict[Any, tuple[Any, list[Term]]]) -> dict[Any, list[Term]]:
     def plain(term: Term) -> Term:
-        return tree.map_tensors(Tensor.item, term)
+        fields = attrs.astuple(term, recurse=False)
+        return Term(*(one.item() if isinstance(one, Tensor) else one for one in fields))
 
     return {name: list(map(plain, terms)) for name, (_, terms) in scalars.items()}

@@ -1,6 +1,7 @@
 """Seed, save and restore the global generators of torch, NumPy and `random`."""
 
 import contextlib
+import ctypes
 import hashlib
 import random
 from collections.abc import Iterator
@@ -33,25 +34,46 @@ def reseed(*key: Any) -> None:
     np.random.seed(seed >> 24)
 
 
+def _numpy_seed() -> int | None:
+    """Its seed, if NumPy has drawn nothing since. Reading its state takes twenty times as long."""
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    if type(generator) is not np.random.MT19937:
+        return None
+    # Its words, then its place. Seeding makes each word from the last, and a draw changes them all.
+    words = (ctypes.c_uint32 * 625).from_address(generator.ctypes.state_address)
+    seed, second, third = words[:3]
+    fresh = words[624] == 624 and (second, third) == (_next_word(seed, 1), _next_word(second, 2))
+    return seed if fresh else None
+
+
+def _next_word(word: int, place: int) -> int:
+    return (1812433253 * (word ^ word >> 30) + place) % 2**32
+
+
 def others() -> tuple[Any, ...]:
     """The state of the generators other than torch's, in a form that can be compared."""
+    if (seed := _numpy_seed()) is not None:
+        return random.getstate(), seed
     numpy: Any = np.random.get_state()
     return random.getstate(), numpy[1].tobytes(), *numpy[2:]
 
 
 def save() -> tuple[Any, ...]:
     device = module.get_rng_state() if (module := devices.accelerator_in_use()) else None
-    return torch.get_rng_state(), device, random.getstate(), np.random.get_state()
+    numpy = np.random.get_state() if (seed := _numpy_seed()) is None else seed
+    return torch.default_generator.get_state(), device, random.getstate(), numpy
 
 
 def restore(saved: tuple[Any, ...]) -> None:
     cpu, device, python, numpy = saved
-    torch.set_rng_state(cpu)
+    torch.default_generator.set_state(cpu)
     if device is not None and (module := devices.accelerator_in_use()):
         module.set_rng_state(device)
     random.setstate(python)
-    # NumPy reads the key number by number, which from a list is four times as fast.
-    np.random.set_state((numpy[0], numpy[1].tolist(), *numpy[2:]))
+    if type(numpy) is int:
+        np.random.seed(numpy)
+    else:  # NumPy reads the key number by number, which from a list is four times as fast.
+        np.random.set_state((numpy[0], numpy[1].tolist(), *numpy[2:]))
 
 
 @contextlib.contextmanager
