@@ -113,8 +113,12 @@ class Group:
         """
         return make()
 
-    def sum_in_order(self, flats: list[Tensor]) -> None:
-        """Replace each with the sum of all ranks' `flats`, added one by one in order."""
+    def sum_in_order(self, sums: list[tuple[Tensor, ...]]) -> None:
+        """In each sum, replace this rank's terms with all ranks', added one by one in order."""
+        for flats in sums:
+            self._pass_round(flats)
+
+    def _pass_round(self, flats: tuple[Tensor, ...]) -> None:
         total = flats[0]
         # The running total passes from rank to rank. Adding -0.0 changes no bit of it.
         nothing = complex(-0.0, -0.0) if total.is_complex() else -0.0

@@ -197,26 +197,30 @@ class SharedMemoryGroup(Group):
             _add(terms, chunk)
         return done
 
-    def sum_in_order(self, flats: list[Tensor]) -> None:
+    def sum_in_order(self, sums: list[tuple[Tensor, ...]]) -> None:
         """A pipeline: in each round a rank adds to the chunk that the rank before it just left."""
-        if not flats[0].is_cpu:
-            return self._base.sum_in_order(flats)
-        banks, most = self._banks(flats[0].dtype), self._slot // flats[0].itemsize
-        chunks = list(zip(*(flat.split(most) for flat in flats), strict=True))
-        ready: list[Tensor] = []
+        if not all(flats[0].is_cpu for flats in sums):
+            return self._base.sum_in_order(sums)
+        chunks = [
+            terms
+            for flats in sums
+            for terms in zip(*(f.split(self._slot // f.itemsize) for f in flats), strict=True)
+        ]
+        ready = 0
         for turn in range(len(chunks) + self.size - 1):
             if 0 <= turn - self.rank < len(chunks):
                 terms = chunks[turn - self.rank]
-                out = banks[self._bank][self.rank][: len(terms[0])]
-                before = [ready[self.rank - 1][: len(out)]] if self.rank else []
+                slots = self._cut_for(terms[0])
+                out = slots[self._bank][self.rank]
+                before = [slots[ready][self.rank - 1]] if self.rank else []
                 _add([*before, *terms], out) if before or terms[1:] else out.copy_(terms[0])
-            ready = banks[self._barrier()]
+            ready = self._barrier()
             for chunk in chunks[turn - self.size + 1] if turn >= self.size - 1 else ():
-                chunk.copy_(ready[-1][: len(chunk)])
+                chunk.copy_(self._cut_for(chunk)[ready][-1])
 
     def _cut_for(self, chunk: Tensor) -> list[list[Tensor]]:
         if (kind := (chunk.numel(), chunk.dtype)) not in self._views:
-            self._views = dict(list(self._views.items())[-15:])
+            self._views = dict(list(self._views.items())[-31:])
             self._views[kind] = [[one[: kind[0]] for one in bank] for bank in self._banks(kind[1])]
         return self._views[kind]
 

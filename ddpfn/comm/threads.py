@@ -15,7 +15,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from ddpfn.comm.group import Group, Wait, done
+from ddpfn.comm.group import Group, Wait
 from ddpfn.util import devices, rng, torch_private
 from ddpfn.util.cuts import even_parts
 
@@ -48,7 +48,7 @@ class RankThread(threading.Thread):
 
 
 class ThreadGroup(Group):
-    # Sums are sent during backward, as they are over a network, so that `simulate` runs that path.
+    # Sums start during backward, as they do over a network, so that `simulate` runs that path.
     overlaps = True
 
     def __init__(self, hub: "Hub", rank: int) -> None:
@@ -56,6 +56,7 @@ class ThreadGroup(Group):
         self.turn = threading.Semaphore(0)
         self.mail: Any = None
         self._hub, self._asked = hub, 0
+        self._unsummed: list[Tensor] = []
 
     def record(self, kind: str, size: int) -> None:
         if self.rank == 0 and self._hub.log is not None:
@@ -65,8 +66,14 @@ class ThreadGroup(Group):
         return self._hub.meet(self, message, self._hub.swap)
 
     def start_sum(self, flat: Tensor) -> Wait:
-        self._hub.meet(self, flat, self._hub.outer.sum_in_order)
-        return done
+        self._unsummed.append(flat)
+        return self._finish_sums
+
+    def _finish_sums(self) -> None:
+        """All that have been started, in one turn, since each change of thread takes time."""
+        if flats := self._unsummed:
+            self._unsummed = []
+            self._hub.meet(self, flats, self._hub.sum)
 
     def once(self, make: Callable[[], T]) -> T:
         self._asked += 1
@@ -159,6 +166,9 @@ class Hub:
             rng.restore(saved)
         result, group.mail = group.mail, None
         return result
+
+    def sum(self, by_rank: list[list[Tensor]]) -> None:
+        self.outer.sum_in_order(list(zip(*by_rank, strict=True)))
 
     def swap(self, messages: list[bytes]) -> list[bytes]:
         blocks = self.outer.exchange("a call of virtual ranks", pickle.dumps(messages))

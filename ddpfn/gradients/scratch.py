@@ -172,6 +172,7 @@ def _nudged(param: Tensor, seed: int) -> Tensor:
 def _detached(scalars: dict[Any, tuple[Any, list[Term]]]) -> dict[Any, list[Term]]:
     def plain(term: Term) -> Term:
         fields = attrs.astuple(term, recurse=False)
-        return Term(*(one.item() if isinstance(one, Tensor) else one for one in fields))
+        values: list[Any] = [one.item() if isinstance(one, Tensor) else one for one in fields]
+        return Term(*values)
 
     return {name: list(map(plain, terms)) for name, (_, terms) in scalars.items()}
