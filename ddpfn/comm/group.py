@@ -64,7 +64,7 @@ class Group:
     since: float | None = None
     #: The most recent call.
     call = ""
-    #: Whether `start_sum` returns before the sum is done.
+    #: Whether `start_sum` returns before the sum is done. Never so in a group of one.
     overlaps = False
 
     def place(self) -> tuple[int, int]:

@@ -48,11 +48,10 @@ class RankThread(threading.Thread):
 
 
 class ThreadGroup(Group):
-    # Sums start during backward, as they do over a network, so that `simulate` runs that path.
-    overlaps = True
-
     def __init__(self, hub: "Hub", rank: int) -> None:
         self.rank, self.size = rank, hub.size
+        # Sums start during backward, as they do over a network, so that `simulate` runs that path.
+        self.overlaps = self.size > 1
         self.turn = threading.Semaphore(0)
         self.mail: Any = None
         self._hub, self._asked = hub, 0

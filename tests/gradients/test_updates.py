@@ -187,8 +187,10 @@ def test_gradients_larger_than_a_bucket_or_a_slot(runner):
     model = nn.Sequential(nn.Linear(4, 700), nn.Tanh(), nn.Linear(700, 801), nn.Linear(801, 2))
     model, data = model.double(), rows(7)
     expected = plain(model, batches_of(data, 5), clip=0.1)
-    for world in (2, 3):
+    for world in (1, 2, 3):
         assert_matches(runner(training(model, data, 5, clip=0.1), world).state, expected)
+    alone = training(model, data, 5, ddpfn.with_virtual_ranks(1), clip=0.1)
+    assert_matches(runner(alone, 1).state, expected)
 
 
 @every_transport

@@ -55,9 +55,12 @@ def test_old_states_do_not_pile_up(name, micro):
     assert 1 <= max(row["states"] for row in result.history) <= 3
 
 
-def wide():
-    """Large enough for its updates to be put off."""
-    return mlp(nn.Linear(6, 400), nn.Linear(400, 400), nn.Linear(400, 6))
+def wide(width=400):
+    return mlp(nn.Linear(6, width), nn.Linear(width, width), nn.Linear(width, 6))
+
+
+#: A state of under 1 MB has a simpler rule for when it is copied.
+small_and_large = pytest.mark.parametrize("width", [5, 400])
 
 
 def stepping(step, model, optimizer=adamw):
@@ -83,6 +86,53 @@ def test_a_step_that_keeps_nothing_is_updated_in_place(optimizer, wrap):
     assert wrap or len(set(result.metrics["where"])) == 1
 
 
+@pytest.mark.parametrize("optimizer", [sgd, adamw, fused])
+def test_a_small_state_that_no_one_reads_is_updated_in_place(optimizer):
+    def loss(model, batch):
+        return mse(model, batch), {"where": ddpfn.Gather([model[2].weight.data_ptr()])}
+
+    def step(state, batch):
+        state, grads, metrics = ddpfn.grad(loss)(state, batch)
+        return state.apply_gradients(grads), metrics
+
+    result = run(stepping(step, model := wide(5), optimizer), 1)
+    assert_matches(result.state, plain(model, batches_of(rows(23), 5), optimizer=optimizer))
+    # The run itself reads the state after the first step, to compare the ranks.
+    assert len(set(result.metrics["where"][2:])) == 1
+
+
+@small_and_large
+@pytest.mark.parametrize("optimizer", [sgd, fused])
+def test_states_that_are_first_read_after_the_run_are_as_they_were(optimizer, width):
+    def step(state, batch):
+        if state.step % 2:
+            kept.append(state.replace(seed=1))
+        state, grads, metrics = ddpfn.grad(mse)(state, batch)
+        return state.apply_gradients(grads), metrics
+
+    kept, model, batches = [], wide(width), batches_of(rows(23), 5)
+    simulate(stepping(step, model, optimizer), 1)
+    assert [state.step for state in kept] == [1, 3]
+    for state in kept:
+        assert_matches(state, plain(model, batches[: state.step], optimizer=optimizer))
+
+
+@small_and_large
+@pytest.mark.parametrize("keep", [torch.Tensor.detach, lambda weight: weight.detach().numpy()])
+def test_a_weight_that_the_loss_keeps_stays_as_it_was(keep, width):
+    def loss(model, batch):
+        kept.append((keep(model[2].weight), model[2].weight.detach().clone()))
+        return mse(model, batch)
+
+    def step(state, batch):
+        state, grads, metrics = ddpfn.grad(loss)(state, batch)
+        return state.apply_gradients(grads), metrics
+
+    kept = []
+    simulate(stepping(step, wide(width), fused), 1)
+    assert len(kept) == 5 and all(torch.equal(torch.as_tensor(one), then) for one, then in kept)
+
+
 KEEPERS = {
     "the state": (lambda state: state, lambda kept: kept.params["2.weight"]),
     "a tensor": (lambda state: state.params["2.weight"], lambda kept: kept),
@@ -95,20 +145,22 @@ KEEPERS = {
 }
 
 
+@small_and_large
 @pytest.mark.parametrize("what", KEEPERS)
-def test_whatever_a_step_keeps_stays_as_it_was(what):
+def test_whatever_a_step_keeps_stays_as_it_was(what, width):
     def step(state, batch):
         if (one := keep(state)) is not None:
             kept.append((one, read(one).clone()))
         state, grads, metrics = ddpfn.grad(mse)(state, batch)
         return state.apply_gradients(grads), metrics
 
-    (keep, read), kept, model = KEEPERS[what], [], wide()
+    (keep, read), kept, model = KEEPERS[what], [], wide(width)
     state = simulate(stepping(step, model, fused), 2).state
     assert_matches(state, plain(model, batches_of(rows(23), 5), optimizer=fused))
     assert len(kept) >= 8 and all(torch.equal(read(one), then) for one, then in kept)
 
 
+@small_and_large
 @pytest.mark.parametrize(
     "meddle",
     [
@@ -124,12 +176,12 @@ def test_whatever_a_step_keeps_stays_as_it_was(what):
     ],
     ids=["zero_", "data", "numpy", "clear", "another update", "one rank reads", "a loss reads"],
 )
-def test_nothing_that_a_step_does_afterwards_changes_its_update(meddle):
+def test_nothing_that_a_step_does_afterwards_changes_its_update(meddle, width):
     def step(state, batch):
         state, grads, metrics = ddpfn.grad(mse)(state, batch)
         new = state.apply_gradients(grads).replace(extras={"seen": state.step})
         meddle(state, new, grads, batch)
         return new, metrics
 
-    state = simulate(stepping(step, model := wide()), 2).state
+    state = simulate(stepping(step, model := wide(width)), 2).state
     assert_matches(state, plain(model, batches_of(rows(23), 5), optimizer=adamw))

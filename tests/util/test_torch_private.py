@@ -93,7 +93,9 @@ def test_the_private_api_for_memory_and_for_overlap():
     tensor = torch.ones(3)
     assert torch_private.is_sole_holder(tensor)
     view = tensor[1:]
-    assert not torch_private.is_sole_holder(tensor) and len(view) == 2
+    assert not torch_private.is_sole_holder(tensor) and torch_private.is_sole_holder(tensor, but=1)
+    torch_private.copy_([view], [torch.zeros(2)])
+    assert tensor.tolist() == [1, 0, 0]
     first = torch.ones(1, requires_grad=True).sin()
     assert torch_private.creation_order(first.grad_fn) < torch_private.creation_order(
         first.cos().grad_fn

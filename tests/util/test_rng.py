@@ -1,0 +1,43 @@
+"""Saved generators give the draws that they would have given."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from ddpfn.util import rng
+
+
+def draws():
+    return torch.rand(2).tolist(), random.random(), np.random.randn(3).tolist()
+
+
+BEFORE = {
+    "nothing": lambda: None,
+    "the largest seed": lambda: np.random.seed(2**32 - 1),
+    "a list as the seed": lambda: np.random.seed([1, 2]),
+    "one number": np.random.rand,
+    "one of a pair of normals": np.random.randn,
+    "exactly all of its words": lambda: np.random.bytes(4 * 624),
+}
+
+
+@pytest.mark.parametrize("before", BEFORE.values(), ids=BEFORE)
+def test_draws_inside_leave_no_trace(before):
+    rng.reseed("test")
+    before()
+    expected = draws()
+    rng.reseed("test")
+    before()
+    mark = rng.others()
+    with rng.preserved():
+        draws()
+        assert rng.others() != mark
+    assert rng.others() == mark and draws() == expected
+
+
+@pytest.mark.parametrize("seed", [0, 1, 12345, 2**32 - 1])
+def test_numpys_seed_is_read_from_where_numpy_keeps_it(seed):
+    np.random.seed(seed)
+    assert rng.save()[-1] == seed
