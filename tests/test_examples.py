@@ -42,6 +42,7 @@ def test_digits(example):
     assert accuracy > 93 and distance < 1e-9
 
 
+@pytest.mark.slow
 def test_gan(example):
     variables, [distance] = example("gan.py")
     assert distance < 0.5 < variables["CENTRE"].norm()

@@ -71,6 +71,7 @@ def test_windows_has_all_but_real_ranks(tmp_path):
     on("win32", LINUX_ONLY + POSIX_ONLY, program, tmp_path)
 
 
+@pytest.mark.slow
 def test_macos_has_real_ranks(tmp_path):
     program = """
     def where(state, moment):

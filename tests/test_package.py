@@ -10,7 +10,8 @@ from support import ROOT, python
 import ddpfn
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_example_runs_from_an_installed_package(tmp_path, source):
     copy, site = tmp_path / "copy", tmp_path / "site"
     shutil.copytree(ROOT / "ddpfn", copy / "ddpfn", ignore=shutil.ignore_patterns("__pycache__"))

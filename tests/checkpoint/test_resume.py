@@ -350,7 +350,15 @@ def test_killed_at_thirty_random_moments(tmp_path):
     assert in_saves >= 5
 
 
-@pytest.mark.parametrize("whom", ["caller", "all", "all in validation", "all with own loaders"])
+@pytest.mark.parametrize(
+    "whom",
+    [
+        "caller",
+        "all",
+        pytest.param("all in validation", marks=pytest.mark.slow),
+        pytest.param("all with own loaders", marks=pytest.mark.slow),
+    ],
+)
 def test_sigterm_saves_and_exits(tmp_path, whom, capfd):
     program = """
         import pathlib, sys

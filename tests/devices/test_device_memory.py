@@ -83,6 +83,7 @@ def by_layer(module):
 
 
 @pytest.mark.skipif(MOST < 4, reason="it needs four devices")
+@pytest.mark.slow
 def test_fsdp_on_four_ranks_at_the_start_and_on_a_resume(tmp_path):
     sharded = ddpfn.wrap_with(by_layer), ddpfn.with_checkpoints(tmp_path, every=1)
     for epochs in (1, 2):

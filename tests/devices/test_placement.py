@@ -95,7 +95,9 @@ def joined(folder, device, local_ranks=(None, None), mode="work"):
 
 
 @only_strict
-@pytest.mark.parametrize("device", ["strict", "strict:{rank}"])
+@pytest.mark.parametrize(
+    "device", ["strict", pytest.param("strict:{rank}", marks=pytest.mark.slow)]
+)
 def test_under_a_launcher_ranks_get_a_device_each_and_its_backend(device, tmp_path):
     for rank, text in enumerate(joined(tmp_path, device)):
         assert f"seat {rank} cpu:gloo,strict:strictccl" in text
@@ -108,6 +110,7 @@ def test_ranks_that_would_take_one_device_by_accident_are_refused(tmp_path):
 
 
 @only_strict
+@pytest.mark.slow
 def test_after_a_failure_the_group_is_aborted_and_not_waited_for(tmp_path):
     for text in joined(tmp_path, "strict", mode="fail"):
         assert "the cause" in text and "aborted" in text

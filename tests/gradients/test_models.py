@@ -256,6 +256,7 @@ def test_compile_with_accumulation(wrap):
     assert result.metrics["compiled"] == 8
 
 
+@pytest.mark.slow
 def test_compile_round_collectives():
     def loss(model, batch, gather=ddpfn.all_gather):
         return (gather(model(batch[0])).softmax(0) * gather(batch[1])).sum()

@@ -262,7 +262,15 @@ def test_a_stall_in_start_up_warns_and_ends_too():
     assert len(warned) == 1 and str(late.value).count("The stack of") == 1
 
 
-@pytest.mark.parametrize(("world", "virtual"), [(1, None), (2, None), (1, 1), (2, 4)])
+@pytest.mark.parametrize(
+    ("world", "virtual"),
+    [
+        (1, None),
+        (2, None),
+        pytest.param(1, 1, marks=pytest.mark.slow),
+        pytest.param(2, 4, marks=pytest.mark.slow),
+    ],
+)
 def test_a_stall_of_every_rank_warns_once_with_a_stack(world, virtual, tmp_path):
     def step(state, batch):
         ddpfn.launch.startup.WARN_AFTER = 0
@@ -330,7 +338,9 @@ STUCK = """
 """
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "number", [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGKILL]
+)
 def test_ending_the_caller_ends_everything_and_leaves_no_files(tmp_path, short_folder, number):
     env = environment(TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache"))
     command = [sys.executable, script(tmp_path, STUCK), short_folder]

@@ -61,6 +61,7 @@ for _ in range(2):
 """
 
 
+@pytest.mark.slow
 def test_from_stdin():
     assert python("-", stdin=PROGRAM) == "3 True\n" * 2
 
@@ -69,6 +70,7 @@ def test_from_a_script_with_no_main_guard(tmp_path):
     assert python(script(tmp_path, PROGRAM)) == "3 True\n" * 2
 
 
+@pytest.mark.slow
 def test_from_a_notebook_with_its_bar_output_and_tracebacks(tmp_path):
     import nbclient
     import nbformat
@@ -248,6 +250,7 @@ def test_a_file_that_a_rank_leaves_open_is_flushed(tmp_path):
     assert (tmp_path / "open").read_text() == "all of it"
 
 
+@pytest.mark.slow
 def test_breakpoint_works_at_world_size_one(tmp_path):
     program = """
         import ddpfn
@@ -322,7 +325,9 @@ def test_a_launch_from_inside_a_rank_is_explained():
 
 @pytest.mark.timeout(600)
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("launches", [20, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "launches", [20, pytest.param(200, marks=[pytest.mark.slow, pytest.mark.long])]
+)
 def test_many_launches_leak_nothing(launches):
     def usage():
         gc.collect()

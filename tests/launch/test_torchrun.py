@@ -128,12 +128,14 @@ def test_two_nodes_on_loopback(tmp_path):
         assert_finished(tmp_path, nodes)
 
 
+@pytest.mark.slow
 def test_a_process_group_that_exists(tmp_path):
     commands = [[sys.executable, PROGRAM, "existing"]] * 2
     with started(tmp_path, commands, [{"RANK": "0"}, {"RANK": "1"}]) as ranks:
         assert_finished(tmp_path, ranks)
 
 
+@pytest.mark.slow
 def test_a_restart_costs_only_the_steps_since_the_last_save(tmp_path):
     options = "--nproc-per-node=2", "--max-restarts=1", f"--master-port={free_port()}"
     with started(tmp_path, [torchrun("die", *options)]) as nodes:
@@ -157,12 +159,14 @@ def test_a_stall_names_the_late_rank_and_its_stack(tmp_path):
     assert "waiting for rank 1" in out and "time.sleep(3600)" in out
 
 
+@pytest.mark.slow
 def test_a_rank_that_waits_too_is_not_blamed_for_a_stall(tmp_path):
     with started(tmp_path, *bare_ranks("barrier", 3, TIMEOUT="4")) as ranks:
         for rank in ranks[::2]:
             assert "waiting for rank 1, in" in rank.communicate()[0]
 
 
+@pytest.mark.slow
 def test_a_rank_that_never_calls_is_named(tmp_path):
     with started(tmp_path, *bare_ranks("absent", TIMEOUT="1")) as ranks:
         out = ranks[1].communicate()[0]
@@ -170,6 +174,7 @@ def test_a_rank_that_never_calls_is_named(tmp_path):
     assert "Timed out after 2 s waiting for rank 0 to call run_distributed" in out
 
 
+@pytest.mark.slow
 def test_other_data_a_caught_failure_and_a_stall_in_the_scripts_own_group(tmp_path):
     commands = [[sys.executable, "-m", "joined_ranks"]] * 2
     with started(tmp_path, commands, bare_ranks("")[1]) as (zero, one):
@@ -201,7 +206,9 @@ def namespaces():
         yield names
 
 
-@pytest.mark.parametrize("mode", ["once", "stall"], ids=["whole", "a node killed"])
+@pytest.mark.parametrize(
+    "mode", ["once", pytest.param("stall", marks=pytest.mark.slow)], ids=["whole", "a node killed"]
+)
 def test_across_two_network_namespaces(tmp_path, namespaces, mode):
     commands = [
         ["ip", "netns", "exec", name, *command]

@@ -110,6 +110,7 @@ def test_progress_is_quiet_under_pytest_and_plain_in_a_log(capsys):
     assert line.startswith("step 3/3 [") and "rows/s" in line and f"loss={loss:.4g}" in line
 
 
+@pytest.mark.slow
 def test_progress_is_one_bar_in_a_terminal(tmp_path):
     path = script(tmp_path, "from support import *\nrun(training(mlp(), rows(11), 4), 2)")
     ours, theirs = pty.openpty()
