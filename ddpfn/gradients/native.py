@@ -76,7 +76,7 @@ class Engine:
     sharded = False
     #: The gradients of which each rank needs only the part that it updates.
     in_parts: Container[str] = ()
-    #: Nothing reads a pass's gradients after the next pass has begun.
+    #: No code of the user's sees a pass's gradients, so the next pass may reuse their memory.
     fleeting = False
 
     def __init__(self, replica: Replica, run: context.Run) -> None:

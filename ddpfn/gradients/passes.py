@@ -39,7 +39,8 @@ def run_pass(
     engine, known = worker.engine(state, here, train), worker.knowledge(fn, here, train)
     state, wrapped = adopted(state, worker.replica), worker.wrapped(fn, here)
     engine.in_parts = worker.shared.in_parts(params_of(state), here)
-    engine.fleeting = here.call.sealed and settings.spy is None
+    # An optimizer or a step hook of the user's may keep a gradient, or give it other memory.
+    engine.fleeting = here.call.sealed and settings.spy is None and worker.replica.stepper.is_plain
     if train and worker.replica.pinned and here.call.sealed and is_private(state):
         worker.replica.house(state.params)
     cut = Cut.of(share, settings.micro_batches if train and not settings.plain else 1, here)

@@ -112,7 +112,7 @@ class WrappedEngine(Engine):
             self._sync_next = False
             if finish := wrapper.offers("finish_grad_sync"):
                 finish()
-            self._take(copy=not last or not context.current().call.sealed or bool(self._homes))
+            self._take(copy=not last or not self.fleeting or bool(self._homes))
 
     def _take(self, copy: bool) -> None:
         """Move reduced gradients out of the wrapper's reach, so that none is reduced twice."""
@@ -123,6 +123,7 @@ class WrappedEngine(Engine):
             elif param.grad is not None:
                 grad = settled(param)
                 self._taken[name] = grad.clone() if copy and name in self._plain else grad
+                param.grad = None  # At once, so that only one gradient is in memory twice.
         self._clear()
 
     def forward(self, call: Call, batch: Any, view: context.Slice) -> Forward:

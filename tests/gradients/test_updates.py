@@ -372,6 +372,44 @@ def test_an_optimizer_that_assigns_to_data(extra):
     assert_matches(state, plain(model, batches_of(data, 4), optimizer=Assigning))
 
 
+class Optimistic(torch.optim.SGD):
+    """It keeps the gradient itself, as it may where `zero_grad` drops it."""
+
+    @torch.no_grad()
+    def step(self):
+        for param in self.param_groups[0]["params"]:
+            param -= 0.1 * (2 * param.grad - self.state[param].get("last", param.grad))
+            self.state[param]["last"] = param.grad
+
+
+def clamping_in_a_hook(params):
+    def clamp(optimizer, *_):
+        for param in optimizer.param_groups[0]["params"]:
+            param.grad.data = param.grad.data.clamp(-0.1, 0.1)
+
+    optimizer = torch.optim.AdamW(params, lr=0.1)
+    optimizer.register_step_pre_hook(clamp)
+    return optimizer
+
+
+WAYS = {
+    "bare": [],
+    "own step": [lambda step: lambda state, batch: step(state, batch)],
+    "donated": [lambda step: lambda state, batch: step(state, batch), ddpfn.with_donation()],
+    "virtual": [ddpfn.with_virtual_ranks(4)],
+    "ddp": [ddpfn.wrap_with(DDP)],
+    "ddp's views": [ddpfn.wrap_with(DDP, gradient_as_bucket_view=True)],
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("optimizer", [Optimistic, clamping_in_a_hook])
+def test_an_optimizer_that_keeps_or_replaces_a_gradient(optimizer, way):
+    model, data = mlp(), rows(48)
+    state = run(training(model, data, 4, *WAYS[way], optimizer=optimizer), 2).state
+    assert_matches(state, plain(model, batches_of(data, 4), optimizer=optimizer))
+
+
 @pytest.mark.parametrize("how", ["in place", "assigned", "only moved"])
 def test_a_loss_that_writes_to_a_parameter_is_refused(how):
     def loss(model, batch):
