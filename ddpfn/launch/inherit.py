@@ -165,20 +165,22 @@ def _mark(place: Place, value: Any) -> str:
     text = _describe(value, reach.is_users(place[0]), _DEEPEST)
     if not text.startswith("function"):
         return f"{zlib.crc32(text.encode(errors='replace')):x}"
-    foreign = reach.package(reach.home(getattr(value, "__func__", value))) != reach.package(
-        place[0]
-    )
+    foreign = reach.package(reach.home(_as_written(value))) != reach.package(place[0])
     return text + " patch" * foreign
 
 
-def _describe(value: Any, users: bool, depth: int) -> str:
+def _as_written(value: Any) -> Any:
     if isinstance(value, classmethod | staticmethod):
         value = value.__func__
     if isinstance(value, types.FunctionType):
         # torch wraps the methods of optimizers and modules when they are first used.
         while reach.package(reach.home(value)) == "torch" and reach.home(_wrapped(value)):
             value = _wrapped(value)
-    if isinstance(value, types.FunctionType):
+    return value
+
+
+def _describe(value: Any, users: bool, depth: int) -> str:
+    if isinstance(value := _as_written(value), types.FunctionType):
         return f"function {reach.home(value)}.{value.__code__.co_qualname}"
     if isinstance(value, type):
         return f"{value.__module__}.{value.__qualname__}"
