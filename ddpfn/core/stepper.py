@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ddpfn.core import optim
 from ddpfn.core.fused import FusedAdam
-from ddpfn.util import torch_private
+from ddpfn.util import dtensor, torch_private
 
 _ADAMS = (torch.optim.Adam, torch.optim.AdamW)
 
@@ -71,6 +71,20 @@ class Stepper:
 
     def step(self) -> None:
         """On the bound slots, and the gradients that the parameters have."""
+        groups = () if self.is_plain else self.optimizer.param_groups
+        shards = [p for group in groups for p in group["params"] if dtensor.is_sharded(p)]
+        # Assigning to a DTensor's `data` replaces only its empty storage, and the values are lost.
+        before = [shard.untyped_storage() for shard in shards]
+        self._step()
+        for shard, storage in zip(shards, before, strict=True):
+            if shard.untyped_storage() is not storage:
+                raise RuntimeError(
+                    f"{type(self.optimizer).__name__} assigned to the data of the sharded "
+                    f"parameter {self._names[id(shard)]!r}, which torch ignores. Write "
+                    "param.data.copy_(new) instead of param.data = new, or do not shard the model."
+                )
+
+    def _step(self) -> None:
         if self.owner is None:
             self.optimizer.step()
             return

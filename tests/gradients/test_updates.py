@@ -28,6 +28,7 @@ from support import (
     training,
 )
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import TensorDataset
@@ -360,16 +361,30 @@ def test_ranks_whose_factories_differ_start_from_rank_zero():
     assert_matches(result.state, plain(build(0), batches_of(data, 4)))
 
 
+class Assigning(torch.optim.SGD):
+    def step(self):
+        for param in self.param_groups[0]["params"]:
+            param.data = param.data - 0.1 * param.grad
+
+
 @pytest.mark.parametrize("extra", [[], [lambda step: lambda s, b: step(s, b)]], ids=["own", "copy"])
 def test_an_optimizer_that_assigns_to_data(extra):
-    class Assigning(torch.optim.SGD):
-        def step(self):
-            for param in self.param_groups[0]["params"]:
-                param.data = param.data - 0.1 * param.grad
-
     model, data = mlp(), rows(11)
     state = ddpfn.testing.simulate(training(model, data, 4, *extra, optimizer=Assigning), 2).state
     assert_matches(state, plain(model, batches_of(data, 4), optimizer=Assigning))
+
+
+def test_assigning_to_a_shard_is_refused_and_writing_to_it_is_exact():
+    class Writing(torch.optim.SGD):
+        def step(self):
+            for param in self.param_groups[0]["params"]:
+                param.data -= 0.1 * param.grad
+
+    model, data, sharded = mlp(), rows(11), ddpfn.wrap_with(fully_shard)
+    with pytest.raises(RuntimeError, match=r"sharded parameter '0\.weight'.*copy_"):
+        run(training(model, data, 4, sharded, optimizer=Assigning), 2)
+    state = run(training(model, data, 4, sharded, optimizer=Writing), 2).state
+    assert_matches(state, plain(model, batches_of(data, 4), optimizer=Writing))
 
 
 class Optimistic(torch.optim.SGD):
