@@ -23,10 +23,12 @@ def sample(grad: Tensor) -> Tensor:
     """A few weighted sums of all its elements, since most of an embedding's are zero."""
     dense = grad.detach().to_dense()
     flat = (torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense).reshape(-1)
-    table = F.pad(flat, (0, -len(flat) % _SAMPLE)).view(-1, _SAMPLE)
-    table = table.float() if table.itemsize < 4 else table
-    weights = torch.arange(len(table), device=table.device, dtype=table.dtype).square().cos()
-    return (weights @ table).cpu().double()
+    flat, rows = flat.float() if flat.itemsize < 4 else flat, len(flat) // _SAMPLE
+    table, rest = flat[: rows * _SAMPLE].view(rows, _SAMPLE), flat[rows * _SAMPLE :]
+    weights = torch.arange(rows + 1, device=flat.device, dtype=flat.dtype).square().cos()
+    # Only the rest is padded, since padding the whole would copy it.
+    last = F.pad(rest, (0, _SAMPLE - len(rest)))
+    return (weights[:-1] @ table + weights[-1] * last).cpu().double()
 
 
 def classify(

@@ -18,7 +18,7 @@ from ddpfn.core.template import Template
 from ddpfn.gradients import probe
 from ddpfn.gradients.accumulate import Pass
 from ddpfn.gradients.job import Cut, Job
-from ddpfn.gradients.native import Engine
+from ddpfn.gradients.native import Engine, Forward, Grads
 from ddpfn.gradients.rules import Rules
 from ddpfn.gradients.terms import Term
 from ddpfn.gradients.trace import skip_plain_layers
@@ -26,7 +26,7 @@ from ddpfn.gradients.writes import Writes
 from ddpfn.util import captured, dtensor, torch_private
 from ddpfn.util.still import Still
 
-#: A parameter with more elements is neither gathered from its shards nor nudged.
+#: A parameter with more elements is not gathered from its shards or nudged, nor its gradient kept.
 _LARGE = 1 << 18
 
 
@@ -59,6 +59,38 @@ def whole_weights(params: dict[str, Tensor]) -> dict[str, Tensor]:
         else:
             found[name] = dtensor.whole(param)
     return found
+
+
+class _Sampling(Engine):
+    """It gives samples of the gradients, and drops each large one as soon as backward has made it.
+
+    To add up slices in full would take more memory than the step that is audited.
+    """
+
+    def begin(self) -> None:
+        super().begin()
+        self._samples: Grads = {}
+
+    def _take(self, name: str, param: Any) -> None:
+        if param.grad is not None:
+            self._samples[name] = probe.sample(param.grad) + self._samples.get(name, 0)
+            param.grad = None
+
+    def backward_from(
+        self, forward: Forward, tensors: list[Tensor], seeds: list[Tensor], used: int | None
+    ) -> None:
+        with contextlib.ExitStack() as hooks:
+            for name, param in self.params.items():
+                if param.numel() > _LARGE:
+                    take = functools.partial(self._take, name)
+                    hooks.enter_context(param.register_post_accumulate_grad_hook(take))
+            super().backward_from(forward, tensors, seeds, used)
+
+    def finish(self, used: int) -> Grads:
+        taken = self._samples
+        self._reached &= ~self.used_by(self.params[name] for name in taken)
+        found = {name: probe.sample(grad) for name, grad in super().finish(used).items()} | taken
+        return {name: found[name] for name in self.params if name in found}
 
 
 class Scratch:
@@ -113,7 +145,7 @@ class Scratch:
         job = Job(
             fn=functools.partial(_forgetful, job.fn, self.writes),
             replica=replica,
-            engine=Engine(replica, alone.run),
+            engine=_Sampling(replica, alone.run),
             rules=rules,
             cut=Cut(slices, sum(rows for _, rows in slices), len(slices)),
             train=job.train,
@@ -135,9 +167,8 @@ class Scratch:
             if outcome.grads is not None:
                 break
         plain = {k: m for k, m in outcome.metrics.items() if (k,) in outcome.total.tallies}
-        grads = {name: probe.sample(grad) for name, grad in (outcome.grads or {}).items()}
         by_slice = [(rows, seen[index]) for index, (_, rows) in enumerate(slices)]
-        return Trial(by_slice, metrics.scalars(plain), grads, rehearse)
+        return Trial(by_slice, metrics.scalars(plain), outcome.grads or {}, rehearse)
 
 
 def _posing(

@@ -1,6 +1,7 @@
 """A loss as it was written for one process is exact, or the run says that it is not."""
 
 import copy
+import queue
 import random
 import warnings
 
@@ -14,8 +15,10 @@ from support import (
     assert_same_bits,
     close,
     every_transport,
+    mse,
     per_block,
     plain,
+    rows,
     run,
     state_of,
     training,
@@ -254,6 +257,24 @@ def test_one_term_takes_no_second_forward_and_the_audit_no_more_rows_than_a_slic
 
     assert sizes(with_audit(False)) == [4, 3] * 40
     assert max(audited := sizes()) == 4 and len(audited) == 80 + 4 * 3
+
+
+def test_the_audit_compares_a_large_gradient_and_does_not_keep_it():
+    def right(model, batch):
+        held.put(model[2].weight.grad is not None)
+        return mse(model, batch)
+
+    def wrong_in_its_gradient_alone(model, batch):
+        spread = model(batch[0]).var(correction=0)
+        return mse(model, batch) * 0 + spread - spread.detach()
+
+    model = nn.Sequential(nn.Linear(4, 600), nn.Tanh(), nn.Linear(600, 600), nn.Linear(600, 2))
+    model, data = model.double().requires_grad_(False), rows(23)
+    model[2].weight.requires_grad_()
+    held = queue.Queue()  # The audit would put a list back as it was.
+    assert_exact(right, 2, 1, model=model, data=data, size=9)
+    assert set(held.queue) == {False}
+    assert "gradient" in told(wrong_in_its_gradient_alone, 2, 1, model=model, data=data, size=9)
 
 
 def test_counts_on_a_device_are_read_once_a_step(monkeypatch):
