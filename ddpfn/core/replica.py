@@ -6,7 +6,6 @@ the module's own parameters, which is the only place where a wrapper sees them.
 """
 
 import contextlib
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -14,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from ddpfn.core import context, optim
-from ddpfn.core.ownership import Claim, Lease
 from ddpfn.core.staging import Staging
 from ddpfn.core.stepper import Stepper
 from ddpfn.core.template import Template
@@ -65,8 +63,8 @@ class Replica:
         self._housed: dict[str, Tensor] | None = None
         self._buffers_from: dict[str, Tensor] = {}
         self._trained_bytes = 0
-        self._grads: tuple[list[Any], Tensors] = [], {}
-        self._unfinished: Callable[[], None] | None = None
+        #: It makes the update that has been put off.
+        self.unfinished: Callable[[], None] | None = None
 
     def _note_params(self) -> None:
         self.params: dict[str, nn.Parameter] = self.live_params()
@@ -275,74 +273,19 @@ class Replica:
         finally:
             self.restore_modes()
 
-    def _is_small(self, params: Tensors) -> bool:
+    def is_small(self, params: Tensors) -> bool:
         self._trained_bytes = self._trained_bytes or sum(params[n].nbytes for n in self.trainable)
         return self._trained_bytes < _SMALL
 
-    def can_put_off(self, params: Tensors, lease: Lease) -> bool:
-        """Whether an update is worth it, and runs no code that could tell when it is made."""
-        return (
-            not (self.pinned or (lease.seen and self._is_small(params))) and self.stepper.is_plain
-        )
-
-    def put_off(
-        self,
-        params: dict[str, Tensor],
-        saved: optim.OptState,
-        grads: Tensors,
-        schedule: bool,
-        old: Lease,
-        new: Lease,
-    ) -> tuple[dict[str, Tensor], optim.OptState]:
-        """As `update`, but the results stay empty until a lease's `finish`, or `finish_update`."""
-        results: tuple[dict[str, Tensor], optim.OptState] = {}, {}
-        claim, watched = None, weakref.ref(old)
-        if self._is_small(params):
-            grads = self._copied_grads(grads)
-        else:
-            claim = Claim(params, saved, params.keys() - self.trainable.keys())
-            params, saved = claim.params, claim.saved
-            grads = {name: torch_private.snapshot(grad) for name, grad in grads.items()}
-
-        def finish() -> None:
-            self._unfinished = new.finish = None
-            if (held := watched()) is not None:
-                held.finish = None
-            with torch.inference_mode(False):
-                if claim is not None:
-                    self.let_go()
-                    claim.settle()
-                free = claim is not None or (held is None and self._alone_holds(params))
-                made = self.update(params, saved, grads, free, schedule, True)
-            for result, values in zip(results, made, strict=True):
-                result.update(values)
-
-        self._unfinished = new.finish = finish
-        old.finish = None if claim else finish
-        return results
-
-    def _copied_grads(self, grads: Tensors) -> Tensors:
-        """Copies, in the same memory as last time if they fit."""
-        kinds = [(name, grad.dtype, grad.device, grad.layout) for name, grad in grads.items()]
-        if kinds and kinds == self._grads[0]:
-            with torch.no_grad():
-                torch_private.copy_(list(self._grads[1].values()), list(grads.values()))
-            return self._grads[1]
-        with torch.inference_mode(False):
-            copies = {name: grad.detach().clone() for name, grad in grads.items()}
-        dense = all(type(grad) is Tensor and not grad.is_sparse for grad in grads.values())
-        self._grads = (kinds, copies) if dense else ([], {})
-        return copies
-
-    def _alone_holds(self, params: Tensors) -> bool:
+    def alone_holds(self, params: Tensors) -> bool:
         """A loss function sees the parameters too, and may have kept a view of one."""
         bound = params is self._params_from
         return bound and all(torch_private.is_sole_holder(params[n], 1) for n in self.trainable)
 
     def finish_update(self) -> None:
         """An update uses the working copy, so one that was put off must come before another use."""
-        if self._unfinished is not None:
-            self._unfinished()
+        if self.unfinished is not None:
+            self.unfinished()
 
     def update(
         self,
@@ -365,7 +308,7 @@ class Replica:
         stepper = self.stepper
         schedule = schedule and stepper.scheduler is not None
         if not self.pinned:
-            keep = sealed and in_place and self._is_small(params)
+            keep = sealed and in_place and self.is_small(params)
             if (stepped := stepper.step_fused(params, saved, grads, schedule, keep)) is not None:
                 return params, stepped
         self.bind_params(params, trusted=sealed)

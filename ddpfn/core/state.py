@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ddpfn.core import context, filling, metrics, optim
+from ddpfn.core.late_update import late_update
 from ddpfn.core.ownership import Lease
 from ddpfn.core.replica import Replica, replica_for
 from ddpfn.core.settings import Update
@@ -204,9 +205,11 @@ class TrainState(tree.Leaf):
         in_place, lease = old._lease.for_update(here)
         schedule = not (old._template.needs_metric or settings.schedule)
         may_wait = here.run.active and not (in_place or lease.private)
-        if may_wait and replica.can_put_off(old._params, old._lease):
+        if may_wait and (late := late_update(replica, here.run)).can_put_off(
+            old._params, old._lease
+        ):
             leases = old._lease, lease
-            params, saved = replica.put_off(old._params, old._opt_state, grads, schedule, *leases)
+            params, saved = late.put_off(old._params, old._opt_state, grads, schedule, *leases)
         else:
             if sealed and in_place:
                 shared = shared_update(old._template, here.run)

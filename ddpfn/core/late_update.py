@@ -1,0 +1,80 @@
+"""Put an update off until the old state is likely gone, so that it may work in place.
+
+`ownership` has the rule for when tensors may be overwritten.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ddpfn.core import context, optim
+from ddpfn.core.ownership import Claim, Lease
+from ddpfn.core.replica import Replica, Tensors, kept_for
+from ddpfn.util import torch_private
+
+
+class LateUpdate:
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self._grads: tuple[list[Any], Tensors] = [], {}
+
+    def can_put_off(self, params: Tensors, lease: Lease) -> bool:
+        """Whether an update is worth it, and runs no code that could tell when it is made."""
+        replica = self._replica
+        useless = replica.pinned or (lease.seen and replica.is_small(params))
+        return not useless and replica.stepper.is_plain
+
+    def put_off(
+        self,
+        params: dict[str, Tensor],
+        saved: optim.OptState,
+        grads: Tensors,
+        schedule: bool,
+        old: Lease,
+        new: Lease,
+    ) -> tuple[dict[str, Tensor], optim.OptState]:
+        """As `Replica.update`, but the results are empty until a lease or the replica finishes."""
+        results: tuple[dict[str, Tensor], optim.OptState] = {}, {}
+        replica, claim, watched = self._replica, None, weakref.ref(old)
+        if replica.is_small(params):
+            grads = self._copied_grads(grads)
+        else:
+            claim = Claim(params, saved, params.keys() - replica.trainable.keys())
+            params, saved = claim.params, claim.saved
+            grads = {name: torch_private.snapshot(grad) for name, grad in grads.items()}
+
+        def finish() -> None:
+            replica.unfinished = new.finish = None
+            if (held := watched()) is not None:
+                held.finish = None
+            with torch.inference_mode(False):
+                if claim is not None:
+                    replica.let_go()
+                    claim.settle()
+                free = claim is not None or (held is None and replica.alone_holds(params))
+                made = replica.update(params, saved, grads, free, schedule, True)
+            for result, values in zip(results, made, strict=True):
+                result.update(values)
+
+        replica.unfinished = new.finish = finish
+        old.finish = None if claim else finish
+        return results
+
+    def _copied_grads(self, grads: Tensors) -> Tensors:
+        """Copies, in the same memory as last time if they fit."""
+        kinds = [(name, grad.dtype, grad.device, grad.layout) for name, grad in grads.items()]
+        if kinds and kinds == self._grads[0]:
+            with torch.no_grad():
+                torch_private.copy_(list(self._grads[1].values()), list(grads.values()))
+            return self._grads[1]
+        with torch.inference_mode(False):
+            copies = {name: grad.detach().clone() for name, grad in grads.items()}
+        dense = all(type(grad) is Tensor and not grad.is_sparse for grad in grads.values())
+        self._grads = (kinds, copies) if dense else ([], {})
+        return copies
+
+
+def late_update(replica: Replica, run: context.Run) -> LateUpdate:
+    return kept_for(replica.template, run).get(LateUpdate, replica, lambda: LateUpdate(replica))
