@@ -62,7 +62,7 @@ def whole_weights(params: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 class _Sampling(Engine):
-    """It gives samples of the gradients, and drops each large one as soon as backward has made it.
+    """It gives a sample in place of each large gradient, which it drops once backward has made it.
 
     To add up slices in full would take more memory than the step that is audited.
     """
@@ -88,9 +88,9 @@ class _Sampling(Engine):
 
     def finish(self, used: int) -> Grads:
         taken = self._samples
+        # A parameter that was reached and has no gradient would be given one of zeros, in full.
         self._reached &= ~self.used_by(self.params[name] for name in taken)
-        found = {name: probe.sample(grad) for name, grad in super().finish(used).items()} | taken
-        return {name: found[name] for name in self.params if name in found}
+        return super().finish(used) | taken
 
 
 class Scratch:
@@ -167,8 +167,10 @@ class Scratch:
             if outcome.grads is not None:
                 break
         plain = {k: m for k, m in outcome.metrics.items() if (k,) in outcome.total.tallies}
+        # Here, since `still` slows every operator. A sample of a sample is that sample.
+        grads = {name: probe.sample(grad) for name, grad in (outcome.grads or {}).items()}
         by_slice = [(rows, seen[index]) for index, (_, rows) in enumerate(slices)]
-        return Trial(by_slice, metrics.scalars(plain), outcome.grads or {}, rehearse)
+        return Trial(by_slice, metrics.scalars(plain), grads, rehearse)
 
 
 def _posing(

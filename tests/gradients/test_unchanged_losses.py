@@ -32,6 +32,7 @@ from torch.utils.data import DataLoader, default_collate
 
 import ddpfn
 from ddpfn import SplitWarning, with_audit, with_no_sync
+from ddpfn.gradients import probe
 from ddpfn.testing import assert_equivalent, simulate
 
 pytestmark = pytest.mark.filterwarnings("error::ddpfn.SplitWarning")
@@ -275,6 +276,11 @@ def test_the_audit_compares_a_large_gradient_and_does_not_keep_it():
     assert_exact(right, 2, 1, model=model, data=data, size=9)
     assert set(held.queue) == {False}
     assert "gradient" in told(wrong_in_its_gradient_alone, 2, 1, model=model, data=data, size=9)
+
+
+def test_a_sample_of_a_sample_is_that_sample():
+    once = probe.sample(torch.randn(30, 70))
+    assert torch.equal(probe.sample(once), once)
 
 
 def test_counts_on_a_device_are_read_once_a_step(monkeypatch):
