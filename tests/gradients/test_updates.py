@@ -367,7 +367,11 @@ class Assigning(torch.optim.SGD):
             param.data = param.data - 0.1 * param.grad
 
 
-@pytest.mark.parametrize("extra", [[], [lambda step: lambda s, b: step(s, b)]], ids=["own", "copy"])
+def own_step(step):
+    return lambda state, batch: step(state, batch)
+
+
+@pytest.mark.parametrize("extra", [[], [own_step]], ids=["own", "copy"])
 def test_an_optimizer_that_assigns_to_data(extra):
     model, data = mlp(), rows(11)
     state = ddpfn.testing.simulate(training(model, data, 4, *extra, optimizer=Assigning), 2).state
@@ -409,8 +413,8 @@ def clamping_in_a_hook(params):
 
 WAYS = {
     "bare": [],
-    "own step": [lambda step: lambda state, batch: step(state, batch)],
-    "donated": [lambda step: lambda state, batch: step(state, batch), ddpfn.with_donation()],
+    "own step": [own_step],
+    "donated": [own_step, ddpfn.with_donation()],
     "virtual": [ddpfn.with_virtual_ranks(4)],
     "ddp": [ddpfn.wrap_with(DDP)],
     "ddp's views": [ddpfn.wrap_with(DDP, gradient_as_bucket_view=True)],
