@@ -4,7 +4,7 @@ import functools
 import hashlib
 import pickle
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -70,6 +70,11 @@ class Group:
     def place(self) -> tuple[int, int]:
         return self.rank, self.size
 
+    @property
+    def processes(self) -> "Group":
+        """The group with one rank for each process. What `once` runs may use it."""
+        return self
+
     def swap(self, message: bytes) -> list[bytes]:
         """Every rank's message, in rank order."""
         return [message]
@@ -99,10 +104,10 @@ class Group:
         return slice(start * _VECTOR, min(stop * _VECTOR, length))
 
     def start_part_sum(self, flat: Tensor) -> Wait:
-        """As `start_sum`, but only this rank's `part` need come out right."""
+        """As `start_sum`, but only this process's `part`, in its first rank, need be right."""
         return self.start_sum(flat)
 
-    def common_memory(self, size: int) -> tuple[memoryview, memoryview] | None:
+    def common_memory(self, like: Tensor) -> tuple[Tensor, Tensor] | None:
         """New memory that all ranks have, if they can: see `memory_file.views`. A collective."""
         return None
 
@@ -113,8 +118,11 @@ class Group:
         """
         return make()
 
-    def sum_in_order(self, sums: list[tuple[Tensor, ...]]) -> None:
-        """In each sum, replace this rank's terms with all ranks', added one by one in order."""
+    def sum_in_order(self, sums: list[tuple[Tensor, ...]], in_parts: Container[int] = ()) -> None:
+        """In each sum, replace this rank's terms with all ranks', added one by one in order.
+
+        Of those numbered in `in_parts`, only this rank's `part` of its first term need be right.
+        """
         for flats in sums:
             self._pass_round(flats)
 
@@ -183,6 +191,10 @@ class Group:
 
     def any(self, call: str, flag: bool) -> bool:
         return b"\1" in self.exchange(call, bytes([flag]))
+
+    def agree(self, call: str, value: Any) -> bool:
+        """Whether every rank's value is true, and has the same `repr`."""
+        return len(set(self.exchange(call, repr(value).encode()))) == 1 and bool(value)
 
     def gather_rows(self, call: str, rows: Tensor) -> tuple[Tensor, int]:
         """All ranks' rows joined, and where this rank's rows begin."""

@@ -10,6 +10,7 @@ import ctypes
 import mmap
 import os
 import time
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -168,14 +169,15 @@ class SharedMemoryGroup(Group):
             self._typed[dtype] = [[slot.view(dtype) for slot in bank] for bank in self._tensors]
         return self._typed[dtype]
 
-    def common_memory(self, size: int) -> tuple[memoryview, memoryview] | None:
-        memory = None
+    def common_memory(self, like: Tensor) -> tuple[Tensor, Tensor] | None:
+        memory, path = None, None
         with memory_file.create() as file:
             with contextlib.suppress(OSError):
-                os.posix_fallocate(file.fileno(), 0, size * (self.rank == 0) or 1)
-            pid, fd = self.gather_objects("offering memory", (os.getpid(), file.fileno()))[0]
-            with contextlib.suppress(OSError, ValueError), open(f"/proc/{pid}/fd/{fd}", "r+b") as f:
-                memory = memory_file.views(f, size)
+                os.posix_fallocate(file.fileno(), 0, like.nbytes if self.rank == 0 else 1)
+                path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
+            if (path := self.gather_objects("offering memory", path)[0]) is not None:
+                with contextlib.suppress(OSError, RuntimeError):
+                    memory = memory_file.views(path, like)
             return None if self.any("mapping memory", memory is None) else memory
 
     def start_part_sum(self, flat: Tensor) -> Wait:
@@ -197,26 +199,31 @@ class SharedMemoryGroup(Group):
             _add(terms, chunk)
         return done
 
-    def sum_in_order(self, sums: list[tuple[Tensor, ...]]) -> None:
+    def sum_in_order(self, sums: list[tuple[Tensor, ...]], in_parts: Container[int] = ()) -> None:
         """A pipeline: in each round a rank adds to the chunk that the rank before it just left."""
         if not all(flats[0].is_cpu for flats in sums):
             return self._base.sum_in_order(sums)
-        chunks = [
-            terms
-            for flats in sums
-            for terms in zip(*(f.split(self._slot // f.itemsize) for f in flats), strict=True)
-        ]
+        chunks = [c for n, flats in enumerate(sums) for c in self._chunks(flats, n in in_parts)]
         ready = 0
         for turn in range(len(chunks) + self.size - 1):
             if 0 <= turn - self.rank < len(chunks):
-                terms = chunks[turn - self.rank]
+                terms = chunks[turn - self.rank][0]
                 slots = self._cut_for(terms[0])
                 out = slots[self._bank][self.rank]
                 before = [slots[ready][self.rank - 1]] if self.rank else []
                 _add([*before, *terms], out) if before or terms[1:] else out.copy_(terms[0])
             ready = self._barrier()
-            for chunk in chunks[turn - self.size + 1] if turn >= self.size - 1 else ():
+            for chunk in chunks[turn - self.size + 1][1] if turn >= self.size - 1 else ():
                 chunk.copy_(self._cut_for(chunk)[ready][-1])
+
+    def _chunks(
+        self, flats: tuple[Tensor, ...], in_part: bool
+    ) -> Iterator[tuple[tuple[Tensor, ...], tuple[Tensor, ...]]]:
+        """A slot's worth of each of this rank's terms, and those of them that need the sum."""
+        most, mine = self._slot // flats[0].itemsize, self.part(len(flats[0]), self.rank)
+        for n, terms in enumerate(zip(*(flat.split(most) for flat in flats), strict=True)):
+            overlaps = mine.start < (n + 1) * most and n * most < mine.stop
+            yield terms, terms[:overlaps] if in_part else terms
 
     def _cut_for(self, chunk: Tensor) -> list[list[Tensor]]:
         if (kind := (chunk.numel(), chunk.dtype)) not in self._views:

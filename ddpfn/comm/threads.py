@@ -55,7 +55,12 @@ class ThreadGroup(Group):
         self.turn = threading.Semaphore(0)
         self.mail: Any = None
         self._hub, self._asked = hub, 0
-        self._unsummed: list[Tensor] = []
+        #: Each with whether only a part of its sum is needed.
+        self._unsummed: list[tuple[Tensor, bool]] = []
+
+    @property
+    def processes(self) -> Group:
+        return self._hub.outer
 
     def record(self, kind: str, size: int) -> None:
         if self.rank == 0 and self._hub.log is not None:
@@ -65,7 +70,11 @@ class ThreadGroup(Group):
         return self._hub.meet(self, message, self._hub.swap)
 
     def start_sum(self, flat: Tensor) -> Wait:
-        self._unsummed.append(flat)
+        self._unsummed.append((flat, False))
+        return self._finish_sums
+
+    def start_part_sum(self, flat: Tensor) -> Wait:
+        self._unsummed.append((flat, True))
         return self._finish_sums
 
     def _finish_sums(self) -> None:
@@ -166,8 +175,10 @@ class Hub:
         result, group.mail = group.mail, None
         return result
 
-    def sum(self, by_rank: list[list[Tensor]]) -> None:
-        self.outer.sum_in_order(list(zip(*by_rank, strict=True)))
+    def sum(self, by_rank: list[list[tuple[Tensor, bool]]]) -> None:
+        """The first rank makes the update for all, so it says which sums it needs in part."""
+        sums = [tuple(flat for flat, _ in terms) for terms in zip(*by_rank, strict=True)]
+        self.outer.sum_in_order(sums, {n for n, (_, part) in enumerate(by_rank[0]) if part})
 
     def swap(self, messages: list[bytes]) -> list[bytes]:
         blocks = self.outer.exchange("a call of virtual ranks", pickle.dumps(messages))

@@ -10,14 +10,15 @@ import torch
 from torch import Tensor
 
 from ddpfn.core import context, optim
+from ddpfn.core.late_sharing import LateSharing, late_sharing
 from ddpfn.core.ownership import Claim, Lease
 from ddpfn.core.replica import Replica, Tensors, kept_for
 from ddpfn.util import torch_private
 
 
 class LateUpdate:
-    def __init__(self, replica: Replica) -> None:
-        self._replica = replica
+    def __init__(self, replica: Replica, sharing: LateSharing) -> None:
+        self._replica, self._sharing = replica, sharing
         self._grads: tuple[list[Any], Tensors] = [], {}
 
     def can_put_off(self, params: Tensors, lease: Lease) -> bool:
@@ -43,7 +44,7 @@ class LateUpdate:
         else:
             claim = Claim(params, saved, params.keys() - replica.trainable.keys())
             params, saved = claim.params, claim.saved
-            grads = {name: torch_private.snapshot(grad) for name, grad in grads.items()}
+            grads = self._sharing.offer(claim, grads)
 
         def finish() -> None:
             replica.unfinished = new.finish = None
@@ -52,7 +53,7 @@ class LateUpdate:
             with torch.inference_mode(False):
                 if claim is not None:
                     replica.let_go()
-                    claim.settle()
+                    claim.settle(self._sharing.withdraw())
                 free = claim is not None or (held is None and replica.alone_holds(params))
                 made = replica.update(params, saved, grads, free, schedule, True)
             for result, values in zip(results, made, strict=True):
@@ -77,4 +78,5 @@ class LateUpdate:
 
 
 def late_update(replica: Replica, run: context.Run) -> LateUpdate:
-    return kept_for(replica.template, run).get(LateUpdate, replica, lambda: LateUpdate(replica))
+    kept = kept_for(replica.template, run)
+    return kept.get(LateUpdate, replica, lambda: LateUpdate(replica, late_sharing(replica, run)))

@@ -14,7 +14,7 @@ small state that would take as long as a copy, so it is put off only if no one h
 tensors: then they are free if the lease is gone.
 """
 
-from collections.abc import Callable, Set
+from collections.abc import Callable, Container, Set
 from typing import Any
 
 import torch
@@ -64,13 +64,15 @@ class Claim:
         self.params = {name: t if name in frozen else t.detach() for name, t in params.items()}
         self.saved = optim.copied(saved, params, None, lambda tensor, _: tensor.detach())
 
-    def settle(self) -> None:
+    def settle(self, but: Container[str] = ()) -> None:
         """Copy what has another holder. One at a time, so that a copy frees its original."""
         params, slots = self.params, self.saved["slots"]
         for name in self._trained:
-            params[name] = _own(params[name])
+            if name not in but:
+                params[name] = _own(params[name])
         for name in slots:
-            slots[name] = tree.map_tensors(_own, slots[name])
+            if name not in but:
+                slots[name] = tree.map_tensors(_own, slots[name])
 
 
 def _own(tensor: Tensor) -> Tensor:

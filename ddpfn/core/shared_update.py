@@ -1,45 +1,76 @@
 """CPU ranks on one host keep one copy of each large parameter and its slots, and split its update.
 
-Each rank sums only its own part of the gradient, and steps only that part. Every rank's state still
-has the whole tensors, with the same bits. It is done only where no code of the user's sees a state
-between updates, since what one rank wrote to it would reach the others. A forward can still write
-to a weight through `.data`, so the state has a copy-on-write view, and a write ends the sharing.
+Each rank steps only its own part. Every rank's state still has the whole tensors, with the same
+bits. One rank's write reaches all, so they first agree that no code could tell. In a sealed step
+nothing can hold the old state or see the gradients, so each rank also sums only its part of those,
+and only a forward that writes to a weight through `.data` ends the sharing. `late_sharing` has the
+conditions for any other step.
 """
 
-import mmap
 from collections.abc import Container, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ddpfn.comm.group import Group
 from ddpfn.core import context, optim
+from ddpfn.core.common import PARAM, Common
 from ddpfn.core.fused import FusedAdam, is_fused
 from ddpfn.core.replica import Replica, kept_for, replica_for
 from ddpfn.core.template import Template
-from ddpfn.util import allocator, memory_file, tree
+from ddpfn.util import tree
 
 _LARGE = 1 << 20
+#: Sharing begins with this update, since the first makes the optimizer's slots.
+START = 2
+
+
+def is_shareable(param: Tensor) -> bool:
+    return param.nbytes >= _LARGE and param.is_cpu and param.itemsize >= 4 and param.is_contiguous()
 
 
 class SharedUpdate:
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
-        #: The parameters that are in common memory, as the state has them and as they are written.
-        self._params: dict[str, Tensor] = {}
-        self._common: dict[str, Tensor] = {}
+        self.common: dict[str, Common] = {}
         self._updates = 0
 
-    def _names(self, params: Mapping[str, Tensor]) -> list[str]:
-        """A state that was copied since, for some code that might keep it, shares nothing."""
-        return [name for name, param in self._params.items() if params[name] is param]
+    def is_possible(self, here: context.Context) -> bool:
+        """The same on every rank."""
+        settings, stepper = here.settings, self._replica.stepper
+        seen = here.run.separate or any(hook.users_fn for hook in settings.hooks)
+        alone = settings.wrap or settings.mesh or here.run.group.processes.size == 1
+        return stepper.is_adam and stepper.is_plain and not (seen or alone)
 
-    def in_parts(self, params: Mapping[str, Tensor], here: context.Context) -> Container[str]:
-        """The gradients that nothing but `step` will read."""
+    def begin(self, params: dict[str, Tensor], saved: optim.OptState, group: Group) -> None:
+        """Move what can be shared into common memory, changing the dicts. A collective."""
+        names = sorted(name for name in saved["slots"] if is_shareable(params[name]))
+        if not is_fused(saved) or len({params[name].dtype for name in names}) != 1:
+            names = []
+        # Replicas that differ must go on differing, for the check that reports it.
+        tensors = [t for name in names for t in (params[name], *saved["slots"][name].values())]
+        if not group.agree("sharing the update", names and [names, *map(tree.checksum, tensors)]):
+            return
+        self._replica.let_go()
+        for name in names:
+            if (common := Common.of(name, params, saved, group)) is None:
+                break
+            self.common[name] = common
+
+    def leave(self) -> None:
+        """Write to the common memory no more. A state's views then act as ordinary tensors."""
+        self.common = {}
+
+    def in_parts(
+        self, params: dict[str, Tensor], saved: optim.OptState, here: context.Context
+    ) -> Container[str]:
+        """The gradients that nothing but `step` will read, if it is to get this state."""
         settings = here.settings
-        whole = not self._params or settings.update_wraps or settings.loss_scaling
-        return () if whole or not here.call.sealed else self._names(params)
+        if settings.virtual and self._replica.written:  # Each virtual rank needs its own weights.
+            self.leave()
+        if settings.update_wraps or settings.loss_scaling:
+            return ()
+        return [name for name, common in self.common.items() if common.is_in(params, saved)]
 
     def step(
         self,
@@ -47,92 +78,57 @@ class SharedUpdate:
         saved: optim.OptState,
         grads: Mapping[str, Tensor],
         here: context.Context,
-    ) -> Mapping[str, Tensor]:
-        """Update the shared parameters in place, and return the other gradients. A collective."""
+    ) -> tuple[dict[str, Tensor], Mapping[str, Tensor]]:
+        """The shared part of a sealed step's update, in place. A collective of the processes.
+
+        It returns the parameters and the other gradients. If it has moved tensors, the first is a
+        new dict, so that the working copy of every virtual rank binds them again.
+        """
         self._updates += 1
-        if self._updates == 2:  # The first has made the optimizer's slots.
-            self._share(params, saved, here)
-        if not self._params:
-            return grads
-        self._params = {name: params[name] for name in self._names(params)}
-        self._common = {name: self._common[name] for name in self._params}
-        if not (names := [name for name in self._params if name in grads]):
-            return grads
-        group = here.run.group
-        written = any(memory_file.has_copied(p.data_ptr(), p.nbytes) for p in self._params.values())
-        if group.any("the start of an update", written):
-            return self._separate(params, saved, grads, group)
+        if self._updates == START and self.is_possible(here):
+            self.begin(params, saved, here.run.group.processes)
+            params = dict(params)
+        if not self.common:
+            return params, grads
+        self.common = {
+            n: common for n, common in self.common.items() if common.is_in(params, saved)
+        }
+        group, written = here.run.group.processes, map(Common.was_written, self.common.values())
+        if not group.any("the start of an update", any(written)):
+            return params, self.step_parts(saved, grads, group)
+        self._replica.let_go()
+        whole = {name: _joined(grads[name], group) for name in self.common if name in grads}
+        while self.common:
+            self.common.popitem()[1].copy_out(params, saved)
+        return dict(params), {**grads, **whole}
 
-        def mine(tensor: Any) -> Any:
-            flat = tensor.to_dense().reshape(-1)
-            return flat[group.part(len(flat), group.rank)] if tensor.ndim else tensor
-
-        slots = {name: {k: mine(v) for k, v in saved["slots"][name].items()} for name in names}
-        parts = [{name: mine(whole[name]) for name in names} for whole in (self._common, grads)]
+    def step_parts(
+        self, saved: optim.OptState, grads: Mapping[str, Tensor], group: Group
+    ) -> dict[str, Tensor]:
+        """Step this rank's parts, and return the gradients of what is not shared. A collective."""
+        parts = {name: common.parts for name, common in self.common.items() if name in grads}
+        flat = {name: grads[name].to_dense().reshape(-1) for name in parts}
         groups = [{**one, "lr": float(one["lr"])} for one in saved["groups"]]
-        own = {"slots": slots, "groups": groups}
-        call = FusedAdam.of(own, self._replica.stepper.groups, *parts)
-        assert call is not None
-        call.step(groups)
+        call = FusedAdam.of(
+            {"slots": {n: saved["slots"][n] | parts[n] for n in parts}, "groups": groups},
+            self._replica.stepper.groups,
+            {name: parts[name][PARAM] for name in parts},
+            {name: grad[group.part(len(grad), group.rank)] for name, grad in flat.items()},
+        )
+        if parts:
+            assert call is not None
+            call.step(groups)
         group.exchange("the end of an update")
-        return {name: grad for name, grad in grads.items() if name not in slots}
+        return {name: grad for name, grad in grads.items() if name not in parts}
 
-    def _share(
-        self, params: dict[str, Tensor], saved: optim.OptState, here: context.Context
-    ) -> None:
-        settings, group = here.settings, here.run.group
-        seen = here.run.separate or any(hook.users_fn for hook in settings.hooks)
-        others = settings.wrap or settings.mesh or settings.virtual or group.size == 1
-        stepper = self._replica.stepper
-        if seen or others or not (stepper.is_adam and stepper.is_plain and is_fused(saved)):
-            return
-        fits = (n for n in saved["slots"] if params[n].is_cpu and params[n].is_contiguous())
-        names = sorted(n for n in fits if params[n].nbytes >= _LARGE and params[n].itemsize >= 4)
-        if len({params[name].dtype for name in names}) != 1:
-            return
-        # Replicas that differ must go on differing, for the check that reports it.
-        checksums = repr([tree.checksum(params[name]) for name in names]).encode()
-        if len(set(group.exchange("sharing the update", checksums))) > 1:
-            return
-        places = [(params, name) for name in names]
-        places += [(s, k) for n in names for s in [saved["slots"][n]] for k in s if s[k].ndim]
-        sizes = [table[key].nbytes + -table[key].nbytes % mmap.PAGESIZE for table, key in places]
-        if (views := group.common_memory(sum(sizes))) is None:
-            return
-        self._replica.let_go()
-        for (table, key), size in zip(places, sizes, strict=True):
-            old, part = table[key], group.part(table[key].numel(), group.rank)
-            common, own = (torch.frombuffer(v[: old.nbytes], dtype=old.dtype) for v in views)
-            common[part] = old.reshape(-1)[part]
-            if table is params:
-                self._params[key], self._common[key] = own.view(old.shape), common
-            table[key] = self._params[key] if table is params else common.view(old.shape)
-            views = views[0][size:], views[1][size:]
-            del old
-            allocator.trim()
-        group.exchange("having shared the state")
 
-    def _separate(
-        self,
-        params: dict[str, Tensor],
-        saved: optim.OptState,
-        grads: Mapping[str, Tensor],
-        group: Group,
-    ) -> Mapping[str, Tensor]:
-        """Give this rank tensors of its own again, and the whole of each gradient."""
-        self._replica.let_go()
-        whole = dict(grads)
-        for name in self._params:
-            params[name] = params[name].clone()
-            saved["slots"][name] = {key: t.clone() for key, t in saved["slots"][name].items()}
-            if name in grads:
-                flat = grads[name].to_dense().reshape(-1)
-                total, part = torch.zeros_like(flat), group.part(len(flat), group.rank)
-                total[part] = flat[part]
-                group.start_sum(total)()
-                whole[name] = total.view(params[name].shape)
-        self._params, self._common = {}, {}
-        return whole
+def _joined(grad: Tensor, group: Group) -> Tensor:
+    """The whole of a gradient of which each rank has only its own part."""
+    flat = grad.to_dense().reshape(-1)
+    total, part = torch.zeros_like(flat), group.part(len(flat), group.rank)
+    total[part] = flat[part]
+    group.start_sum(total)()
+    return total.view(grad.shape)
 
 
 def shared_update(template: Template, run: context.Run) -> SharedUpdate:

@@ -1,6 +1,5 @@
 """`TrainState`: a frozen snapshot of a model, its optimizer and its scheduler."""
 
-import functools
 import os
 from collections.abc import Callable, Mapping
 from typing import Any, Self
@@ -190,7 +189,8 @@ class TrainState(tree.Leaf):
         self, grads: Mapping[str, Tensor], replica: Replica, here: context.Context
     ) -> "TrainState":
         old, settings = adopted(in_mode(self, "train"), replica), here.settings
-        assert old._opt_state is not None
+        before = old._opt_state
+        assert before is not None
         if not here.call.sealed:  # Otherwise they are straight from `grad`.
             trainable = {name: old._params[name] for name in replica.trainable}
             _check_like("apply_gradients: grads", grads, trainable, complete=False)
@@ -209,13 +209,16 @@ class TrainState(tree.Leaf):
             old._params, old._lease
         ):
             leases = old._lease, lease
-            params, saved = late.put_off(old._params, old._opt_state, grads, schedule, *leases)
+            params, saved = late.put_off(old._params, before, grads, schedule, *leases)
         else:
-            if sealed and in_place:
-                shared = shared_update(old._template, here.run)
-                grads = shared.step(old._params, old._opt_state, grads, here)
-            arguments = old._params, old._opt_state, grads, in_place, schedule, sealed
-            update = functools.partial(replica.update, *arguments)
+
+            def update() -> tuple[dict[str, Tensor], optim.OptState]:
+                params, left = old._params, grads
+                if sealed and in_place and (alike or not settings.virtual):
+                    shared = shared_update(old._template, here.run)
+                    params, left = shared.step(params, before, grads, here)
+                return replica.update(params, before, left, in_place, schedule, sealed)
+
             params, saved = here.run.group.once(update) if alike else update()
         # Spelled out, since attrs.evolve is a measurable part of a small step.
         return type(old)(

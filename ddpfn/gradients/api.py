@@ -63,6 +63,8 @@ def grad(loss_fn: LossFn) -> Callable[[TrainState, Any], tuple[TrainState, Grads
         if scaling and finite:
             grown = (scale * 2, 0) if age + 1 >= _GROWTH_INTERVAL else (scale, age + 1)
             state_after = evolved(state_after, loss_scale=grown)
+        if not here.call.sealed:
+            worker.sharing.watch(grads, here)
         return state_after, grads, metrics
 
     return gradient

@@ -81,7 +81,7 @@ class Buckets:
         self._kept: tuple[Tensor, list[Tensor], dict[str, Tensor]] | None = None
         self._outboxes: dict[int, list[Tensor]] = {}
 
-    def _send_next(self, in_parts: Container[str] = ()) -> None:
+    def _send_next(self, in_parts: Container[str]) -> None:
         params = self._members[len(self._sent)]
         if len(params) == 1:
             flat = _in_memory_order(params[0])
@@ -94,7 +94,7 @@ class Buckets:
         self._sent.append((flat, start(flat)))
 
     @contextlib.contextmanager
-    def overlapping(self, leaves: list[Tensor]) -> Iterator[None]:
+    def overlapping(self, leaves: list[Tensor], in_parts: Container[str]) -> Iterator[None]:
         """Send each bucket, in order, once the backward inside has reached all its `leaves`."""
         coming = set(map(id, leaves))
         waiting = [{n for n in names if id(self._params[n]) in coming} for names in self._buckets]
@@ -104,7 +104,7 @@ class Buckets:
                 raise RuntimeError(_HIDDEN_BACKWARD.format(name=name))
             waiting[index].discard(name)
             while len(self._sent) < len(waiting) - 1 and not waiting[len(self._sent)]:
-                self._send_next()
+                self._send_next(in_parts)
 
         # Nothing is left to overlap with the last bucket.
         hooks = [

@@ -38,7 +38,6 @@ def run_pass(
     train, settings, rank = scale is not None, here.settings, here.run.group.rank
     engine, known = worker.engine(state, here, train), worker.knowledge(fn, here, train)
     state, wrapped = adopted(state, worker.replica), worker.wrapped(fn, here)
-    engine.in_parts = worker.shared.in_parts(params_of(state), here)
     # An optimizer or a step hook of the user's may keep a gradient, or give it other memory.
     engine.fleeting = here.call.sealed and settings.spy is None and worker.replica.stepper.is_plain
     if train and worker.replica.pinned and here.call.sealed and is_private(state):
@@ -82,7 +81,7 @@ def run_pass(
         split = total.slices > outcome.copies
         if total.flags & notes.UNTRACED:
             continue
-        if outcome.grads and _spoilt_by_an_empty_slice(outcome.grads, total):
+        if outcome.grads and _spoilt_by_an_empty_slice(outcome.grads, total, here):
             known.rules.patient = True
             continue
         if total.flags & notes.COMPILED and split and not known.rules.compiled:
@@ -118,6 +117,10 @@ def _bound_pass(
     job: Job, last: Routine | None, state: TrainState, here: Context, worker: Worker, scale: float
 ) -> Outcome:
     replica, params = worker.replica, params_of(state)
+    # Only an update in place is shared.
+    shared = job.train and worker.shared.common and here.call.sealed and is_private(state)
+    saved = state.opt_state if shared else None
+    job.engine.in_parts = worker.shared.in_parts(params, saved, here) if saved else ()
     replica.bind_params(params, trusted=here.call.sealed)
     replica.bind_buffers(state.buffers)
     replica.restore_modes()
@@ -135,9 +138,10 @@ def _bound_pass(
     return outcome
 
 
-def _spoilt_by_an_empty_slice(grads: Grads, total: notes.Note) -> bool:
+def _spoilt_by_an_empty_slice(grads: Grads, total: notes.Note, here: Context) -> bool:
+    """A collective, since a rank may have only its part of a sum."""
     hollow = any(tally.hollow for tally in total.tallies.values())
-    return hollow and not dtensor.all_finite(grads.values())
+    return hollow and here.run.group.any("an empty slice", not dtensor.all_finite(grads.values()))
 
 
 def _check_loss(outcome: Outcome, cut: Cut, here: Context) -> None:

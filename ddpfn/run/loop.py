@@ -16,6 +16,7 @@ from ddpfn.core import walks
 from ddpfn.core.context import Call, Context, Run
 from ddpfn.core.hook import Hook, is_due
 from ddpfn.core.replica import Replica
+from ddpfn.core.shared_update import SharedUpdate
 from ddpfn.core.source import total_steps
 from ddpfn.core.step import Step
 from ddpfn.launch.process import Preempted
@@ -158,6 +159,8 @@ class _Loop:
     def _let_go(self) -> None:
         for replica in self._run.kept.all(Replica):
             replica.let_go()
+        for shared in self._run.kept.all(SharedUpdate):
+            shared.leave()
 
     def _take_state(self) -> Any:
         """The loop lets go of the state during a step, so that the step can free it."""

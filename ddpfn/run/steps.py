@@ -14,6 +14,7 @@ from ddpfn.core.rows import to_device
 from ddpfn.core.source import Share
 from ddpfn.core.state import in_mode
 from ddpfn.core.step import Step, StepFn, as_step, enter
+from ddpfn.gradients.worker import Worker
 from ddpfn.run import plan
 from ddpfn.run.history import History
 
@@ -71,14 +72,22 @@ class Steps:
         batch = share.batch if run.device.type == "cpu" else to_device(share.batch, run.device)
         replicated, sealed = self.source.replicate, self._step.sealed
         call = Call(batch, share.loaded, replicated, sealed, clock, idle, self.usage)
-        state, values = enter(self._step, Context(self._step.settings, run, call), state)
-        for replica in () if sealed else run.kept.all(Replica):
-            replica.finish_update()
+        here = Context(self._step.settings, run, call)
+        state, values = enter(self._step, here, state)
+        if not sealed:
+            self._finish_updates(here)
         self.history.add(metrics.own(values, call.ledger, run.group.rank))
         idle = idle + 1 if walks.clock(state) == clock else 0
         self.position = Position(step + 1, epoch, done + 1, idle)
         self.rows += share.total
         return state
+
+    def _finish_updates(self, here: Context) -> None:
+        if here.settings.state is not None:  # It is the run's own step, and no validation.
+            for worker in here.run.kept.all(Worker):  # Every rank has these, in one order.
+                worker.sharing.end_step(here)
+        for replica in here.run.kept.all(Replica):
+            replica.finish_update()
 
 
 def evaluate(run: Run, timed: bool, step: StepFn, state: Any) -> dict[str, Any]:

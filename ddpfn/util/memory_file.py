@@ -7,6 +7,8 @@ import tempfile
 from typing import IO
 
 import numpy as np
+import torch
+from torch import Tensor
 
 _CLOSE_ON_EXEC = 1
 #: The top bits of a page's entry in /proc/self/pagemap: in memory or swapped out, and a file's.
@@ -20,22 +22,24 @@ def create() -> IO[bytes]:
     return open(fd, "w+b") if fd >= 0 else tempfile.TemporaryFile()
 
 
-def views(file: IO[bytes], size: int) -> tuple[memoryview, memoryview] | None:
+def views(path: str, like: Tensor) -> tuple[Tensor, Tensor] | None:
     """One that writes to the file, and one that follows the file but copies a page to write to it.
 
     None where `has_copied` would not tell, as in some sandboxes. Linux only.
     """
-    common, own, trial = (
-        memoryview(mmap.mmap(file.fileno(), size, access=access))
-        for access in (mmap.ACCESS_WRITE, mmap.ACCESS_COPY, mmap.ACCESS_COPY)
-    )
-    trial[0] = 1
-    return (common, own) if has_copied(np.asarray(trial).ctypes.data, 1) else None
+
+    def mapped(shared: bool) -> Tensor:
+        flat = torch.from_file(path, shared, like.numel(), dtype=like.dtype, device="cpu")
+        # Through NumPy, or torch.multiprocessing would take it for memory that it can pass on.
+        return torch.from_numpy(flat.view(like.shape).numpy())
+
+    trial = mapped(False).view(-1)[:1].fill_(1)
+    return (mapped(True), mapped(False)) if has_copied(trial) else None
 
 
-def has_copied(address: int, size: int) -> bool:
-    """Whether this process wrote to these bytes of a copy-on-write view. They start at a page."""
-    first, count = address // mmap.PAGESIZE, -(-size // mmap.PAGESIZE)
+def has_copied(view: Tensor) -> bool:
+    """Whether this process has written to a copy-on-write view."""
+    first, count = view.data_ptr() // mmap.PAGESIZE, -(-view.nbytes // mmap.PAGESIZE)
     with open("/proc/self/pagemap", "rb", buffering=0) as file:
         flags = np.frombuffer(os.pread(file.fileno(), 8 * count, 8 * first), np.uint64) >> 61
     return bool(((flags & _EXISTS != 0) & (flags & _OF_A_FILE == 0)).any())

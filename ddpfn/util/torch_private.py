@@ -233,12 +233,17 @@ def abort_process_groups() -> None:
     dist.distributed_c10d._abort_process_group()
 
 
+def holders(tensor: Tensor) -> int:
+    """How many tensors have its storage, itself included."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # That Python object holds it too.
+
+
 def is_sole_holder(tensor: Tensor, but: int = 0) -> bool:
     """Whether no other tensor or array can reach the memory of this one, `but` so many tensors."""
-    storage = getattr(tensor, "_local_tensor", tensor).untyped_storage()
-    # Memory that torch cannot resize is a file's, or has been shared with another library. The two
-    # that hold a storage are the tensor and the Python object for it.
-    return storage.resizable() and torch._C._storage_Use_Count(storage._cdata) == 2 + but
+    tensor = getattr(tensor, "_local_tensor", tensor)
+    # Memory that torch cannot resize is a file's, or has been shared with another library.
+    return tensor.untyped_storage().resizable() and holders(tensor) == 1 + but
 
 
 def fsdp_casts(unit: Any) -> tuple[torch.dtype | None, torch.dtype | None]:

@@ -1,16 +1,21 @@
 """Ranks on one host that split the update of a large parameter."""
 
+import copy
+import multiprocessing
+
 import pytest
 import torch
 from support import (
     assert_matches,
     assert_same_bits,
     batches_of,
+    close,
     mlp,
     mse,
     plain,
     rows,
     run,
+    state_of,
     training,
     validating,
 )
@@ -96,3 +101,181 @@ def test_a_write_by_one_rank_is_still_reported(call):
     options, calls = {"optimizer": fused, "loss": restarting}, []
     with pytest.raises(RuntimeError, match=r"Replicas differ"):
         run(training(wide(), DATA, 5, ddpfn.with_audit(False), **options), 2)
+
+
+def test_a_validation_that_trains_gets_whole_gradients():
+    model = wide()
+    adapting = ddpfn.compose(ddpfn.train_step(mse), ddpfn.with_sharded_sampler(DATA, 12))
+    step = training(model, DATA, 5, ddpfn.with_validation(adapting), optimizer=fused)
+    optimizer, losses = fused((model := copy.deepcopy(model)).parameters()), []
+    for batch in batches_of(DATA, 5) + batches_of(DATA, 12):
+        optimizer.zero_grad()
+        (loss := mse(model, batch)).backward()
+        optimizer.step()
+        losses.append(loss.item())
+    close(run(step, 2).metrics["val_loss"], (12 * losses[-2] + 11 * losses[-1]) / 23)
+
+
+@pytest.mark.parametrize("clip", [None, 0.3])
+def test_virtual_ranks_give_the_same_bits_when_processes_split_the_update(clip):
+    model, options = wide(), {"optimizer": fused, "clip": clip, "loss": noting, "epochs": 2}
+    step = training(model, DATA, 7, ddpfn.with_virtual_ranks(5), **options)
+    alone, *split = (run(step, world) for world in (1, 2, 3))
+    assert [one.metrics["shared"] for one in (alone, *split)] == [0, 1, 1]
+    for result in split:
+        assert_same_bits(result.state, alone.state)
+    assert_matches(alone.state, plain(model, batches_of(DATA, 7, 2), optimizer=fused, clip=clip))
+
+
+def test_virtual_ranks_follow_a_write_that_ends_the_sharing():
+    def clamping(model, batch):
+        model.calls += 1
+        if model.calls > 3:
+            model[2].weight.data.clamp_(-0.03, 0.03)
+        return noting(model, batch)
+
+    model = wide()
+    model.register_buffer("calls", torch.tensor(0))
+    more = ddpfn.with_virtual_ranks(4), ddpfn.with_audit(False)
+    result = run(training(model, DATA, 8, *more, optimizer=fused, loss=clamping, epochs=3), 2)
+    expected = plain(model, batches_of(DATA, 8, 3), lambda *both: clamping(*both)[0], fused)
+    assert result.metrics["shared"] == 0
+    assert_matches(result.state, expected)
+
+
+def own(model, before=None, after=None, *more, **options):
+    """A step of a user's, which calls `before(state, grads)` and `after(new)` in its fourth."""
+
+    def step(state, batch):
+        state, grads, metrics = ddpfn.grad(noting)(state, batch)
+        if before and state.step == 3:
+            before(state, grads)
+        new = state.apply_gradients(grads)
+        if after and state.step == 3:
+            after(new)
+        return new, metrics
+
+    state = ddpfn.with_state(state_of(model, fused))
+    return ddpfn.compose(step, state, ddpfn.with_sharded_sampler(DATA, 5, **options), *more)
+
+
+def shared_steps(result):
+    return [number for number, values in enumerate(result.history, 1) if values["shared"]]
+
+
+@pytest.mark.parametrize("world", [2, 3])
+def test_a_step_of_ones_own_splits_the_update_too(world, tmp_path):
+    def looking(state, grads):
+        assert all(one.isfinite().all() for one in (*state.params.values(), *grads.values()))
+
+    model, saving = wide(), ddpfn.with_checkpoints(tmp_path, every=3)
+    more = looking, None, ddpfn.with_no_sync(2), validating(mse, DATA)
+    run(own(model, *more, saving, steps=6), world)
+    result = run(own(model, *more, saving, epochs=2), world)
+    assert shared_steps(result) == [3, 4, 5, 6, 9, 10]
+    assert_same_bits(result.state, simulate(own(model, *more, epochs=2), world).state)
+    assert_matches(result.state, plain(model, batches_of(DATA, 5, 2), optimizer=fused))
+
+
+@pytest.mark.parametrize(
+    ("take", "ends"),
+    [
+        (lambda state: state, True),
+        (lambda state: state.params["2.weight"][5], True),
+        (lambda state: state.params["2.weight"].numpy(), True),
+        (lambda state: state.opt_state["slots"]["2.weight"]["exp_avg"], True),
+        (lambda state: state.opt_state["slots"]["2.weight"]["step"], False),
+        (lambda state: state.params["2.bias"], False),
+    ],
+    ids=["state", "view", "array", "moment", "counter", "small"],
+)
+def test_what_one_rank_keeps_of_an_old_state_stays_as_it_was(take, ends):
+    def values(one):
+        return torch.as_tensor(one.params["2.weight"] if hasattr(one, "params") else one)
+
+    def keep(state, grads):
+        if ddpfn.rank():
+            kept.append((one := take(state), values(one).clone()))
+
+    def checking(step):
+        def checked(state, batch):
+            assert all(torch.equal(values(one), then) for one, then in kept)
+            return step(state, batch)
+
+        return checked
+
+    model, kept = wide(), []
+    result = run(own(model, keep, None, checking, epochs=2), 2)
+    assert shared_steps(result) == ([3, 4] if ends else [*range(3, 11)])
+    assert_matches(result.state, plain(model, batches_of(DATA, 5, 2), optimizer=fused))
+
+
+def test_one_rank_may_read_the_new_state_early():
+    model = wide()
+    expected = plain(model, batches_of(DATA, 5)[:4], optimizer=fused)
+    step = own(model, None, lambda new: ddpfn.rank() or assert_matches(new, expected), epochs=2)
+    result = run(step, 2)
+    assert shared_steps(result) == [3, 4]
+    assert_matches(result.state, plain(model, batches_of(DATA, 5, 2), optimizer=fused))
+
+
+@pytest.mark.parametrize("what", ["weight", "moment", "gradient"])
+def test_a_write_by_a_step_takes_effect_once(what):
+    def halve(weight, moment, gradient):
+        {"weight": weight, "moment": moment, "gradient": gradient}[what].data.mul_(0.5)
+
+    def in_ddpfn(state, grads):
+        moment = state.opt_state["slots"]["2.weight"]["exp_avg"]
+        halve(state.params["2.weight"], moment, grads["2.weight"])
+
+    result = run(own(model := wide(), in_ddpfn), 2)
+    optimizer, weight = fused(model.parameters()), model[2].weight
+    for number, batch in enumerate(batches_of(DATA, 5)):
+        optimizer.zero_grad()
+        mse(model, batch).backward()
+        if number == 3:
+            halve(weight, optimizer.state[weight]["exp_avg"], weight.grad)
+        optimizer.step()
+    assert shared_steps(result) == [3, 4]
+    assert_matches(result.state, model)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda grads: grads["2.weight"].data[0].add_(1),
+        lambda grads: grads.update({"2.weight": grads["2.weight"] + 1}),
+        lambda grads: grads.pop("2.weight"),
+    ],
+    ids=["data", "replaced", "dropped"],
+)
+def test_gradients_that_differ_between_ranks_are_still_reported(change):
+    with pytest.raises(RuntimeError, match=r"Replicas differ"):
+        run(own(wide(), lambda state, grads: ddpfn.rank() and change(grads)), 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_process_that_a_step_forks_keeps_the_state_of_that_step():
+    def fork(state, grads):
+        def compare(weight, then):
+            later.wait(60)
+            raise SystemExit(int((weight.numpy() != then).any()))
+
+        context, weight = multiprocessing.get_context("fork"), state.params["2.weight"]
+        later = context.Event()
+        child = context.Process(target=compare, args=(weight, weight.numpy().copy()))
+        child.start()
+        children.append((child, later))
+
+    def joining(step):
+        def joined(state, batch):
+            for child, later in children:
+                later.set()
+                child.join()
+                assert child.exitcode == 0
+            return step(state, batch)
+
+        return joined
+
+    children = []
+    assert shared_steps(run(own(wide(), fork, None, joining), 2)) == [3, 4]

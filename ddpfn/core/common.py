@@ -1,0 +1,75 @@
+"""One copy of a parameter and its Adam moments, in memory that all ranks on a host have.
+
+A state holds copy-on-write views. They follow what `parts` are given, and any other write stays on
+its rank and can be detected. Each tensor is a file of its own, which is freed with its last view,
+so ranks that go back to copies of their own never hold more than they would have without sharing.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+from torch import Tensor
+
+from ddpfn.comm.group import Group
+from ddpfn.core import optim
+from ddpfn.util import allocator, memory_file, torch_private
+
+#: It stands for the parameter itself, among the keys of its slots.
+PARAM = ""
+_MOMENTS = "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
+
+
+def _places(
+    name: str, params: dict[str, Tensor], saved: optim.OptState
+) -> Iterator[tuple[str, dict[str, Any], str]]:
+    """The key of each tensor that is shared, and the dict and key under which the state has it."""
+    slots = saved["slots"].get(name, {})
+    yield from ((key, slots, key) for key in _MOMENTS if key in slots)
+    yield PARAM, params, name
+
+
+@attrs.frozen
+class Common:
+    name: str
+    views: dict[str, Tensor]
+    #: This rank's part of each tensor, flat. What is written to it reaches every rank.
+    parts: dict[str, Tensor]
+
+    @classmethod
+    def of(
+        cls, name: str, params: dict[str, Tensor], saved: optim.OptState, group: Group
+    ) -> "Common | None":
+        """Move the tensors there, changing the dicts. None if there is no room. A collective."""
+        views, parts = {}, {}
+        for key, table, place in _places(name, params, saved):
+            if (memory := group.common_memory(table[place])) is None:
+                return None
+            (whole, views[key]), mine = memory, group.part(table[place].numel(), group.rank)
+            parts[key] = whole.view(-1)[mine].copy_(table[place].reshape(-1)[mine])
+            group.exchange("having shared a tensor")
+            table[place] = views[key].detach()
+            allocator.trim()
+        return cls(name, views, parts)
+
+    def is_in(self, params: dict[str, Tensor], saved: optim.OptState) -> bool:
+        """Whether a state still has these tensors, rather than copies or others."""
+        found = {key: table[place] for key, table, place in _places(self.name, params, saved)}
+        return found.keys() == self.views.keys() and all(
+            isinstance(found[key], Tensor) and found[key].is_cpu and found[key].is_set_to(view)
+            for key, view in self.views.items()
+        )
+
+    def was_written(self) -> bool:
+        return any(map(memory_file.has_copied, self.views.values()))
+
+    def has_one_holder(self) -> bool:
+        """Besides this object."""
+        return all(torch_private.holders(view) == 2 for view in self.views.values())
+
+    def copy_out(self, params: dict[str, Tensor], saved: optim.OptState) -> None:
+        """Put tensors of this rank's own into the dicts, and let go of the common ones."""
+        self.views.clear()
+        self.parts.clear()
+        for _, table, place in _places(self.name, params, saved):
+            table[place] = table[place].clone()
