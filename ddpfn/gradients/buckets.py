@@ -26,10 +26,12 @@ def settled(param: Any) -> Tensor:
 
 
 def _in_memory_order(param: Tensor) -> Tensor:
+    """The gradient, flat, in memory that may be overwritten."""
     grad = param.grad
     if grad is None:
         return param.new_zeros(param.numel())
-    if grad.is_sparse or grad.stride() != param.stride():
+    # It may be a view of the gradient of an activation, which backward is still to read.
+    if grad.is_sparse or grad.stride() != param.stride() or not torch_private.is_sole_holder(grad):
         grad = torch.empty_like(param).copy_(grad.to_dense())
     return grad.as_strided((grad.numel(),), (1,))
 
@@ -104,18 +106,23 @@ class Buckets:
                 raise RuntimeError(_HIDDEN_BACKWARD.format(name=name))
             waiting[index].discard(name)
             while len(self._sent) < len(waiting) - 1 and not waiting[len(self._sent)]:
+                if self._buckets[len(self._sent)] == [name]:
+                    break  # Autograd holds it until this hook returns, so it would be copied.
                 self._send_next(in_parts)
 
-        # Nothing is left to overlap with the last bucket.
+        # The last bucket has nothing left to overlap with, but its hooks may send the one before.
         hooks = [
             self._params[name].register_post_accumulate_grad_hook(
                 functools.partial(arrived, index, name)
             )
-            for index, names in enumerate(self._buckets[:-1])
+            for index, names in enumerate(self._buckets)
             for name in names
         ]
         try:
             yield
+        except BaseException:
+            self._sent = []  # The step may try again.
+            raise
         finally:
             for hook in hooks:
                 hook.remove()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ddpfn.core import context
 from ddpfn.core.replica import Replica
-from ddpfn.gradients import graph
+from ddpfn.gradients import aliases, graph
 from ddpfn.gradients.buckets import Buckets, settled
 from ddpfn.gradients.counting import Root
 from ddpfn.gradients.loss import Output
@@ -166,6 +166,8 @@ class Engine:
             return
         tensors = [root.tensor for root in forward.roots]
         self.backward_from(forward, tensors, [seed(root, factor) for root in forward.roots], used)
+        if used is None:  # The next slice may add to them.
+            aliases.separate(self.params.values())
 
     def backward_from(
         self, forward: Forward, tensors: list[Tensor], seeds: list[Tensor], used: int | None
@@ -189,6 +191,7 @@ class Engine:
             if plan.is_small:
                 grads = plan.finish_small(self.params, self.fleeting)
             else:
+                aliases.separate(self.params.values())
                 grads = plan.finish(self.in_parts)
                 grads = {name: grads[name] for name in self.params if name in grads}
         else:
@@ -196,6 +199,7 @@ class Engine:
                 if param.grad is None and self.bits[id(param)] & self._reached:
                     zeros = torch.zeros_like(param)
                     param.grad = zeros.to_sparse(1) if name in self._sparse else zeros
+            aliases.separate(self.params.values())
             grads = {n: settled(p) for n, p in self.params.items() if p.grad is not None}
         self.begin()
         return grads

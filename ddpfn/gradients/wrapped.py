@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from ddpfn.core import context
 from ddpfn.core.replica import Replica
 from ddpfn.core.settings import Wrap
-from ddpfn.gradients import graph, probe
+from ddpfn.gradients import aliases, graph, probe
 from ddpfn.gradients.adapter import Wrapper
 from ddpfn.gradients.buckets import Buckets, settled
 from ddpfn.gradients.counting import Root
@@ -187,12 +187,12 @@ class WrappedEngine(Engine):
     def backward(self, forward: Forward | None, factor: Factor, used: int | None) -> None:
         assert forward is not None and forward.output is not None
         self._fresh, hooks = False, []
+        found = *forward.graph.leaves, *self._plain.values()  # FSDP has leaves of its own.
+        leaves = {id(leaf): leaf for leaf in found if id(leaf) in self.bits}
         if forward.muted or self._probing or forward.graph.opaque:
-            watched = {id(t): t for t in (*forward.graph.leaves, *self._plain.values())}
-            for key, leaf in watched.items():
-                if key in self.bits:
-                    see = functools.partial(self._see, key, forward.muted)
-                    hooks.append(torch_private.hook_first(leaf, see))  # The wrapper's may reduce.
+            for key, leaf in leaves.items():
+                see = functools.partial(self._see, key, forward.muted)
+                hooks.append(torch_private.hook_first(leaf, see))  # The wrapper's may reduce.
         # The wrapper divides by the number of ranks.
         loss = forward.output * self.group.size
         for root in forward.roots:
@@ -203,6 +203,7 @@ class WrappedEngine(Engine):
         finally:
             for hook in hooks:
                 hook.remove()
+        aliases.separate(leaves.values())
 
     def _see(self, key: int, muted: bool, grad: Tensor | None) -> Tensor | None:
         if grad is None:

@@ -1,0 +1,33 @@
+"""Give each gradient memory of its own, before anything writes to it.
+
+Autograd keeps a view as a parameter's gradient, without a copy. So after `x + a[None] + b[None]` on
+one row, `a` and `b` share one gradient, and adding to it, summing it or scaling it counts twice.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from ddpfn.util import dtensor, torch_private
+
+
+def separate(params: Iterable[Any]) -> None:
+    """Copy the gradients that overlap another. The parts of a wrapper's buffer stay in it."""
+    by_storage: dict[int, list[Any]] = {}
+    for param in params:
+        if (grad := param.grad) is not None and grad.is_sparse:
+            param.grad = grad.clone()
+        elif grad is not None:
+            by_storage.setdefault(torch_private.memory_of(dtensor.local(grad)), []).append(param)
+    for sharing in (found for found in by_storage.values() if len(found) > 1):
+        free = 0
+        for param in sorted(sharing, key=lambda param: _span(param.grad)):
+            start, end = _span(param.grad)
+            if start < free:
+                param.grad = param.grad.clone()
+            else:
+                free = end
+
+
+def _span(grad: Any) -> tuple[int, int]:
+    start = torch_private.address(grad := dtensor.local(grad))
+    return start, start + grad.nbytes
