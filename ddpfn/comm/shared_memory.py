@@ -166,7 +166,8 @@ class SharedMemoryGroup(Group):
 
     def _banks(self, dtype: torch.dtype) -> list[list[Tensor]]:
         if dtype not in self._typed:
-            self._typed[dtype] = [[slot.view(dtype) for slot in bank] for bank in self._tensors]
+            with torch.inference_mode(False):  # They outlast the call that makes them.
+                self._typed[dtype] = [[slot.view(dtype) for slot in bank] for bank in self._tensors]
         return self._typed[dtype]
 
     def common_memory(self, like: Tensor) -> tuple[Tensor, Tensor] | None:

@@ -3,13 +3,16 @@
 `ownership` has the rule for when tensors may be overwritten.
 """
 
+import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ddpfn.core import context, optim
+from ddpfn.core.collectives import uncompiled
 from ddpfn.core.late_sharing import LateSharing, late_sharing
 from ddpfn.core.ownership import Claim, Lease
 from ddpfn.core.replica import Replica, Tensors, kept_for
@@ -59,8 +62,8 @@ class LateUpdate:
             for result, values in zip(results, made, strict=True):
                 result.update(values)
 
-        replica.unfinished = new.finish = finish
-        old.finish = None if claim else finish
+        replica.unfinished, new.finish = finish, functools.partial(_on_reading, finish)
+        old.finish = None if claim else new.finish
         return results
 
     def _copied_grads(self, grads: Tensors) -> Tensors:
@@ -75,6 +78,13 @@ class LateUpdate:
         dense = all(type(grad) is Tensor and not grad.is_sparse for grad in grads.values())
         self._grads = (kinds, copies) if dense else ([], {})
         return copies
+
+
+@uncompiled
+def _on_reading(finish: Callable[[], None]) -> None:
+    """A state may first be read inside a function that torch is compiling or transforming."""
+    with torch_private.outside_transforms():
+        finish()
 
 
 def late_update(replica: Replica, run: context.Run) -> LateUpdate:

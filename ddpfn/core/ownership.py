@@ -14,6 +14,7 @@ small state that would take as long as a copy, so it is put off only if no one h
 tensors: then they are free if the lease is gone.
 """
 
+import weakref
 from collections.abc import Callable, Container, Set
 from typing import Any
 
@@ -57,15 +58,36 @@ class Lease:
 
 
 class Claim:
-    """Aliases of a state's tensors, which show whether anything else still holds their memory."""
+    """A hold on a state's tensors, which copies only those that something else still holds.
+
+    It has lazy copies where torch can make them, so that a later write to an original cannot reach
+    it. Elsewhere it has aliases, and `settle` refuses such a write.
+    """
 
     def __init__(self, params: dict[str, Tensor], saved: optim.OptState, frozen: Set[str]) -> None:
         self._trained = params.keys() - frozen
-        self.params = {name: t if name in frozen else t.detach() for name, t in params.items()}
-        self.saved = optim.copied(saved, params, None, lambda tensor, _: tensor.detach())
+        self._aliases: list[tuple[weakref.ref[Tensor], int]] = []
+        self.params = {name: t if name in frozen else self._hold(t) for name, t in params.items()}
+        self.saved = optim.copied(saved, params, None, self._hold)
+
+    def _hold(self, tensor: Tensor, _: object = None) -> Tensor:
+        if (held := torch_private.lazy_copy(tensor)) is None:
+            held = tensor.detach()
+            if not held.is_inference():
+                self._aliases.append((weakref.ref(held), torch_private.version(held)))
+        return held
+
+    def _was_written(self) -> bool:
+        live = ((alias(), version) for alias, version in self._aliases)
+        return any(t is not None and torch_private.version(t) != version for t, version in live)
 
     def settle(self, but: Container[str] = ()) -> None:
         """Copy what has another holder. One at a time, so that a copy frees its original."""
+        if self._was_written():
+            raise RuntimeError(
+                "A tensor of a state was changed in place after apply_gradients, which had yet to "
+                "read it. Clone the tensor, and change the clone."
+            )
         params, slots = self.params, self.saved["slots"]
         for name in self._trained:
             if name not in but:

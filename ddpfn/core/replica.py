@@ -224,10 +224,10 @@ class Replica:
             for p in self.params.values()
         ]
 
-    def bind_buffers(self, buffers: Tensors) -> None:
-        """A forward may write to buffers, so they are copies, kept while they stay unchanged."""
+    def bind_buffers(self, buffers: Tensors, trusted: bool = False) -> None:
+        """A forward may write to buffers, so they are copies. `trusted` keeps unchanged ones."""
         for name, home in self.buffers.items():
-            if self._buffers_from.get(name) is not buffers[name]:
+            if not trusted or self._buffers_from.get(name) is not buffers[name]:
                 home.data = buffers[name].clone()
         for table, key, home in self._buffer_places:
             table[key] = home
@@ -306,6 +306,8 @@ class Replica:
             if not self.pinned:
                 params = {n: t.clone() if n in self.trainable else t for n, t in params.items()}
         stepper = self.stepper
+        if not sealed:
+            stepper.forget()
         schedule = schedule and stepper.scheduler is not None
         if not self.pinned:
             keep = sealed and in_place and self.is_small(params)

@@ -202,6 +202,13 @@ def _check(model: Any, optimizer: Any, scheduler: Any) -> None:
             f"at {optimizer.param_groups[0].get('lr')}. Pass the scheduler too.",
             stacklevel=4,
         )
+    step = vars(optimizer).get("step")
+    if step is not None and not torch_private.is_schedulers_step(step, type(optimizer)):
+        warnings.warn(
+            f"{where} the `step` that was set on this {type(optimizer).__name__} will not be "
+            "called. Put that code in a subclass, in a step hook, or in with_update.",
+            stacklevel=4,
+        )
     own = {id(param) for param in model.parameters()}
     foreign = [p for group in optimizer.param_groups for p in group["params"] if id(p) not in own]
     if foreign:

@@ -122,7 +122,7 @@ def _bound_pass(
     saved = state.opt_state if shared else None
     job.engine.in_parts = worker.shared.in_parts(params, saved, here) if saved else ()
     replica.bind_params(params, trusted=here.call.sealed)
-    replica.bind_buffers(state.buffers)
+    replica.bind_buffers(state.buffers, trusted=here.call.sealed)
     replica.restore_modes()
     worker.statistics.before_pass(here, job.train)
     worker.leftovers.before_pass()

@@ -10,11 +10,14 @@ from ddpfn.core.metrics.values import wide
 from ddpfn.gradients.terms import Number, Scalars, Term
 from ddpfn.util import torch_private
 
+_DEPTH = 4
+
 
 class Measure(NamedTuple):
     """What the node of a mean shows. `length` and `most` are as in a `Term`."""
 
-    kind: type
+    #: Its type and those of the first nodes under it, which tell one mean of a loss from another.
+    kind: tuple[type, ...]
     dtype: torch.dtype
     shape: tuple[int, ...]
     most: int
@@ -28,9 +31,16 @@ def measure(loss: Any) -> Measure | None:
     shape, count = found
     if count is None:
         length = shape[0] if shape else 1
-        return Measure(type(node), loss.dtype, shape, length, length)
+        return Measure(_kind(node), loss.dtype, shape, length, length)
     length = int(count) if count.is_cpu else wide(count)
-    return Measure(type(node), loss.dtype, shape, math.prod(shape), length)
+    return Measure(_kind(node), loss.dtype, shape, math.prod(shape), length)
+
+
+def _kind(node: Any) -> tuple[type, ...]:
+    nodes = [node]
+    while len(nodes) < _DEPTH and (under := [one for one, _ in nodes[-1].next_functions if one]):
+        nodes.append(under[0])
+    return tuple(map(type, nodes))
 
 
 class Shortcut(Scalars):
@@ -39,7 +49,7 @@ class Shortcut(Scalars):
     def __init__(self) -> None:
         super().__init__([])
         self._like: Term | None = None
-        self._kind: type | None = None
+        self._kind: tuple[type, ...] = ()
         #: The loss has returned something else, so it is traced from now on.
         self.failed = False
         #: What `terms` has last been given.
@@ -59,7 +69,7 @@ class Shortcut(Scalars):
 
     def terms(self, scalar: Any) -> list[Term]:
         self.latest = found = measure(scalar)
-        if self._like is None or found is None or found.kind is not self._kind:
+        if self._like is None or found is None or found.kind != self._kind:
             self.failed = True
             return [Term(scalar)]
         most = None if self._like.most is None else found.most

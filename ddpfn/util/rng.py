@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import hashlib
+import pickle
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -54,13 +55,12 @@ def others() -> tuple[Any, ...]:
     """The state of the generators other than torch's, in a form that can be compared."""
     if (seed := _numpy_seed()) is not None:
         return random.getstate(), seed
-    numpy: Any = np.random.get_state()
-    return random.getstate(), numpy[1].tobytes(), *numpy[2:]
+    return random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
 
 
 def save() -> tuple[Any, ...]:
     device = module.get_rng_state() if (module := devices.accelerator_in_use()) else None
-    numpy = np.random.get_state() if (seed := _numpy_seed()) is None else seed
+    numpy = np.random.get_state(legacy=False) if (seed := _numpy_seed()) is None else seed
     return torch.default_generator.get_state(), device, random.getstate(), numpy
 
 
@@ -70,10 +70,16 @@ def restore(saved: tuple[Any, ...]) -> None:
     if device is not None and (module := devices.accelerator_in_use()):
         module.set_rng_state(device)
     random.setstate(python)
+    kind = "MT19937" if type(numpy) is int else numpy["bit_generator"]
+    if type(np.random.get_bit_generator()).__name__ != kind:  # type: ignore[attr-defined]
+        np.random.set_bit_generator(getattr(np.random, kind)())  # type: ignore[attr-defined]
     if type(numpy) is int:
         np.random.seed(numpy)
-    else:  # NumPy reads the key number by number, which from a list is four times as fast.
-        np.random.set_state((numpy[0], numpy[1].tolist(), *numpy[2:]))
+    elif kind == "MT19937":  # NumPy reads the key number by number, and a list four times as fast.
+        key = numpy["state"]["key"].tolist()
+        np.random.set_state(numpy | {"state": numpy["state"] | {"key": key}})
+    else:
+        np.random.set_state(numpy)
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._functorch import pyfunctorch
 from torch.utils import _python_dispatch
 
 DispatchMode = _python_dispatch.TorchDispatchMode
@@ -79,6 +80,12 @@ def mark_scheduled(optimizer: torch.optim.Optimizer) -> None:
     vars(optimizer).update(step=step, _opt_called=True)
 
 
+def is_schedulers_step(step: Any, kind: Any) -> bool:
+    """Whether it is what a scheduler sets on an optimizer, round the `step` of its class."""
+    inner = getattr(step, "__wrapped__", None)
+    return hasattr(step, "_wrapped_by_lr_sched") and inner is kind.step
+
+
 def is_reentrant(node: Any) -> bool:
     """Whether a graph node runs a backward of its own, which hides parameters from a walk."""
     return type(node).__name__ == "CheckpointFunctionBackward"
@@ -109,18 +116,31 @@ def outside_mode(kind: type, call: Callable[..., Any], /, *args: Any, **kwargs: 
         torch._C._push_on_torch_function_stack(mode)
 
 
+@contextlib.contextmanager
+def outside_transforms() -> Iterator[None]:
+    """Leave this thread's `torch.func` transforms, and its dispatch and function modes."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(pyfunctorch.temporarily_clear_interpreter_stack())
+        stack.enter_context(_python_dispatch._disable_current_modes())
+        for _ in range(torch._C._len_torch_function_stack()):
+            stack.enter_context(torch.overrides._pop_mode_temporarily())
+        yield
+
+
 def mean_of(node: Any) -> tuple[tuple[int, ...], Tensor | None] | None:
     """If a graph node is that of a mean: the shape that it is over, and any exact count."""
     kind = type(node).__name__
     if kind == "MeanBackward0":
         return tuple(node._saved_self_sym_sizes), None
-    if kind in ("NllLossBackward0", "NllLoss2DBackward0") and node._saved_reduction == 1:
-        count = node._saved_total_weight
-        exact = node._saved_weight is None and count.itemsize >= 4
-        return (tuple(node._saved_target.shape), count) if exact else None
-    if kind == "MseLossBackward0" and node._saved_reduction == 1:
+    known = kind in ("NllLossBackward0", "NllLoss2DBackward0", "MseLossBackward0")
+    # Under activation checkpointing, reading what a node has saved runs the forward again.
+    if not known or node._saved_reduction != 1 or node._raw_saved_target.unpack_hook is not None:
+        return None
+    if kind == "MseLossBackward0":
         return tuple(node._saved_target.shape), None
-    return None
+    count = node._saved_total_weight
+    exact = node._saved_weight is None and count.itemsize >= 4
+    return (tuple(node._saved_target.shape), count) if exact else None
 
 
 def backward(tensors: list[Tensor], seeds: list[Tensor], inputs: list[Any]) -> None:
@@ -285,18 +305,21 @@ def keeping_mode_flags() -> Iterator[None]:
         module["set_is_in_mode_without_ignore_compile_internals"](compiler_skips)
 
 
-def snapshot(tensor: Tensor) -> Tensor:
-    """A copy, which for a large tensor takes memory only when it or the original is written to."""
-    if (
-        type(tensor) is Tensor
-        and tensor.layout == torch.strided
-        and (tensor.is_cpu or tensor.is_cuda)
-    ):
+def lazy_copy(tensor: Tensor) -> Tensor | None:
+    """A copy that takes memory only once it or the original is written to, if torch has one."""
+    dense = type(tensor) is Tensor and tensor.layout == torch.strided
+    if dense and (tensor.is_cpu or tensor.is_cuda):
         storage = tensor.untyped_storage()
         # A write copies the whole storage, and memory that another library has cannot be watched.
-        if max(1 << 16, storage.nbytes() // 2 + 1) <= tensor.nbytes and storage.resizable():
+        if storage.nbytes() // 2 < tensor.nbytes and storage.resizable():
             return torch._lazy_clone(tensor.detach())
-    return tensor.detach().clone()
+    return None
+
+
+def snapshot(tensor: Tensor) -> Tensor:
+    """A copy, which is lazy if the tensor is large."""
+    lazy = lazy_copy(tensor) if tensor.numel() * tensor.itemsize >= 1 << 16 else None
+    return tensor.detach().clone() if lazy is None else lazy
 
 
 def is_snapshot(tensor: Tensor) -> bool:

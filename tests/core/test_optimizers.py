@@ -1,5 +1,7 @@
 """Optimizers and schedulers that hold more than their groups."""
 
+import functools
+
 import pytest
 import torch
 from support import (
@@ -74,3 +76,16 @@ def test_an_inner_optimizer_and_a_forgotten_or_changed_scheduler(tmp_path):
         simulate(cosine(3)[0], 1)
     with pytest.warns(UserWarning, match="Pass the scheduler too"):
         ddpfn.TrainState.create(model, cosine(3)[1])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("scheduled", [False, True])
+def test_a_step_that_was_set_on_the_optimizer_is_reported(scheduled):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters())
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1) if scheduled else None
+    ddpfn.TrainState.create(model, optimizer, scheduler)
+    inner = optimizer.step
+    optimizer.step = functools.wraps(inner)(lambda: inner())
+    with pytest.warns(UserWarning, match="`step` that was set on this SGD will not be called"):
+        ddpfn.TrainState.create(model, optimizer, scheduler)

@@ -18,6 +18,7 @@ from support import (
 )
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
 from torchmetrics import MeanMetric
 
@@ -74,6 +75,12 @@ def scaling_in_a_hook(model, batch):
     return loss
 
 
+def adding_a_task(model, batch):
+    out = model(batch[0])
+    losses = [out[:, 0].square().mean(), *([out[:, 1].abs().mean()] if batch[2].any() else [])]
+    return torch.stack(losses).mean() if len(losses) > 1 else losses[0]
+
+
 EVERY_ROW = range(SIZE)
 CASES = {
     "the last rank counts less": (ignoring, [5], SIZE),
@@ -82,6 +89,7 @@ CASES = {
     "one rank uses another layer": (routing, [5], SIZE),
     "every rank uses another layer": (routing, EVERY_ROW, SIZE),
     "a collective appears": (gathering, EVERY_ROW, SIZE),
+    "the mean becomes one of two losses": (adding_a_task, EVERY_ROW, SIZE),
     "a hook writes to the gradient": (scaling_in_a_hook, [], SIZE),
     "the last batch shortens one share": (ignoring, [], 5),
     "the last batch leaves a rank empty": (ignoring, [], 1),
@@ -118,6 +126,27 @@ def test_a_step_that_differs_is_exact_and_has_the_bits_of_a_full_pass(case, worl
 def test_real_ranks_may_each_decide_otherwise(loss, backend):
     model, data = Forked(), marked([5], last=1)
     result = run(training(model, data, SIZE, loss=loss), 3, backend=backend)
+    assert_matches(result.state, plain(model, batches_of(data, SIZE), loss))
+
+
+def test_a_mean_from_another_branch_on_one_rank_is_reported():
+    def guarded(model, batch):
+        errors, kept = model(batch[0])[:, 0].square(), ~batch[2]
+        return errors[kept].mean() if kept.any() else (errors * 0).mean()
+
+    with pytest.warns(ddpfn.SplitWarning, match="different branches"):
+        simulate(training(Forked(), marked([3, 4, 5]), SIZE, loss=guarded), 2)
+
+
+@pytest.mark.parametrize(
+    "last", [mse, lambda model, b: F.cross_entropy(model(b[0]), b[1].argmax(1))]
+)
+def test_a_checkpointed_loss_runs_as_often_as_in_plain_torch(last):
+    def loss(model, batch):
+        return checkpoint(last, model, batch, use_reentrant=False)
+
+    model, data = mlp(nn.BatchNorm1d(6)), rows(30)
+    result = simulate(training(model, data, SIZE, loss=loss), 1)
     assert_matches(result.state, plain(model, batches_of(data, SIZE), loss))
 
 

@@ -41,3 +41,17 @@ def test_draws_inside_leave_no_trace(before):
 def test_numpys_seed_is_read_from_where_numpy_keeps_it(seed):
     np.random.seed(seed)
     assert rng.save()[-1] == seed
+
+
+@pytest.mark.parametrize("kind", [np.random.PCG64, np.random.Philox])
+def test_another_kind_of_generator_is_saved_too(kind):
+    before = np.random.get_bit_generator()
+    try:
+        np.random.set_bit_generator(kind(1))
+        saved, mark, expected = rng.save(), rng.others(), draws()
+        assert rng.others() != mark
+        np.random.set_bit_generator(np.random.MT19937())  # As in a new process.
+        rng.restore(saved)
+        assert rng.others() == mark and draws() == expected
+    finally:
+        np.random.set_bit_generator(before)

@@ -1,0 +1,134 @@
+"""A step of the user's gives in a run what it gives by itself, whenever its update is made."""
+
+import functools
+
+import pytest
+import torch
+from support import (
+    adamw,
+    assert_matches,
+    batches_of,
+    close,
+    mlp,
+    mse,
+    plain,
+    rows,
+    run,
+    sgd,
+    state_of,
+)
+from torch import nn
+
+import ddpfn
+from ddpfn.testing import simulate
+
+DATA = rows(23)
+fused = functools.partial(torch.optim.AdamW, lr=0.01, fused=True)
+train = ddpfn.train_step(mse)
+
+
+def large():
+    return mlp(nn.Linear(6, 401), nn.Linear(401, 397), nn.Linear(397, 6))
+
+
+def job(step, model, optimizer, *more):
+    state = ddpfn.with_state(state_of(model, optimizer))
+    return ddpfn.compose(step, state, ddpfn.with_sharded_sampler(DATA, 5), *more)
+
+
+def on_meta(read):
+    with torch.device("meta"):
+        return read(torch.ones(4, device="cpu"))
+
+
+READERS = {
+    "torch.func": lambda read: torch.func.grad(read)(torch.ones(4)),
+    "torch.compile": lambda read: torch.compile(read, backend="eager")(torch.ones(4)),
+    "a default device": on_meta,
+}
+
+
+@pytest.mark.parametrize("optimizer", [sgd, adamw, fused], ids=["sgd", "adamw", "fused"])
+@pytest.mark.parametrize("reader", READERS.values(), ids=READERS)
+def test_a_new_state_may_first_be_read_under_a_transform(reader, optimizer):
+    def step(state, batch):
+        new, values = train(state, batch)
+        reader(lambda x: (new.params["0.weight"] * x).sum())
+        return new, values
+
+    result = simulate(job(step, model := large(), optimizer), 1)
+    assert_matches(result.state, plain(model, batches_of(DATA, 5), optimizer=optimizer))
+
+
+@pytest.mark.parametrize("model", [mlp, large])
+def test_tensors_given_to_replace_may_be_used_again_after_the_update(model):
+    def step(state, batch):
+        mine = {name: param.clone() for name, param in state.params.items()}
+        new, values = train(state.replace(params=mine), batch)
+        for name, tensor in mine.items():
+            tensor.data.neg_().add_(new.params[name])
+        return new, values
+
+    result = simulate(job(step, model := model(), sgd), 2)
+    assert_matches(result.state, plain(model, batches_of(DATA, 5)))
+
+
+def test_a_write_that_an_update_cannot_be_kept_from_is_refused():
+    def step(state, batch):
+        mine = {name: torch.from_numpy(p.clone().numpy()) for name, p in state.params.items()}
+        new, values = train(state.replace(params=mine), batch)
+        mine["2.weight"].zero_()
+        return new, values
+
+    with pytest.raises(RuntimeError, match="changed in place after apply_gradients"):
+        simulate(job(step, large(), sgd), 1)
+
+
+@pytest.mark.parametrize("more", [[], [ddpfn.with_donation()]], ids=["pure", "donating"])
+@pytest.mark.parametrize("make", [sgd, adamw, fused], ids=["sgd", "adamw", "fused"])
+def test_a_rate_and_a_buffer_that_a_step_edits_in_place_take_effect(make, more):
+    def loss(model, batch):
+        return mse(model, batch) * model.weight
+
+    def step(state, batch):
+        state.opt_state["groups"][0]["lr"] = 0.1 / (state.step + 1)
+        state.buffers["weight"].data.fill_(state.step + 1)
+        return ddpfn.train_step(loss)(state, batch)
+
+    model = mlp()
+    model.register_buffer("weight", torch.ones((), dtype=torch.float64))
+    result, optimizer = simulate(job(step, model, make, *more), 2), make(model.parameters())
+    for number, batch in enumerate(batches_of(DATA, 5), 1):
+        optimizer.param_groups[0]["lr"] = 0.1 / number
+        model.weight.fill_(number)
+        optimizer.zero_grad()
+        loss(model, batch).backward()
+        optimizer.step()
+    assert_matches(result.state, model)
+
+
+def test_a_step_may_try_again_after_an_error_in_backward():
+    def fail(grad):
+        raise MemoryError
+
+    def failing(model, batch):
+        (hidden := model[0](batch[0])).register_hook(fail)
+        return mse(model[1:], (hidden, batch[1]))
+
+    def step(state, batch):
+        if state.step == 2:
+            with pytest.raises(MemoryError):
+                ddpfn.grad(failing)(state, batch)
+        return train(state, batch)
+
+    result = simulate(job(step, model := large(), sgd, ddpfn.with_audit(False)), 2)
+    assert_matches(result.state, plain(model, batches_of(DATA, 5)))
+
+
+def test_a_sum_in_inference_mode_does_not_spoil_later_ones():
+    def step(state, batch):
+        with torch.inference_mode():
+            close(ddpfn.all_sum(torch.ones(3, dtype=torch.float64)).tolist(), [2.0] * 3)
+        return train(state, batch)
+
+    assert_matches(run(job(step, model := mlp(), sgd), 2).state, plain(model, batches_of(DATA, 5)))
