@@ -3,7 +3,7 @@
 import contextvars
 import warnings
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 import attrs
 import torch
@@ -115,8 +115,7 @@ class Call:
     ledger: Ledger = attrs.Factory(Ledger)
 
 
-@attrs.frozen(eq=False)
-class Slice:
+class Slice(NamedTuple):
     """The slice of a share that a loss function is running on."""
 
     #: What `rank()` and `world_size()` give inside the loss.
@@ -126,7 +125,7 @@ class Slice:
     #: From a collective's name and values, its results, or None if the ranks are to make it now.
     intercept: Callable[[str, list[Any]], list[Any] | None]
     #: The results of the collectives that were made, whose backward other ranks wait for.
-    taps: list[Tensor] = attrs.Factory(list)
+    taps: list[Tensor]
 
 
 @attrs.frozen(eq=False)

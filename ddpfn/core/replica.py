@@ -184,16 +184,21 @@ class Replica:
                     param.copy_(params[name])
         self._params_from = params
 
-    @contextlib.contextmanager
-    def guarding(self, params: Tensors) -> Iterator[None]:
+    def marks(self) -> list[Any]:
+        """What `check_unchanged` compares: the parameters' flags and versions, and addresses."""
+        params = self.params.values()
+        places = () if self.pinned else map(Tensor.data_ptr, params)
+        return [list(map(torch_private.flag_and_version, params)), list(places)]
+
+    def check_unchanged(self, before: list[Any], params: Tensors) -> None:
         """Refuse a loss function that changes a parameter. A move, as by cuDNN, is no change."""
-        before = self._marks()
-        yield
         self._check_still_held()
-        if (after := self._marks()) == before:
+        if (after := self.marks()) == before:
             return
         self._params_from = None
-        for (name, param), old, new in zip(self.params.items(), before, after, strict=True):
+        for at, (name, param) in enumerate(self.params.items()):
+            old, new = before[0][at], after[0][at]
+            moved = not self.pinned and before[1][at] != after[1][at]
             if old[0] != new[0]:
                 for key, each in self.params.items():
                     each.requires_grad_(key in self.trainable)
@@ -201,7 +206,7 @@ class Replica:
                     f"loss_fn changed requires_grad of {name!r}, which a state fixes. Freeze "
                     "before TrainState.create, or for a while, drop the name from grads."
                 )
-            if old != new and (old[1] == new[1] or not torch.equal(param, params[name])):
+            if not torch.equal(param, params[name]) if moved else old != new:
                 raise RuntimeError(
                     f"loss_fn changed a parameter in place ({name!r}), and with it the state that "
                     "it was given. Make that change in the step, with state.replace(params=...)."
@@ -217,12 +222,6 @@ class Replica:
                     "it is not trained, make it a buffer. Otherwise change it in the step, with "
                     "state.replace(params=...)."
                 )
-
-    def _marks(self) -> list[tuple[bool, int, int]]:
-        return [
-            (p.requires_grad, 0 if self.pinned else p.data_ptr(), torch_private.version(p))
-            for p in self.params.values()
-        ]
 
     def bind_buffers(self, buffers: Tensors, trusted: bool = False) -> None:
         """A forward may write to buffers, so they are copies. `trusted` keeps unchanged ones."""

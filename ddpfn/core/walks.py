@@ -56,6 +56,8 @@ def states_by_path(value: Any) -> dict[str, TrainState]:
 
 def clock(value: Any) -> int:
     """The updates that the states in `value` have had."""
+    if isinstance(value, TrainState):
+        return value.step
     return sum(state.step for state in states_in(value))
 
 

@@ -13,7 +13,6 @@ import contextlib
 import functools
 from typing import Any
 
-import attrs
 from torch import Tensor
 
 from ddpfn.comm.group import Group
@@ -91,7 +90,7 @@ class Pass:
                 del forward
             index += 1
         outcome = self._sum(total, estimates, scale)
-        return attrs.evolve(outcome, routine=routine) if routine and outcome.grads else outcome
+        return outcome._replace(routine=routine) if routine and outcome.grads else outcome
 
     def _last_round(self) -> int:
         if self._engine.lockstep:
@@ -115,7 +114,7 @@ class Pass:
             gathers = bool(self._flags & notes.GATHERS)
             return job.posing(index, gathers) if job.posing else (rank, self._group.size)
 
-        view = Slice(place, stands_in, functools.partial(self.on_collective, answers))
+        view = Slice(place, stands_in, functools.partial(self.on_collective, answers), [])
         view = self._begun.view if self._begun else view
         # A slice may be run again, so a loss that changes it in place must get a copy.
         batch = tree.map_tensors(Tensor.clone, batch) if sliced else batch
@@ -312,7 +311,8 @@ class Pass:
             return None
         report = self._counts.reporter(key, total.tallies, copies)
         start = seed(forward.roots[0], factor)
-        return Routine(job.outline(self._here), mean, mine, heard, start, report, copies)
+        outline, top = job.outline(self._here), job.shortcut.top
+        return Routine(outline, mean, top, mine, heard, start, report, copies)
 
     # Sum.
 

@@ -1,41 +1,58 @@
 """Find out which parameters a backward will reach, before running it."""
 
-from collections.abc import Set
-from typing import Any
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import attrs
 from torch import Tensor
 
 from ddpfn.util import torch_private
 
+_TOP = 6
 
-@attrs.frozen
-class Graph:
+
+class Graph(NamedTuple):
     leaves: list[Tensor]
     #: Some part runs a backward of its own, so there may be more leaves than these.
     opaque: bool
-    nodes: Set[Any] = frozenset()
+    #: Those nearest to the roots come first.
+    nodes: Sequence[Any] = ()
     #: It has a custom autograd function, whose backward may make a collective.
     communicates: bool = False
 
 
-def walk(*tensors: Tensor | None) -> Graph:
-    roots = [root for root in tensors if root is not None and root.requires_grad]
-    leaves = [root for root in roots if root.grad_fn is None]
-    stack = [root.grad_fn for root in roots if root.grad_fn is not None]
-    seen = set(stack)
-    while stack:
-        node = stack.pop()
-        edges = node.next_functions
-        if not edges and hasattr(node, "variable"):
-            leaves.append(node.variable)
-        for child, _ in edges:
-            if child is not None and child not in seen:
+def _under(nodes: list[Any], most: int | None = None) -> list[Any]:
+    """The list, with the nodes under its `most` first ones added to it."""
+    seen = {None, *nodes}
+    for node in itertools.islice(nodes, most):
+        for child, _ in node.next_functions:
+            if child not in seen:
                 seen.add(child)
-                stack.append(child)
-    kinds = set(map(type, seen))
-    custom = any(map(torch_private.is_python_function, kinds))
-    return Graph(leaves, custom and any(map(torch_private.is_reentrant, seen)), seen, custom)
+                nodes.append(child)
+    return nodes
+
+
+def walk(*tensors: Tensor | None) -> Graph:
+    leaves: list[Tensor] = []
+    starts: dict[Any, None] = {}
+    for root in tensors:
+        if root is not None and root.grad_fn is not None:
+            starts[root.grad_fn] = None
+        elif root is not None and root.requires_grad:
+            leaves.append(root)
+    nodes, leaf = _under(list(starts)), torch_private.LeafNode
+    leaves += [node.variable for node in nodes if type(node) is leaf]
+    custom = any(map(torch_private.is_python_function, set(map(type, nodes))))
+    return Graph(leaves, custom and any(map(torch_private.is_reentrant, nodes)), nodes, custom)
+
+
+def top(loss: Tensor, found: Graph | None = None) -> tuple[type, ...]:
+    """The types of its nearest nodes, which tell apart the means that a loss function may return.
+
+    `found` is its graph, if that has been walked.
+    """
+    nodes = _under([loss.grad_fn], _TOP) if found is None else found.nodes
+    return tuple(map(type, nodes[:_TOP]))
 
 
 def arrival(found: Graph) -> list[Tensor]:

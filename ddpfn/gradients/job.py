@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 from torch import Tensor
@@ -19,8 +19,7 @@ from ddpfn.gradients.rules import Rules
 from ddpfn.gradients.shortcut import Measure, Shortcut
 
 
-@attrs.frozen
-class Cut:
+class Cut(NamedTuple):
     """A rank's share as slices, each with its rows."""
 
     slices: list[tuple[Any, int]]
@@ -38,11 +37,12 @@ class Cut:
             if most > 1:
                 raise
             return cls([(share, 1)], 1, most, error)
+        if most == 1 and rows:
+            return cls([(share, rows)], rows, 1)
         return cls(here.settings.rows.slices(share, rows, most, here.collated), rows, most)
 
 
-@attrs.frozen(kw_only=True)
-class Job:
+class Job(NamedTuple):
     """What a pass runs."""
 
     fn: LossFn
@@ -54,15 +54,15 @@ class Job:
     #: Ranks compare it at each count. With a slice's number, `seed` fixes its random numbers.
     name: str
     seed: Callable[[int], tuple[Any, ...]]
+    shortcut: Shortcut
+    #: A bit for each buffer that the forwards have changed.
+    changed_buffers: Callable[[], int] = lambda: 0
     #: Run all slices once beforehand, to learn the counts and the results of collectives.
     rehearse: bool = False
     #: Every rank runs the same number of slices, since the loss calls torch.distributed.
     lockstep: bool = False
     #: The rows of a slice must be a multiple of this, to keep pairs or other groups together.
     grain: int = 1
-    shortcut: Shortcut = attrs.Factory(Shortcut)
-    #: A bit for each buffer that the forwards have changed.
-    changed_buffers: Callable[[], int] = lambda: 0
     #: For the audit: from a slice's number and whether the loss has made a collective, what
     #: `rank()` and `world_size()` give; and who sees each slice's output.
     posing: Callable[[int, bool], tuple[int, int]] | None = None
@@ -70,8 +70,8 @@ class Job:
 
     def outline(self, here: Context) -> tuple[Any, ...]:
         """Jobs with one outline count alike, if their losses do."""
-        cut, place = self.cut, (here.run.group.size, here.run.device, here.call.replicated)
-        return self.engine, cut.rows, cut.most, cut.unclear, self.lockstep, place
+        run = here.run
+        return self.engine, self.cut[1:], run.group.size, run.device, here.call.replicated
 
 
 @attrs.frozen
@@ -89,6 +89,8 @@ class Routine:
 
     outline: tuple[Any, ...]
     mean: Measure
+    #: As `graph.top`.
+    top: tuple[type, ...]
     #: This rank's note, and every rank's.
     note: Note
     heard: Notes
@@ -103,8 +105,7 @@ class Routine:
         return self.note.packed()
 
 
-@attrs.frozen
-class Outcome:
+class Outcome(NamedTuple):
     total: Note
     #: None if the pass must be run again with a rehearsal.
     grads: Grads | None

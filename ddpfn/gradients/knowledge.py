@@ -71,6 +71,10 @@ class Knowledge:
     def audit_is_due(self) -> bool:
         return LOSS not in self._wrong and audit.is_due(self._splits + 1)
 
+    def has_settled(self, total: Note) -> bool:
+        """Whether there is nothing more to learn from passes with this total."""
+        return total is self._settled
+
     def wants_an_audit_after(self, total: Note) -> bool:
         """Whether the pass has met a term that audits have not seen, or have seen only as zero."""
         if total is self._settled or self._extra_audits == _EXTRA_AUDITS:

@@ -42,13 +42,15 @@ class Leftovers:
         if self._first is None:
             self._first = self._marks()
 
-    def after_pass(
+    def count_pass(self, train: bool) -> bool:
+        """Returns whether `check` is due."""
+        self._passes[train] += 1
+        return not self._told and is_due(self._passes[train])
+
+    def check(
         self, trial: Trial | None, state: TrainState, train: bool, here: context.Context
     ) -> None:
         """A rank without rows has no `trial`. A collective."""
-        self._passes[train] += 1
-        if self._told or not is_due(self._passes[train]):
-            return
         first, now, world = self._first or {}, self._marks(), here.run.world
         changed = [name for name in now | first if now.get(name) != first.get(name)]
         if not world.any("checking the model's attributes", bool(changed)):

@@ -1,6 +1,7 @@
 """ddpfn's own engine, which also defines the interface that the wrapped one implements."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
@@ -105,10 +106,7 @@ class Engine:
         self._wide: Grads = {}
 
     def used_by(self, leaves: Iterable[Tensor]) -> int:
-        used = 0
-        for leaf in leaves:
-            used |= self.bits.get(id(leaf), 0)
-        return used
+        return sum(set(map(self.bits.get, map(id, leaves), itertools.repeat(0))))
 
     def footprint(self, forward: Forward | None) -> int:
         """What must be equal on all ranks for this slice's backward to be safe."""
@@ -138,46 +136,46 @@ class Engine:
     def forward(self, call: Call, batch: Any, view: context.Slice) -> Forward:
         output, roots = call(batch)
         roots = [root for root in roots if root.tensor.requires_grad]
-        forward = self.examine(output.value, roots, view)
-        if roots:
-            return forward
-        zeros = zero_roots(output.value, view, forward.graph)
-        return attrs.evolve(forward, roots=[Root(tensor, 0.0, None) for tensor in zeros])
+        found, used = self.examine(view, output.value, *[root.tensor for root in roots])
+        if not roots:
+            roots = [Root(tensor, 0.0, None) for tensor in zero_roots(output.value, view, found)]
+        return Forward(roots, found, used)
 
-    def examine(self, loss: Tensor | None, roots: list[Root], view: context.Slice) -> Forward:
-        """Find what the backward of a forward that has just ended will reach."""
-        if self._untouched and any(param.grad is not None for param in self.params.values()):
+    def examine(self, view: context.Slice, *roots: Tensor | None) -> tuple[graph.Graph, int]:
+        """The graph of a forward that has just ended, and the parameters in it."""
+        if self._untouched and [p for p in self.params.values() if p.grad is not None]:
             raise RuntimeError(
                 "loss_fn called backward() itself. Remove that, and return the loss."
             )
         self._untouched = False
-        found = graph.walk(loss, *[root.tensor for root in roots])
+        found = graph.walk(*roots)
         used = self.used_by(found.leaves)
         self._foreign = self._foreign or used.bit_count() < len(found.leaves)
         self._opaque = self._opaque or found.opaque
         if self._order is None and not self._arrival and self.group.overlaps:
             self._arrival = [self._names[id(p)] for p in graph.arrival(found) if id(p) in self.bits]
         self._reached |= 0 if view.stands_in else used
-        return Forward(roots, found, used)
+        return found, used
 
     def backward(self, forward: Forward | None, factor: Factor, used: int | None) -> None:
         """With `used`, this is the last backward, and reduction may start during it."""
         if forward is None or not forward.roots or not self.params:
             return
         tensors = [root.tensor for root in forward.roots]
-        self.backward_from(forward, tensors, [seed(root, factor) for root in forward.roots], used)
+        seeds = [seed(root, factor) for root in forward.roots]
+        self.backward_from(forward.graph, tensors, seeds, used)
         if used is None:  # The next slice may add to them.
             aliases.separate(self.params.values())
 
     def backward_from(
-        self, forward: Forward, tensors: list[Tensor], seeds: list[Tensor], used: int | None
+        self, found: graph.Graph, tensors: list[Tensor], seeds: list[Tensor], used: int | None
     ) -> None:
         # `inputs` keeps gradients out of other modules, such as a teacher that the loss calls.
         inputs = list(self.params.values()) if self._foreign and not self._opaque else []
         self._started = self._plan(used) if used is not None and self.group.overlaps else None
         if self._started is None or self._started.is_small:
             return torch_private.backward(tensors, seeds, inputs)
-        with self._started.overlapping(forward.graph.leaves, self.in_parts):
+        with self._started.overlapping(found.leaves, self.in_parts):
             torch_private.backward(tensors, seeds, inputs)
 
     def touched(self, predicted: int) -> int:

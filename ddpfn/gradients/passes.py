@@ -16,6 +16,7 @@ from ddpfn.gradients.accumulate import Pass
 from ddpfn.gradients.audit import audit
 from ddpfn.gradients.buffers import warn_local
 from ddpfn.gradients.job import Cut, Job, Outcome, Routine
+from ddpfn.gradients.knowledge import Knowledge
 from ddpfn.gradients.loss import Kind
 from ddpfn.gradients.native import Grads
 from ddpfn.gradients.routine import repeat
@@ -26,6 +27,7 @@ from ddpfn.util import captured, dtensor, tree
 
 # Each repeat follows something newly learnt about the loss, of which there is little to learn.
 _MOST_PASSES = 8
+_TRAINING = contextlib.nullcontext()
 
 
 def run_pass(
@@ -35,37 +37,69 @@ def run_pass(
 
     The loss is multiplied by `scale` during backward. With None, it is only evaluated.
     """
-    train, settings, rank = scale is not None, here.settings, here.run.group.rank
+    train, settings, replica = scale is not None, here.settings, worker.replica
     engine, known = worker.engine(state, here, train), worker.knowledge(fn, here, train)
-    state, wrapped = adopted(state, worker.replica), worker.wrapped(fn, here)
+    if replica.pinned:
+        state = adopted(state, replica)
+        if train and here.call.sealed and is_private(state):
+            replica.house(state.params)
     # An optimizer or a step hook of the user's may keep a gradient, or give it other memory.
-    engine.fleeting = here.call.sealed and settings.spy is None and worker.replica.stepper.is_plain
-    if train and worker.replica.pinned and here.call.sealed and is_private(state):
-        worker.replica.house(state.params)
+    engine.fleeting = here.call.sealed and settings.spy is None and replica.stepper.is_plain
     cut = Cut.of(share, settings.micro_batches if train and not settings.plain else 1, here)
     # A model that is only evaluated never changes its step, so its seed follows the run's clock.
     step = state.step if train else max(state.step, here.call.clock)
-    may_split = cut.most > 1 or (here.run.group.size > 1 and not here.call.replicated)
-    may_audit, on_mesh = may_split and settings.audit, here.run.mesh is not None
+    seed, buffers = state.seed, state.buffers if train and replica.buffers else {}
+    job = Job(
+        worker.wrapped(fn, here) if settings.loss_wraps else fn,
+        replica,
+        engine,
+        known.rules,
+        cut,
+        train,
+        worker.names[train],
+        lambda index: ("loss", seed, step, here.call.idle, here.run.group.rank, index),
+        known.shortcut,
+        lambda: worker.statistics.changed(buffers) if buffers else 0,
+    )
+    last, known.routine, outcome = known.routine, None, None
+    quiet = not (known.audit_is_due and _may_audit(cut, here))
+    if last and quiet and scale == 1 and last.outline == job.outline(here):
+        outcome = _bound_pass(job, last, state, here, worker, 1.0)
+    if outcome is not None and outcome.routine is last:
+        known.routine = last
+    else:
+        outcome = _learning_passes(job, outcome, state, share, here, worker, known, scale or 1.0)
+    assert outcome.grads is not None
+    if buffers:
+        new = worker.statistics.reconciled(buffers, outcome.total.changed, cut.rows, here)
+        state = state if new is buffers else evolved(state, buffers=new)
+    if not known.lockstep and worker.leftovers.count_pass(train):
+        trial = (lambda model: _trial(job.fn, model, cut, train)) if cut.slices else None
+        worker.leftovers.check(trial, state, train, here)
+    known.end_step(here.run, outcome.total.slices > outcome.copies, settings.audit)
+    return state, outcome.grads, outcome.metrics
 
-    buffers = state.buffers if train else {}
+
+def _may_audit(cut: Cut, here: Context) -> bool:
+    may_split = cut.most > 1 or (here.run.group.size > 1 and not here.call.replicated)
+    return may_split and here.settings.audit
+
+
+def _learning_passes(
+    first: Job,
+    made: Outcome | None,
+    state: TrainState,
+    share: Any,
+    here: Context,
+    worker: Worker,
+    known: Knowledge,
+    scale: float,
+) -> Outcome:
+    """Run passes, after one that is `made` already, until one teaches nothing that changes it."""
+    may_audit, on_mesh = _may_audit(first.cut, here), here.run.mesh is not None
 
     def job() -> Job:
-        return Job(
-            fn=wrapped,
-            replica=worker.replica,
-            engine=engine,
-            rules=known.rules,
-            cut=cut,
-            train=train,
-            name=f"{'grad' if train else 'eval_step'} on {worker.name}",
-            seed=lambda index: ("loss", state.seed, step, here.call.idle, rank, index),
-            rehearse=known.rehearse,
-            lockstep=known.lockstep,
-            grain=known.grain,
-            shortcut=known.shortcut,
-            changed_buffers=lambda: worker.statistics.changed(buffers) if buffers else 0,
-        )
+        return first._replace(rehearse=known.rehearse, lockstep=known.lockstep, grain=known.grain)
 
     def run_audit() -> None:
         if findings := audit(job(), share, state, here, worker.scratch):
@@ -74,9 +108,8 @@ def run_pass(
 
     if audited := may_audit and known.audit_is_due:
         run_audit()
-    last, known.routine = None if audited or scale != 1 else known.routine, None
     for _ in range(_MOST_PASSES):
-        outcome, last = _bound_pass(job(), last, state, here, worker, scale or 1.0), None
+        outcome, made = made or _bound_pass(job(), None, state, here, worker, scale), None
         total, steady = outcome.total, dict(known.rules.steady)
         split = total.slices > outcome.copies
         if total.flags & notes.UNTRACED:
@@ -94,53 +127,51 @@ def run_pass(
         again = known.learn_from_pass(total, split, on_mesh) or steady != known.rules.steady
         known.rehearse |= outcome.grads is None
         if outcome.grads is not None and not again:
-            known.routine = None if audited else outcome.routine
             break
     else:
         raise RuntimeError(
             "The terms of the loss change from one call to the next on the same rows, so they "
             "cannot be counted. Return ddpfn.Mean(total, count) or ddpfn.Sum(total)."
         )
-    if train:
-        _check_loss(outcome, cut, here)
-        if state.buffers:
-            new = worker.statistics.reconciled(state.buffers, total.changed, cut.rows, here)
-            state = state if new is state.buffers else evolved(state, buffers=new)
-    if not known.lockstep:
-        trial = (lambda model: _trial(wrapped, model, cut, train)) if cut.slices else None
-        worker.leftovers.after_pass(trial, state, train, here)
-    known.end_step(here.run, split, settings.audit)
-    return state, outcome.grads, outcome.metrics
+    if first.train:
+        _check_loss(outcome, first.cut, here)
+    # A repeat skips all of the above, so it must be of a pass that leaves nothing to do here.
+    if not (audited or known.lockstep or _has_an_empty_slice(total)):
+        known.routine = outcome.routine if not split or known.has_settled(total) else None
+    return outcome
 
 
 def _bound_pass(
     job: Job, last: Routine | None, state: TrainState, here: Context, worker: Worker, scale: float
 ) -> Outcome:
-    replica, params = worker.replica, params_of(state)
+    replica, params, sealed = worker.replica, params_of(state), here.call.sealed
     # Only an update in place is shared.
-    shared = job.train and worker.shared.common and here.call.sealed and is_private(state)
+    shared = worker.shared.common and job.train and sealed and is_private(state)
     saved = state.opt_state if shared else None
     job.engine.in_parts = worker.shared.in_parts(params, saved, here) if saved else ()
-    replica.bind_params(params, trusted=here.call.sealed)
-    replica.bind_buffers(state.buffers, trusted=here.call.sealed)
-    replica.restore_modes()
+    replica.bind_params(params, sealed)
+    if replica.buffers:
+        replica.bind_buffers(state.buffers, sealed)
     worker.statistics.before_pass(here, job.train)
+    replica.restore_modes()
     worker.leftovers.before_pass()
-    mode = contextlib.nullcontext() if job.train else replica.evaluating(params)
-    with mode, replica.guarding(params):
-        if last is not None and last.outline == job.outline(here):
-            outcome = repeat(last, job, here)
-        else:
-            outcome = Pass(job, here).run(scale)
+    with _TRAINING if job.train else replica.evaluating(params):
+        marks = replica.marks()
+        outcome = repeat(last, job, here) if last else Pass(job, here).run(scale)
+        replica.check_unchanged(marks, params)
         layer = worker.statistics.local_layer()
     if layer is not None and outcome.total.slices > outcome.copies:
         warn_local(here, layer)
     return outcome
 
 
+def _has_an_empty_slice(total: notes.Note) -> bool:
+    return any(tally.hollow for tally in total.tallies.values())
+
+
 def _spoilt_by_an_empty_slice(grads: Grads, total: notes.Note, here: Context) -> bool:
     """A collective, since a rank may have only its part of a sum."""
-    hollow = any(tally.hollow for tally in total.tallies.values())
+    hollow = _has_an_empty_slice(total)
     return hollow and here.run.group.any("an empty slice", not dtensor.all_finite(grads.values()))
 
 

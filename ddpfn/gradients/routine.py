@@ -11,7 +11,7 @@ from typing import Any
 from ddpfn.core import metrics
 from ddpfn.core.context import Context, Slice
 from ddpfn.core.rows import own_dicts
-from ddpfn.gradients import mistakes, notes
+from ddpfn.gradients import graph, mistakes, notes
 from ddpfn.gradients.accumulate import Pass
 from ddpfn.gradients.job import Begun, Job, Outcome, Routine
 from ddpfn.gradients.rules import LOSS
@@ -28,32 +28,34 @@ def repeat(last: Routine, job: Job, here: Context) -> Outcome:
         nonlocal full
         return (full := full or Pass(job, here))
 
-    view = Slice(group.place, False, lambda *call: full_pass().on_collective(None, *call))
+    view = Slice(group.place, False, lambda *call: full_pass().on_collective(None, *call), [])
     engine.begin()
     rng.reseed(*job.seed(0))
-    with Context(here.settings, here.run, here.call, view) as inside:
+    heard = None
+    # Activation checkpointing needs the context in backward too.
+    with Context(here.settings, here.run, here.call, view):
         try:
             result = job.fn(job.replica.model, own_dicts(batch))
         except Exception as error:
             mistakes.note_rows(error, batch, rows, rows, 1, group.size)
             raise
-    value, extra = result if type(result) is tuple and len(result) == 2 else (result, {})
-    same = full is None and measure(value) == last.mean and _are_declared(extra)
-    # A hook on the loss may have written to the tensor that backward starts with.
-    if same and not torch_private.version(last.seed):
-        forward = engine.examine(value, [], view)
-        plain = forward.used.bit_count() == len(forward.graph.leaves) and not forward.graph.opaque
-        if plain and (forward.used, job.changed_buffers()) == (last.note.used, last.note.changed):
-            heard = notes.exchanged(last.note, group, job.name, last.packed)
-            if heard is not last.heard and heard != last.heard:
-                return full_pass().run(1.0, Begun(view, result, heard))
+        value, extra = result if type(result) is tuple and len(result) == 2 else (result, None)
+        plain = value is result or _are_declared(extra)
+        # A hook on the loss may have written to the tensor that backward starts with.
+        if plain and not (full or torch_private.version(last.seed)) and measure(value) == last.mean:
+            found, used = engine.examine(view, value)
+            alike = used.bit_count() == len(found.leaves) and not found.opaque
+            alike = alike and used == last.note.used and graph.top(value, found) == last.top
+            if alike and job.changed_buffers() == last.note.changed:
+                heard = notes.exchanged(last.note, group, job.name, last.packed)
+        if same := heard is last.heard or heard == last.heard:
             total, values = last.heard.total, {LOSS: last.report(value)}
             if extra:
                 values |= metrics.settle(extra, lambda: rows, "loss_fn")
-            with inside:
-                engine.backward_from(forward, [value], [last.seed], total.used)
-            return Outcome(total, engine.finish(total.used), values, last.copies, last)
-    return full_pass().run(1.0, Begun(view, result))
+            engine.backward_from(found, [value], [last.seed], total.used)
+    if not same:
+        return full_pass().run(1.0, Begun(view, result, heard))
+    return Outcome(total, engine.finish(total.used), values, last.copies, last)
 
 
 def _are_declared(extra: Any) -> bool:

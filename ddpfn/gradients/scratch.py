@@ -17,9 +17,11 @@ from ddpfn.core.settings import LossFn
 from ddpfn.core.template import Template
 from ddpfn.gradients import probe
 from ddpfn.gradients.accumulate import Pass
+from ddpfn.gradients.graph import Graph
 from ddpfn.gradients.job import Cut, Job
-from ddpfn.gradients.native import Engine, Forward, Grads
+from ddpfn.gradients.native import Engine, Grads
 from ddpfn.gradients.rules import Rules
+from ddpfn.gradients.shortcut import Shortcut
 from ddpfn.gradients.terms import Term
 from ddpfn.gradients.trace import skip_plain_layers
 from ddpfn.gradients.writes import Writes
@@ -77,14 +79,14 @@ class _Sampling(Engine):
             param.grad = None
 
     def backward_from(
-        self, forward: Forward, tensors: list[Tensor], seeds: list[Tensor], used: int | None
+        self, found: Graph, tensors: list[Tensor], seeds: list[Tensor], used: int | None
     ) -> None:
         with contextlib.ExitStack() as hooks:
             for name, param in self.params.items():
                 if param.numel() > _LARGE:
                     take = functools.partial(self._take, name)
                     hooks.enter_context(param.register_post_accumulate_grad_hook(take))
-            super().backward_from(forward, tensors, seeds, used)
+            super().backward_from(found, tensors, seeds, used)
 
     def finish(self, used: int) -> Grads:
         taken = self._samples
@@ -151,6 +153,7 @@ class Scratch:
             train=job.train,
             name=job.name,
             seed=lambda index: ("audit", nudge),
+            shortcut=Shortcut(),
             posing=posing,
             watch=lambda index, output: seen.update({index: _detached(output.scalars)}),
         )
@@ -161,7 +164,7 @@ class Scratch:
             replica.restore_modes()
             try:
                 with contextlib.nullcontext() if job.train else replica.evaluating(params), still:
-                    outcome = Pass(attrs.evolve(job, rehearse=rehearse), alone).run(1.0)
+                    outcome = Pass(job._replace(rehearse=rehearse), alone).run(1.0)
             finally:
                 self.writes.undo()
             if outcome.grads is not None:

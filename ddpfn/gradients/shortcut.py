@@ -7,17 +7,15 @@ import attrs
 import torch
 
 from ddpfn.core.metrics.values import wide
+from ddpfn.gradients import graph
 from ddpfn.gradients.terms import Number, Scalars, Term
 from ddpfn.util import torch_private
-
-_DEPTH = 4
 
 
 class Measure(NamedTuple):
     """What the node of a mean shows. `length` and `most` are as in a `Term`."""
 
-    #: Its type and those of the first nodes under it, which tell one mean of a loss from another.
-    kind: tuple[type, ...]
+    kind: type
     dtype: torch.dtype
     shape: tuple[int, ...]
     most: int
@@ -31,16 +29,9 @@ def measure(loss: Any) -> Measure | None:
     shape, count = found
     if count is None:
         length = shape[0] if shape else 1
-        return Measure(_kind(node), loss.dtype, shape, length, length)
+        return Measure(type(node), loss.dtype, shape, length, length)
     length = int(count) if count.is_cpu else wide(count)
-    return Measure(_kind(node), loss.dtype, shape, math.prod(shape), length)
-
-
-def _kind(node: Any) -> tuple[type, ...]:
-    nodes = [node]
-    while len(nodes) < _DEPTH and (under := [one for one, _ in nodes[-1].next_functions if one]):
-        nodes.append(under[0])
-    return tuple(map(type, nodes))
+    return Measure(type(node), loss.dtype, shape, math.prod(shape), length)
 
 
 class Shortcut(Scalars):
@@ -49,7 +40,8 @@ class Shortcut(Scalars):
     def __init__(self) -> None:
         super().__init__([])
         self._like: Term | None = None
-        self._kind: tuple[type, ...] = ()
+        #: As `graph.top`, of the mean that it stands for.
+        self.top: tuple[type, ...] = ()
         #: The loss has returned something else, so it is traced from now on.
         self.failed = False
         #: What `terms` has last been given.
@@ -65,11 +57,11 @@ class Shortcut(Scalars):
         if len(terms) == 1 and (term := terms[0]).value is loss and term.reduction == "mean":
             found = measure(loss)
             if found is not None and found.shape == term.shape:
-                self._like, self._kind = attrs.evolve(term, value=None), found.kind
+                self._like, self.top = attrs.evolve(term, value=None), graph.top(loss)
 
     def terms(self, scalar: Any) -> list[Term]:
         self.latest = found = measure(scalar)
-        if self._like is None or found is None or found.kind != self._kind:
+        if self._like is None or found is None or graph.top(scalar) != self.top:
             self.failed = True
             return [Term(scalar)]
         most = None if self._like.most is None else found.most

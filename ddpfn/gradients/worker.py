@@ -30,8 +30,9 @@ class Worker:
         layout = [(name, p.shape, p.stride(), p.dtype) for name, p in trainable.items()]
         self._shapes = {tuple(param.shape) for param in state.params.values()}
         number = len(run.kept.all(Worker)) + 1
-        #: Ranks compare it before they reduce, so that two models' gradients never mix.
-        self.name = f"{template.name} #{number} (layout {rng.mix(layout):x})"
+        name = f"{template.name} #{number} (layout {rng.mix(layout):x})"
+        #: By `train`. Ranks compare it before they reduce, so that models' gradients never mix.
+        self.names = {True: f"grad on {name}", False: f"eval_step on {name}"}
         if run.mesh is not None and run.mesh.shard is not None:
             shard = functools.partial(run.mesh.shard, replica.model)
             replica.rewire(shard, "with_mesh", state.params, run.device)

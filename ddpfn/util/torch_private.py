@@ -5,6 +5,7 @@ import datetime
 import functools
 import importlib
 import itertools
+import operator
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -18,6 +19,8 @@ from torch.utils import _python_dispatch
 
 DispatchMode = _python_dispatch.TorchDispatchMode
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+#: The graph node that adds to a leaf's gradient.
+LeafNode = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 #: How the names begin of what torch keeps on an optimizer for itself, and is no part of its state.
 OPTIMIZER_BOOKKEEPING = ("_optimizer_", "_zero_grad", "_warned", "_opt_called", "_step_supports")
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
@@ -40,6 +43,10 @@ def link_tables(source: nn.Module, target: nn.Module) -> None:
 def version(tensor: Tensor) -> int:
     """A counter that goes up with each in-place operation."""
     return tensor._version
+
+
+#: A tensor's `requires_grad` and `version`, without the cost of a call in Python.
+flag_and_version = operator.attrgetter("requires_grad", "_version")
 
 
 def has_hooks(param: Tensor) -> bool:
