@@ -4,7 +4,6 @@ python benchmarks/steps.py [--rounds 5] [--workload NAME ...] [--contender NAME 
 """
 
 import argparse
-import collections
 import functools
 import os
 import socket
@@ -20,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from workloads import WORKLOADS, Clock, build, peak_megabytes
 
 TUNED = {"gradient_as_bucket_view": True, "static_graph": True}
-RANKS = 2
+RANKS, VIRTUAL = 2, 4
 #: What ddpfn's ranks set for themselves. Every contender gets it.
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
 
@@ -94,14 +93,14 @@ def mpi(_, name):
     )
 
 
-def ours(transforms, name, backend=None, own=False):
+def ours(transforms, name, backend=None, own=False, virtual=False):
     import ddpfn
 
     model, data, size = build(name)
-    clocks, steps = collections.defaultdict(Clock), len(data) // size
+    clocks, steps = [Clock() for _ in range(VIRTUAL)], len(data) // size
 
     def loss(model, batch):
-        clock = clocks[ddpfn.rank()]  # Virtual ranks share a process.
+        clock = clocks[ddpfn.rank() if virtual else 0]  # Virtual ranks share a process.
         value = clock(model, batch)
         if len(clock.times) < steps:
             return value
@@ -134,7 +133,10 @@ CONTENDERS = {
     "ddpfn, wrap_with(tuned DDP)": (ours, lambda d: [d.wrap_with(DDP, **TUNED)]),
     "ddpfn, with_allreduce_metrics": (ours, lambda d: [d.with_allreduce_metrics()]),
     "ddpfn, own step": (functools.partial(ours, own=True), lambda d: []),
-    "ddpfn, with_virtual_ranks(4)": (ours, lambda d: [d.with_virtual_ranks(4)]),
+    "ddpfn, with_virtual_ranks(4)": (
+        functools.partial(ours, virtual=True),
+        lambda d: [d.with_virtual_ranks(VIRTUAL)],
+    ),
 }
 #: Each contender is compared with those of these that were run.
 BASES = "tuned DDP", "MPI loop", "ddpfn"

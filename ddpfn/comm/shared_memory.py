@@ -141,7 +141,10 @@ class SharedMemoryGroup(Group):
     def swap(self, message: bytes) -> list[bytes]:
         room, slots = self._slot - 8, self._post(message, 0)
         sizes = [int.from_bytes(slot[:8]) for slot in slots]
-        parts = [[slot[8 : 8 + size].tobytes()] for slot, size in zip(slots, sizes, strict=True)]
+        firsts = [slot[8 : 8 + size].tobytes() for slot, size in zip(slots, sizes, strict=True)]
+        if max(sizes) <= room:
+            return firsts
+        parts = [[first] for first in firsts]
         for sent in range(room, max(sizes), room):
             for part, slot, size in zip(parts, self._post(message, sent), sizes, strict=True):
                 part.append(slot[8 : 8 + max(0, size - sent)].tobytes())

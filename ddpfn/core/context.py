@@ -29,9 +29,9 @@ class Kept:
         self._objects: dict[tuple[type, Hashable], Any] = {}
 
     def get(self, kind: type[T], key: Hashable, make: Callable[[], T]) -> T:
-        if (kind, key) not in self._objects:
-            self._objects[kind, key] = make()
-        return self._objects[kind, key]
+        if (found := self._objects.get((kind, key))) is None:
+            found = self._objects[kind, key] = make()
+        return found
 
     def all(self, kind: type[T]) -> list[T]:
         return [value for (known, _), value in self._objects.items() if known is kind]

@@ -1,6 +1,7 @@
 """The part of a `TrainState` that never changes: its model and optimizer, without their tensors."""
 
 import copy
+import functools
 import threading
 import types
 import warnings
@@ -55,7 +56,7 @@ class Template:
         groups = getattr(optimizer, "param_groups", ())
         return [[names[id(param)] for param in group["params"]] for group in groups]
 
-    @property
+    @functools.cached_property
     def has_modes(self) -> bool:
         """Whether the optimizer evaluates other weights than it trains, as schedulefree's do."""
         return hasattr(self.optimizer_class, "eval") and hasattr(self.optimizer_class, "train")

@@ -143,6 +143,11 @@ def is_private(state: TrainState) -> bool:
     return state._lease.private
 
 
+def is_unseen(state: TrainState) -> bool:
+    """Whether no code that might change its parameters has asked for them."""
+    return not state._lease.seen
+
+
 def reclaimed(take: Callable[[], Any], let_go: Callable[[], object]) -> Any:
     """What `take` returns, with states that may be updated in place again.
 

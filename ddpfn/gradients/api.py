@@ -16,7 +16,7 @@ from ddpfn.gradients import mistakes
 from ddpfn.gradients.native import Grads
 from ddpfn.gradients.passes import run_pass
 from ddpfn.gradients.worker import Worker
-from ddpfn.util import checks, dtensor, rng
+from ddpfn.util import checks, dtensor, rng, torch_private
 
 # As in torch.amp.GradScaler: the first scale, and the updates between doublings.
 _FIRST_SCALE, _GROWTH_INTERVAL = 2.0**16, 2000
@@ -49,25 +49,38 @@ def grad(loss_fn: LossFn) -> Callable[[TrainState, Any], tuple[TrainState, Grads
         worker = Worker.of(state, here, "grad")
         state = in_mode(state, "train")
         here = here if here.run.active else here.on(device_of(state))
-        scaling = here.settings.loss_scaling
-        scale, age = state.loss_scale or (_FIRST_SCALE, 0) if scaling else (1.0, 0)
+        # The loop draws nothing, so a sealed step has no random state to keep.
+        random = None if here.call.sealed else rng.save()
         # Backward runs on this thread, so that activation checkpointing sees the context.
-        with _isolated(here), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
-            while True:
-                state_after, grads, metrics = run_pass(loss_fn, state, batch, here, worker, scale)
-                finite = not scaling or dtensor.all_finite(grads.values())
-                if finite or scale <= _LEAST_SCALE:
-                    break
-                # Where an overflow strikes depends on the split, so skipping the batch would too.
-                scale, age = scale / 2, 0
-        if scaling and finite:
-            grown = (scale * 2, 0) if age + 1 >= _GROWTH_INTERVAL else (scale, age + 1)
-            state_after = evolved(state_after, loss_scale=grown)
+        modes = torch_private.set_autograd(recording=True, threads=False)
+        try:
+            run = _scaled_pass if here.settings.loss_scaling else run_pass
+            state, grads, metrics = run(loss_fn, state, batch, here, worker)
+        finally:
+            torch_private.set_autograd(*modes)
+            if random is not None:
+                rng.restore(random)
         if not here.call.sealed:
             worker.sharing.watch(grads, here)
-        return state_after, grads, metrics
+        return state, grads, metrics
 
     return gradient
+
+
+def _scaled_pass(
+    loss_fn: LossFn, state: TrainState, batch: Any, here: context.Context, worker: Worker
+) -> tuple[TrainState, Grads, Metrics]:
+    """As `run_pass`, at the state's loss scale, or at a lower one if that overflows."""
+    scale, age = state.loss_scale or (_FIRST_SCALE, 0)
+    while True:
+        after, grads, metrics = run_pass(loss_fn, state, batch, here, worker, scale)
+        if dtensor.all_finite(grads.values()):
+            grown = (scale * 2, 0) if age + 1 >= _GROWTH_INTERVAL else (scale, age + 1)
+            return evolved(after, loss_scale=grown), grads, metrics
+        if scale <= _LEAST_SCALE:
+            return after, grads, metrics
+        # Where an overflow strikes depends on the split, so skipping the batch would too.
+        scale, age = scale / 2, 0
 
 
 def train_step(loss_fn: LossFn, *, max_grad_norm: float | None = None) -> Step:
@@ -130,12 +143,7 @@ def eval_step(fn: LossFn) -> Step:
         worker = Worker.of(state, here, "eval_step")
         if here.run.first_time(f"eval_step {id(getattr(fn, '__code__', None))}"):
             mistakes.check_evaluation(fn, template_of(state))
-        with _isolated(here), torch.no_grad():
+        with contextlib.nullcontext() if here.call.sealed else rng.preserved(), torch.no_grad():
             return state, run_pass(fn, in_mode(state, "eval"), batch, here, worker, scale=None)[2]
 
     return Step(step, (f"eval_step({name_of(fn)})",), sealed=True, trains=False)
-
-
-def _isolated(here: context.Context) -> contextlib.AbstractContextManager[Any]:
-    """Keep the caller's random state, unless the caller is the loop and draws nothing."""
-    return contextlib.nullcontext() if here.call.sealed else rng.preserved()

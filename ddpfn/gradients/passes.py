@@ -10,7 +10,7 @@ from ddpfn.core.context import Context
 from ddpfn.core.rows import own_dicts
 from ddpfn.core.settings import LossFn
 from ddpfn.core.state import TrainState, adopted
-from ddpfn.core.walks import evolved, is_private, params_of
+from ddpfn.core.walks import evolved, is_private, is_unseen, params_of
 from ddpfn.gradients import loss, mistakes, notes
 from ddpfn.gradients.accumulate import Pass
 from ddpfn.gradients.audit import audit
@@ -31,7 +31,12 @@ _TRAINING = contextlib.nullcontext()
 
 
 def run_pass(
-    fn: LossFn, state: TrainState, share: Any, here: Context, worker: Worker, scale: float | None
+    fn: LossFn,
+    state: TrainState,
+    share: Any,
+    here: Context,
+    worker: Worker,
+    scale: float | None = 1.0,
 ) -> tuple[TrainState, Grads, metrics.Metrics]:
     """The state with its new buffers, the global gradient, and this rank's metrics.
 
@@ -149,7 +154,7 @@ def _bound_pass(
     shared = worker.shared.common and job.train and sealed and is_private(state)
     saved = state.opt_state if shared else None
     job.engine.in_parts = worker.shared.in_parts(params, saved, here) if saved else ()
-    replica.bind_params(params, sealed)
+    replica.bind_params(params, trusted=sealed or is_unseen(state))
     if replica.buffers:
         replica.bind_buffers(state.buffers, sealed)
     worker.statistics.before_pass(here, job.train)

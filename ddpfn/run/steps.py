@@ -17,6 +17,7 @@ from ddpfn.core.step import Step, StepFn, as_step, enter
 from ddpfn.gradients.worker import Worker
 from ddpfn.run import plan
 from ddpfn.run.history import History
+from ddpfn.util.devices import CPU
 
 
 class Steps:
@@ -25,7 +26,7 @@ class Steps:
     def __init__(self, step: Step, run: Run, start: Record, timed: bool) -> None:
         self._step, self._run = step, run
         self.source = plan.data_of(step, "run")
-        self.position = start.position
+        self._move_to(start.position)
         self.history = History(start.values, run, step.settings, timed)
         self.usage = Usage(step.transforms)
         #: The rows done since this object was made.
@@ -35,9 +36,9 @@ class Steps:
         self._resume_from = start.bookmarks
         self._read = self.source.reader(Context(step.settings, run))
 
-    @property
-    def finished(self) -> bool:
-        return self.position.epoch == self.source.epochs or self.position.step == self.source.steps
+    def _move_to(self, position: Position) -> None:
+        self.position, source = position, self.source
+        self.finished = position.epoch == source.epochs or position.step == source.steps
 
     def epoch(self, take_state: Callable[[], Any]) -> Generator[tuple[Any, bool], None, None]:
         """Yields each new state, and whether that step was the last of its epoch."""
@@ -61,7 +62,7 @@ class Steps:
                     self.bookmarks = [share.bookmark]
                 except StopIteration as end:
                     share, self.bookmarks = None, [end.value]
-                    self.position = self.position._replace(epoch=epoch + 1, batch=0)
+                    self._move_to(self.position._replace(epoch=epoch + 1, batch=0))
                 except Exception as error:
                     error.add_note("It came from reading the next batch, ahead of its step.")
                     raise
@@ -69,7 +70,7 @@ class Steps:
 
     def _take(self, state: Any, share: Share) -> Any:
         run, (step, epoch, done, idle), clock = self._run, self.position, walks.clock(state)
-        batch = share.batch if run.device.type == "cpu" else to_device(share.batch, run.device)
+        batch = share.batch if run.device == CPU else to_device(share.batch, run.device)
         replicated, sealed = self.source.replicate, self._step.sealed
         call = Call(batch, share.loaded, replicated, sealed, clock, idle, self.usage)
         here = Context(self._step.settings, run, call)
@@ -78,7 +79,7 @@ class Steps:
             self._finish_updates(here)
         self.history.add(metrics.own(values, call.ledger, run.group.rank))
         idle = idle + 1 if walks.clock(state) == clock else 0
-        self.position = Position(step + 1, epoch, done + 1, idle)
+        self._move_to(Position(step + 1, epoch, done + 1, idle))
         self.rows += share.total
         return state
 

@@ -151,16 +151,17 @@ def mean_of(node: Any) -> tuple[tuple[int, ...], Tensor | None] | None:
 
 
 def backward(tensors: list[Tensor], seeds: list[Tensor], inputs: list[Any]) -> None:
-    """`torch.autograd.backward` without its checks, which take a sixth of a small model's."""
-    torch.autograd.graph._engine_run_backward(
-        tuple(tensors),
-        tuple(seeds),
-        False,
-        False,
-        tuple(inputs),
-        allow_unreachable=True,
-        accumulate_grad=True,
-    )
+    """`torch.autograd.backward` on this thread. Its checks would add a fifth to a small model's."""
+    engine, starts = torch.autograd.Variable._execution_engine, (tuple(tensors), tuple(seeds))
+    engine.run_backward(*starts, False, False, tuple(inputs), True, True)
+
+
+def set_autograd(recording: bool, threads: bool) -> tuple[bool, bool]:
+    """Whether it records, and whether backward may use other threads. Returns how they were."""
+    before = torch.is_grad_enabled(), torch._C._is_multithreading_enabled()
+    torch._C._set_grad_enabled(recording)
+    torch._C._set_multithreading_enabled(threads)
+    return before
 
 
 def fused_adam_(tensors: list[list[Tensor]], group: dict[str, Any]) -> None:

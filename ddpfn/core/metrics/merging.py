@@ -76,14 +76,14 @@ def settle(
 
     A global metric stays the object that it is, since that is how the ledger knows it.
     """
-    if not isinstance(metrics, Mapping):
+    if type(metrics) is not dict and not isinstance(metrics, Mapping):
         raise TypeError(f"{where}: metrics must be a dict, got {type(metrics).__name__}.")
     settled: Metrics = {}
     taken: dict[int, TorchMetric] = {}
     for key, value in metrics.items():
         if ledger is not None and ledger.is_global(value):
             settled[key] = value
-        elif isinstance(value, Mean | Sum):
+        elif isinstance(value, (Mean, Sum)):
             settled[key] = value._settled()
         elif is_mergeable(value):
             settled[key] = value
