@@ -1,5 +1,6 @@
 """What a running step can see. It is frozen, and one context variable holds it."""
 
+import collections
 import contextvars
 import warnings
 from collections.abc import Callable, Hashable
@@ -26,15 +27,15 @@ class Kept:
     """Objects that last for a run, such as working copies of models, found by class and key."""
 
     def __init__(self) -> None:
-        self._objects: dict[tuple[type, Hashable], Any] = {}
+        self._objects: dict[type, dict[Hashable, Any]] = collections.defaultdict(dict)
 
     def get(self, kind: type[T], key: Hashable, make: Callable[[], T]) -> T:
-        if (found := self._objects.get((kind, key))) is None:
-            found = self._objects[kind, key] = make()
+        if (found := self._objects[kind].get(key)) is None:
+            found = self._objects[kind][key] = make()
         return found
 
     def all(self, kind: type[T]) -> list[T]:
-        return [value for (known, _), value in self._objects.items() if known is kind]
+        return list(self._objects[kind].values())
 
 
 @attrs.frozen(eq=False)
@@ -80,23 +81,26 @@ class Usage:
     """Which transforms have had something to act on, so that one without can be refused."""
 
     def __init__(self, transforms: tuple["BuiltIn", ...] = ()) -> None:
-        self._used = dict.fromkeys(transforms, False)
+        #: For each that needs the step to do something, whether it has.
+        self._used = {transform: False for transform in transforms if transform.needs}
 
     def expect(self, transform: "BuiltIn") -> None:
-        self._used.setdefault(transform, False)
+        if transform.needs:
+            self._used.setdefault(transform, False)
 
-    def note(self, settings: Settings, *actions: Action) -> None:
-        for transform in settings.transforms:
-            if transform.needs in actions:
+    def note(self, settings: Settings, actions: tuple[Action, ...]) -> None:
+        for transform, used in self._used.items():
+            if not used and transform.needs in actions and transform in settings.transforms:
                 self._used[transform] = True
 
     def check(self) -> None:
         for transform, used in self._used.items():
-            if transform.needs and not used:
+            if not used:
                 raise transform.unused_error()
 
 
-@attrs.frozen(eq=False)
+# Each step makes this and `Context`, and a frozen class is quicker to make without slots.
+@attrs.frozen(eq=False, slots=False)
 class Call:
     """One call of the outermost step. Outside any, `usage` is None."""
 
@@ -128,7 +132,7 @@ class Slice(NamedTuple):
     taps: list[Tensor]
 
 
-@attrs.frozen(eq=False)
+@attrs.frozen(eq=False, slots=False)
 class Context:
     """A `with` block makes it the current one."""
 
@@ -155,7 +159,7 @@ class Context:
 
     def note(self, *actions: Action) -> None:
         if self.call.usage is not None:
-            self.call.usage.note(self.settings, *actions)
+            self.call.usage.note(self.settings, actions)
 
     @property
     def collated(self) -> bool:

@@ -3,7 +3,9 @@
 `ownership` has the rule for when tensors may be overwritten.
 """
 
+import contextlib
 import functools
+import operator
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +19,8 @@ from ddpfn.core.late_sharing import LateSharing, late_sharing
 from ddpfn.core.ownership import Claim, Lease
 from ddpfn.core.replica import Replica, Tensors, kept_for
 from ddpfn.util import torch_private
+
+_KIND = operator.attrgetter("dtype", "device", "layout", "requires_grad")
 
 
 class LateUpdate:
@@ -53,7 +57,7 @@ class LateUpdate:
             replica.unfinished = new.finish = None
             if (held := watched()) is not None:
                 held.finish = None
-            with torch.inference_mode(False):
+            with _outside_inference_mode():
                 if claim is not None:
                     replica.let_go()
                     claim.settle(self._sharing.withdraw())
@@ -68,16 +72,20 @@ class LateUpdate:
 
     def _copied_grads(self, grads: Tensors) -> Tensors:
         """Copies, in the same memory as last time if they fit."""
-        kinds = [(name, grad.dtype, grad.device, grad.layout) for name, grad in grads.items()]
+        kinds = [*grads, *map(_KIND, grads.values())]
         if kinds and kinds == self._grads[0]:
-            with torch.no_grad():
-                torch_private.copy_(list(self._grads[1].values()), list(grads.values()))
+            torch_private.copy_(list(self._grads[1].values()), list(grads.values()))
             return self._grads[1]
         with torch.inference_mode(False):
             copies = {name: grad.detach().clone() for name, grad in grads.items()}
-        dense = all(type(grad) is Tensor and not grad.is_sparse for grad in grads.values())
-        self._grads = (kinds, copies) if dense else ([], {})
+        plain = (type(g) is Tensor and not (g.is_sparse or g.requires_grad) for g in grads.values())
+        self._grads = (kinds, copies) if all(plain) else ([], {})
         return copies
+
+
+def _outside_inference_mode() -> contextlib.AbstractContextManager[Any]:
+    inside = torch.is_inference_mode_enabled()
+    return torch.inference_mode(False) if inside else contextlib.nullcontext()
 
 
 @uncompiled

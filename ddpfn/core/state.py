@@ -304,7 +304,7 @@ def _memory(value: Any) -> set[int]:
 
 
 def _check_like(what: str, given: Any, known: Mapping[str, Tensor], complete: bool) -> None:
-    if not isinstance(given, Mapping):
+    if type(given) is not dict and not isinstance(given, Mapping):
         raise TypeError(f"{what} must be a dict by name, got {type(given).__name__}.")
     if complete and (missing := known.keys() - given.keys()):
         raise ValueError(f"{what} lacks {min(missing)!r}. Give all of them: {{**old, **new}}.")

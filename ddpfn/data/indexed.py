@@ -6,6 +6,7 @@ import numbers
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from ddpfn.core import context
@@ -57,11 +58,9 @@ class _Reader:
         # One batch more than will be used shows that the epoch was cut short.
         order, starts = self._batches(epoch, None if most is None else skip + most + 1)
         used = range(skip, len(starts) - 1)[:most]
+        sizes = np.diff(np.minimum(starts[skip : skip + len(used) + 1], len(order))).tolist()
         sample = [agreement.Sample.of(order)] if self._unchecked else []
         self._unchecked = False
-
-        def size(number: int) -> int:
-            return min(starts[number + 1], len(order)) - starts[number]
 
         def indices(number: int) -> list[Any]:
             return order[starts[number] : starts[number + 1]]
@@ -76,16 +75,16 @@ class _Reader:
 
         def keys() -> Iterator[Key | agreement.Sample]:
             yield from sample  # A dataset may count on being read only in the loader's workers.
-            for number in used:
-                first, (start, stop) = starts[number], source.loads(size(number), self._here)
+            for first, size in zip(starts[skip:], sizes, strict=False):
+                start, stop = source.loads(size, self._here)
                 yield Key(epoch, first + start, order[first + start : first + stop])
 
         self._keys.make = keys
         batches = map(self._fetch.__getitem__, keys()) if self._loader is None else self._loader()
         if sample:
             agreement.check_rows(self._here.run, next(batches))
-        for number, batch in zip(used, batches, strict=True):
-            yield marked(source.share(self._here, batch, size(number)), number)
+        for number, size, batch in zip(used, sizes, batches, strict=True):
+            yield marked(source.share(self._here, batch, size), number)
         if skip + len(used) < len(starts) - 1:
             yield marked(Share((), 0, 0), skip + len(used))
 

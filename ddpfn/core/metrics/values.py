@@ -12,6 +12,7 @@ from torch import Tensor
 from ddpfn.util import devices, tree
 
 Metrics = dict[str, Any]
+_NUMPYS = np.ndarray, np.generic
 _NUMERIC = (Tensor, int, float, complex, np.ndarray, np.generic)
 
 
@@ -30,7 +31,9 @@ def _narrowest(values: Tensor) -> torch.dtype:
 
 def wide(value: Any) -> Any:
     """`value` out of its graph and in 64 bits. It stays on a GPU, where reading would wait."""
-    if isinstance(value, np.ndarray | np.generic):
+    if type(value) in (float, int):
+        return value
+    if isinstance(value, _NUMPYS):
         value = torch.tensor(value)
     if not isinstance(value, Tensor):
         return value
