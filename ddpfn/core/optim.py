@@ -140,9 +140,12 @@ def copied(
     steps_move = any(group.get("fused") or group.get("capturable") for group in saved["groups"])
 
     def slot(param: Tensor, key: str, value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return tree.map_tensors(lambda tensor: slot(param, key, tensor), value)
-        return laid_out_like(param, copy(value, device if steps_move or key != "step" else None))
+        # Not recursive: a closure that names itself would keep `copy` until a garbage collection.
+        def one(tensor: Tensor) -> Tensor:
+            to = device if steps_move or key != "step" else None
+            return laid_out_like(param, copy(tensor, to))
+
+        return one(value) if isinstance(value, Tensor) else tree.map_tensors(one, value)
 
     new = _copy({**saved, "slots": {}})
     for name, slots in saved["slots"].items():
