@@ -33,27 +33,30 @@ def _places(
 class Common:
     name: str
     views: dict[str, Tensor]
-    #: This rank's part of each tensor, flat. What is written to it reaches every rank.
+    #: The common memory itself, and this rank's part of it, flat. Writes reach every rank.
+    wholes: dict[str, Tensor]
     parts: dict[str, Tensor]
+    #: Those of the views, which `share_memory_()` would move.
+    _addresses: list[int]
 
     @classmethod
     def of(
         cls, name: str, params: dict[str, Tensor], saved: optim.OptState, group: Group
     ) -> "Common | None":
         """Move the tensors there, changing the dicts. None if there is no room. A collective."""
-        views, parts = {}, {}
+        views, wholes, parts = {}, {}, {}
         for key, table, place in _places(name, params, saved):
             if (memory := group.common_memory(table[place])) is None:
                 return None
-            (whole, views[key]), mine = memory, group.part(table[place].numel(), group.rank)
-            parts[key] = whole.view(-1)[mine].copy_(table[place].reshape(-1)[mine])
+            (wholes[key], views[key]), mine = memory, group.part(table[place].numel(), group.rank)
+            parts[key] = wholes[key].view(-1)[mine].copy_(table[place].reshape(-1)[mine])
             group.exchange("having shared a tensor")
             table[place] = views[key].detach()
             allocator.trim()
-        return cls(name, views, parts)
+        return cls(name, views, wholes, parts, list(map(Tensor.data_ptr, views.values())))
 
     def is_in(self, params: dict[str, Tensor], saved: optim.OptState) -> bool:
-        """Whether a state still has these tensors, rather than copies or others."""
+        """Whether a state still has the views, rather than copies or other tensors."""
         found = {key: table[place] for key, table, place in _places(self.name, params, saved)}
         return found.keys() == self.views.keys() and all(
             isinstance(found[key], Tensor) and found[key].is_cpu and found[key].is_set_to(view)
@@ -61,15 +64,24 @@ class Common:
         )
 
     def was_written(self) -> bool:
-        return any(map(memory_file.has_copied, self.views.values()))
+        views = self.views.values()
+        moved = list(map(Tensor.data_ptr, views)) != self._addresses
+        return moved or any(map(memory_file.has_copied, views))
 
-    def has_one_holder(self) -> bool:
-        """Besides this object."""
-        return all(torch_private.holders(view) == 2 for view in self.views.values())
+    def is_held(self) -> bool:
+        """Whether anything else holds a view."""
+        return any(torch_private.holders(view) > 1 for view in self.views.values())
+
+    def put(
+        self, tensors: dict[str, Tensor], params: dict[str, Tensor], saved: optim.OptState
+    ) -> None:
+        """Put `views` or `wholes` into the dicts."""
+        for key, table, place in _places(self.name, params, saved):
+            table[place] = tensors[key].detach()
 
     def copy_out(self, params: dict[str, Tensor], saved: optim.OptState) -> None:
         """Put tensors of this rank's own into the dicts, and let go of the common ones."""
-        self.views.clear()
-        self.parts.clear()
+        for held in (self.views, self.wholes, self.parts):
+            held.clear()
         for _, table, place in _places(self.name, params, saved):
             table[place] = table[place].clone()

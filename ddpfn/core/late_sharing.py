@@ -52,7 +52,18 @@ class LateSharing:
         )
         copies = {name: torch_private.snapshot(grad) for name, grad in grads.items()}
         self._offer = (claim, copies) if unchanged else None
+        self._guard(claim)
         return copies
+
+    def _guard(self, claim: Claim) -> None:
+        """Give it the common memory itself, which later writes to the old state do not reach."""
+        common = self.shared.common.values()
+        if not all(
+            one.is_in(claim.params, claim.saved) and not one.was_written() for one in common
+        ):
+            return self.shared.leave()
+        for one in common:
+            one.put(one.wholes, claim.params, claim.saved)
 
     def withdraw(self) -> Container[str]:
         """The rest of the update is about to be made. Returns the parameters that stay shared."""
@@ -64,16 +75,22 @@ class LateSharing:
     def end_step(self, here: context.Context) -> None:
         """A collective."""
         self._steps += 1
-        if not self._conferring or self._steps < START:
-            return
+        if self._conferring and self._steps >= START:
+            with self._replica.updating:
+                self._confer(here)
+
+    def _confer(self, here: context.Context) -> None:
         shared, group, offer = self.shared, here.run.group, self._offer
         if self._steps == START and group.agree("the end of a step", bool(offer)) and offer:
             shared.begin(offer[0].params, offer[0].saved, group)
+            self._guard(offer[0])
         self._conferring = group.agree("the end of a step", self._terms())
         if offer is None or not self._conferring:
             return shared.leave()
         claim, grads = offer
-        for slots in map(claim.saved["slots"].get, shared.common):
+        for name, common in shared.common.items():
+            common.put(common.views, claim.params, claim.saved)
+            slots = claim.saved["slots"][name]
             slots["step"] = slots["step"].clone()  # It is not shared, and may have another holder.
         left = shared.step_parts(claim.saved, grads, group)
         for name in grads.keys() - left.keys():
@@ -86,8 +103,7 @@ class LateSharing:
             return None
         (claim, grads), common = self._offer, self.shared.common.values()
         self._replica.let_go()
-        free = (one.is_in(claim.params, claim.saved) and one.has_one_holder() for one in common)
-        if not (all(free) and is_fused(claim.saved)) or any(one.was_written() for one in common):
+        if not is_fused(claim.saved) or any(one.is_held() or one.was_written() for one in common):
             return None
         steps = [float(claim.saved["slots"][one.name]["step"]) for one in common]
         return sorted(grads), steps, claim.saved["groups"]

@@ -53,18 +53,26 @@ class LateUpdate:
             params, saved = claim.params, claim.saved
             grads = self._sharing.offer(claim, grads)
 
-        def finish() -> None:
-            replica.unfinished = new.finish = None
-            if (held := watched()) is not None:
-                held.finish = None
-            with _outside_inference_mode():
-                if claim is not None:
-                    replica.let_go()
-                    claim.settle(self._sharing.withdraw())
-                free = claim is not None or (held is None and replica.alone_holds(params))
-                made = replica.update(params, saved, grads, free, schedule, True)
+        def make() -> None:
+            if claim is not None:
+                replica.let_go()
+                claim.settle(self._sharing.withdraw())
+            free = claim is not None or (watched() is None and replica.alone_holds(params))
+            made = replica.update(params, saved, grads, free, schedule, True)
             for result, values in zip(results, made, strict=True):
                 result.update(values)
+
+        todo = [make]
+
+        def finish() -> None:
+            with replica.updating, _outside_inference_mode():
+                if todo:
+                    try:
+                        todo.pop()()
+                    finally:
+                        replica.unfinished = new.finish = None
+                        if (held := watched()) is not None:
+                            held.finish = None
 
         replica.unfinished, new.finish = finish, functools.partial(_on_reading, finish)
         old.finish = None if claim else new.finish

@@ -6,6 +6,7 @@ the module's own parameters, which is the only place where a wrapper sees them.
 """
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -65,6 +66,8 @@ class Replica:
         self._trained_bytes = 0
         #: It makes the update that has been put off.
         self.unfinished: Callable[[], None] | None = None
+        #: Held while that is made, since a step may hand its new state to another thread.
+        self.updating = threading.RLock()
 
     def _note_params(self) -> None:
         self.params: dict[str, nn.Parameter] = self.live_params()
@@ -283,8 +286,8 @@ class Replica:
 
     def finish_update(self) -> None:
         """An update uses the working copy, so one that was put off must come before another use."""
-        if self.unfinished is not None:
-            self.unfinished()
+        if (finish := self.unfinished) is not None:
+            finish()
 
     def update(
         self,

@@ -101,8 +101,8 @@ class TrainState(tree.Leaf):
 
     def _make_readable(self) -> None:
         self._check_not_donated()
-        if self._lease.finish is not None:
-            self._lease.finish()
+        if (finish := self._lease.finish) is not None:
+            finish()
         if (device := self._lease.bound_for) is not None:
             for table in (self._params, self._buffers):
                 table.update({name: unread.copy(t, device) for name, t in table.items()})

@@ -7,7 +7,30 @@ one row, `a` and `b` share one gradient, and adding to it, summing it or scaling
 from collections.abc import Iterable
 from typing import Any
 
+from ddpfn.gradients.graph import Graph
 from ddpfn.util import dtensor, torch_private
+
+#: Graph nodes that compute new gradients, each with the first of its inputs for which it does.
+_MAKERS = {
+    "MmBackward0": 0,
+    "AddmmBackward0": 1,
+    "ConvolutionBackward0": 0,
+    "EmbeddingBackward0": 0,
+}
+_BETWEEN = "TBackward0", "ToCopyBackward0"
+
+
+def sure_to_be_own(found: Graph) -> set[int]:
+    """The ids of leaves whose gradients will share no memory, as those of the usual layers."""
+    own = set()
+    for node in found.nodes:
+        if (first := _MAKERS.get(type(node).__name__)) is not None:
+            for child, _ in node.next_functions[first:]:
+                while type(child).__name__ in _BETWEEN:
+                    child = child.next_functions[0][0]
+                if type(child) is torch_private.LeafNode:
+                    own.add(id(child.variable))
+    return own
 
 
 def separate(params: Iterable[Any]) -> None:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from ddpfn.comm.group import Group, Wait
+from ddpfn.gradients import aliases
+from ddpfn.gradients.graph import Graph
 from ddpfn.util import dtensor, torch_private
 
 _SMALL = 1 << 20
@@ -25,13 +27,14 @@ def settled(param: Any) -> Tensor:
     return param.grad
 
 
-def _in_memory_order(param: Tensor) -> Tensor:
-    """The gradient, flat, in memory that may be overwritten."""
+def _in_memory_order(param: Tensor, own: bool = False) -> Tensor:
+    """The gradient, flat, in memory that may be overwritten. `own` says that its own may be."""
     grad = param.grad
     if grad is None:
         return param.new_zeros(param.numel())
     # It may be a view of the gradient of an activation, which backward is still to read.
-    if grad.is_sparse or grad.stride() != param.stride() or not torch_private.is_sole_holder(grad):
+    fits = not grad.is_sparse and grad.stride() == param.stride()
+    if not (fits and (own or torch_private.is_sole_holder(grad))):
         grad = torch.empty_like(param).copy_(grad.to_dense())
     return grad.as_strided((grad.numel(),), (1,))
 
@@ -83,10 +86,10 @@ class Buckets:
         self._kept: tuple[Tensor, list[Tensor], dict[str, Tensor]] | None = None
         self._outboxes: dict[int, list[Tensor]] = {}
 
-    def _send_next(self, in_parts: Container[str]) -> None:
+    def _send_next(self, in_parts: Container[str], own: Container[int] = ()) -> None:
         params = self._members[len(self._sent)]
         if len(params) == 1:
-            flat = _in_memory_order(params[0])
+            flat = _in_memory_order(params[0], id(params[0]) in own)
         else:
             flat = torch_private.flatten(_dense_grads(params))
         for param in params:
@@ -96,19 +99,19 @@ class Buckets:
         self._sent.append((flat, start(flat)))
 
     @contextlib.contextmanager
-    def overlapping(self, leaves: list[Tensor], in_parts: Container[str]) -> Iterator[None]:
-        """Send each bucket, in order, once the backward inside has reached all its `leaves`."""
-        coming = set(map(id, leaves))
+    def overlapping(self, found: Graph, in_parts: Container[str]) -> Iterator[None]:
+        """Send each bucket, in order, once the backward inside has reached all its leaves."""
+        coming, own = set(map(id, found.leaves)), aliases.sure_to_be_own(found)
         waiting = [{n for n in names if id(self._params[n]) in coming} for names in self._buckets]
 
-        def arrived(index: int, name: str, _: Tensor) -> None:
+        def arrived(index: int, name: str, param: Tensor) -> None:
             if index < len(self._sent):
                 raise RuntimeError(_HIDDEN_BACKWARD.format(name=name))
             waiting[index].discard(name)
             while len(self._sent) < len(waiting) - 1 and not waiting[len(self._sent)]:
-                if self._buckets[len(self._sent)] == [name]:
+                if self._buckets[len(self._sent)] == [name] and id(param) not in own:
                     break  # Autograd holds it until this hook returns, so it would be copied.
-                self._send_next(in_parts)
+                self._send_next(in_parts, own)
 
         # The last bucket has nothing left to overlap with, but its hooks may send the one before.
         hooks = [

@@ -175,7 +175,7 @@ class Engine:
         self._started = self._plan(used) if used is not None and self.group.overlaps else None
         if self._started is None or self._started.is_small:
             return torch_private.backward(tensors, seeds, inputs)
-        with self._started.overlapping(found.leaves, self.in_parts):
+        with self._started.overlapping(found, self.in_parts):
             torch_private.backward(tensors, seeds, inputs)
 
     def touched(self, predicted: int) -> int:

@@ -115,7 +115,7 @@ def _learning_passes(
         run_audit()
     for _ in range(_MOST_PASSES):
         outcome, made = made or _bound_pass(job(), None, state, here, worker, scale), None
-        total, steady = outcome.total, dict(known.rules.steady)
+        total, steady, written = outcome.total, dict(known.rules.steady), worker.replica.written
         split = total.slices > outcome.copies
         if total.flags & notes.UNTRACED:
             continue
@@ -130,6 +130,8 @@ def _learning_passes(
             audited = True
             run_audit()
         again = known.learn_from_pass(total, split, on_mesh) or steady != known.rules.steady
+        # Virtual ranks must now make their own updates, for which parts of the sum will not do.
+        again |= here.settings.virtual is not None and worker.replica.written != written
         known.rehearse |= outcome.grads is None
         if outcome.grads is not None and not again:
             break

@@ -270,8 +270,10 @@ def holders(tensor: Tensor) -> int:
 def is_sole_holder(tensor: Tensor, but: int = 0) -> bool:
     """Whether no other tensor or array can reach the memory of this one, `but` so many tensors."""
     tensor = getattr(tensor, "_local_tensor", tensor)
+    storage = tensor.untyped_storage()
     # Memory that torch cannot resize is a file's, or has been shared with another library.
-    return tensor.untyped_storage().resizable() and holders(tensor) == 1 + but
+    lent = not storage.resizable() or (tensor.is_cpu and storage.is_shared())
+    return not lent and holders(tensor) == 1 + but
 
 
 def fsdp_casts(unit: Any) -> tuple[torch.dtype | None, torch.dtype | None]:
@@ -320,7 +322,8 @@ def lazy_copy(tensor: Tensor) -> Tensor | None:
         storage = tensor.untyped_storage()
         # A write copies the whole storage, and memory that another library has cannot be watched.
         if storage.nbytes() // 2 < tensor.nbytes and storage.resizable():
-            return torch._lazy_clone(tensor.detach())
+            with contextlib.suppress(RuntimeError):  # It is pinned, or another process has it.
+                return torch._lazy_clone(tensor.detach())
     return None
 
 

@@ -18,6 +18,7 @@ from support import (
     state_of,
 )
 from torch import nn
+from torch.multiprocessing.reductions import reduce_storage, shared_cache
 
 import ddpfn
 from ddpfn.testing import simulate
@@ -132,3 +133,18 @@ def test_a_sum_in_inference_mode_does_not_spoil_later_ones():
         return train(state, batch)
 
     assert_matches(run(job(step, model := mlp(), sgd), 2).state, plain(model, batches_of(DATA, 5)))
+
+
+@pytest.mark.parametrize("model", [mlp, large])
+def test_weights_that_another_process_may_have_are_not_overwritten(model):
+    def send(state, moment):
+        assert all(torch.equal(theirs, then) for theirs, then in sent)
+        weight = state.params["0.weight"].share_memory_()
+        rebuild, arguments = reduce_storage(weight.untyped_storage())
+        shared_cache.clear()  # So that it is mapped again, as by another process.
+        theirs = weight.new_empty(0).set_(rebuild(*arguments), 0, weight.shape)
+        sent.append((theirs, weight.clone()))
+
+    sent = []
+    result = simulate(job(train, model := model(), sgd, ddpfn.with_hook(send, every=1)), 1)
+    assert_matches(result.state, plain(model, batches_of(DATA, 5)))

@@ -2,6 +2,8 @@
 
 import copy
 import multiprocessing
+import threading
+import time
 
 import pytest
 import torch
@@ -279,3 +281,28 @@ def test_a_process_that_a_step_forks_keeps_the_state_of_that_step():
 
     children = []
     assert shared_steps(run(own(wide(), fork, None, joining), 2)) == [3, 4]
+
+
+def test_a_weight_that_is_moved_to_shared_memory_goes_on_training():
+    step = own(model := wide(), lambda state, grads: state.params["2.weight"].share_memory_())
+    assert_matches(run(step, 2).state, plain(model, batches_of(DATA, 5), optimizer=fused))
+
+
+def test_a_write_to_the_old_state_does_not_reach_the_new_one():
+    def keep(state, grads):
+        old.append(state.params["2.weight"])
+
+    old = []
+    step = own(model := wide(), keep, lambda new: old.pop().data.zero_())
+    assert_matches(run(step, 2).state, plain(model, batches_of(DATA, 5), optimizer=fused))
+
+
+def test_a_thread_may_read_the_new_state_while_the_ranks_confer():
+    def read_later(new):
+        if ddpfn.rank():
+            time.sleep(0.6)
+        else:
+            threading.Timer(0.3, lambda: new.params).start()
+
+    result = run(own(model := wide(), None, read_later, epochs=2), 2)
+    assert_matches(result.state, plain(model, batches_of(DATA, 5, 2), optimizer=fused))
