@@ -102,9 +102,12 @@ def ours(transforms, name, backend=None, own=False, virtual=False):
     def loss(model, batch):
         clock = clocks[ddpfn.rank() if virtual else 0]  # Virtual ranks share a process.
         value = clock(model, batch)
+        if len(clock.times) == 2:  # The peak may come before ranks share the state.
+            clock.early = peak_megabytes()
         if len(clock.times) < steps:
             return value
-        return value, {"ms": ddpfn.Max(clock.milliseconds()), "MB": ddpfn.Max(peak_megabytes())}
+        peak = max(clock.early, peak_megabytes())
+        return value, {"ms": ddpfn.Max(clock.milliseconds()), "MB": ddpfn.Max(peak)}
 
     def two_lines(state, batch):
         state, grads, metrics = ddpfn.grad(loss)(state, batch)

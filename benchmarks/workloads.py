@@ -1,8 +1,10 @@
 """The models that the benchmarks train, and the clock that times them."""
 
 import itertools
+import re
 import statistics
 import time
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -78,7 +80,10 @@ class Clock:
 
 
 def peak_megabytes():
-    """This process's peak resident memory, less the library code that is mapped from files."""
-    with open("/proc/self/status") as file:
-        status = dict(line.split(":", 1) for line in file)
-    return (int(status["VmHWM"].split()[0]) - int(status["RssFile"].split()[0])) / 1024
+    """This process's peak resident memory, less the library code that is mapped from files.
+
+    Pages that it now shares with other processes count in proportion.
+    """
+    lines = Path("/proc/self/status").read_text() + Path("/proc/self/smaps_rollup").read_text()
+    kb = {name: int(size) for name, size in re.findall(r"(\w+):\s+(\d+) kB", lines)}
+    return (kb["VmHWM"] - kb["RssFile"] - kb["RssShmem"] + kb["Pss_Shmem"]) / 1024

@@ -18,7 +18,7 @@ from ddpfn.core.common import PARAM, Common
 from ddpfn.core.fused import FusedAdam, is_fused
 from ddpfn.core.replica import Replica, kept_for, replica_for
 from ddpfn.core.template import Template
-from ddpfn.util import tree
+from ddpfn.util import allocator, tree
 
 _LARGE = 1 << 20
 #: Sharing begins with this update, since the first makes the optimizer's slots.
@@ -33,7 +33,7 @@ class SharedUpdate:
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
         self.common: dict[str, Common] = {}
-        self._updates = 0
+        self._updates = self._splits = 0
 
     def is_possible(self, here: context.Context) -> bool:
         """The same on every rank."""
@@ -48,7 +48,7 @@ class SharedUpdate:
         if not is_fused(saved) or len({params[name].dtype for name in names}) != 1:
             names = []
         # Replicas that differ must go on differing, for the check that reports it.
-        tensors = [t for name in names for t in (params[name], *saved["slots"][name].values())]
+        tensors = (t for name in names for t in (params[name], *saved["slots"][name].values()))
         if not group.agree("sharing the update", names and [names, *map(tree.checksum, tensors)]):
             return
         self._replica.let_go()
@@ -119,6 +119,11 @@ class SharedUpdate:
             assert call is not None
             call.step(groups)
         group.exchange("the end of an update")
+        # The state has left holes in the heap, through which the first gradients wander. Handing
+        # back their pages whenever they move would cost half a step.
+        self._splits += 1
+        if self._splits.bit_count() == 1:
+            allocator.trim()
         return {name: grad for name, grad in grads.items() if name not in parts}
 
 
