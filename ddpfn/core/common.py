@@ -63,9 +63,10 @@ class Common:
             for key, view in self.views.items()
         )
 
-    def was_written(self) -> bool:
-        views = self.views.values()
-        moved = list(map(Tensor.data_ptr, views)) != self._addresses
+    def was_written(self, moments: bool) -> bool:
+        """Looking takes time, so it looks at the `moments` only if some code could reach them."""
+        moved = list(map(Tensor.data_ptr, self.views.values())) != self._addresses
+        views = self.views.values() if moments else [self.views[PARAM]]
         return moved or any(map(memory_file.has_copied, views))
 
     def is_held(self) -> bool:

@@ -42,8 +42,11 @@ class LateSharing:
             grads.update({name: torch_private.snapshot(grads[name]) for name in names})
             self._given = {name: weakref.ref(grads[name]) for name in names}
 
-    def offer(self, claim: Claim, grads: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Copies of the gradients of an update that is put off. `end_step` removes what it uses."""
+    def offer(self, claim: Claim, grads: Mapping[str, Tensor], seen: bool) -> dict[str, Tensor]:
+        """Copies of the gradients of an update that is put off. `end_step` removes what it uses.
+
+        `seen` is that of the old state's lease.
+        """
         given, self._given = self._given, {}
         unchanged = given and all(
             name in given and given[name]() is grad and torch_private.is_snapshot(grad)
@@ -52,15 +55,14 @@ class LateSharing:
         )
         copies = {name: torch_private.snapshot(grad) for name, grad in grads.items()}
         self._offer = (claim, copies) if unchanged else None
-        self._guard(claim)
+        self._guard(claim, seen)
         return copies
 
-    def _guard(self, claim: Claim) -> None:
+    def _guard(self, claim: Claim, seen: bool) -> None:
         """Give it the common memory itself, which later writes to the old state do not reach."""
         common = self.shared.common.values()
-        if not all(
-            one.is_in(claim.params, claim.saved) and not one.was_written() for one in common
-        ):
+        there = all(one.is_in(claim.params, claim.saved) for one in common)
+        if not there or (common and self.shared.was_written(moments=seen)):
             return self.shared.leave()
         for one in common:
             one.put(one.wholes, claim.params, claim.saved)
@@ -83,7 +85,7 @@ class LateSharing:
         shared, group, offer = self.shared, here.run.group, self._offer
         if self._steps == START and group.agree("the end of a step", bool(offer)) and offer:
             shared.begin(offer[0].params, offer[0].saved, group)
-            self._guard(offer[0])
+            self._guard(offer[0], seen=False)
         self._conferring = group.agree("the end of a step", self._terms())
         if offer is None or not self._conferring:
             return shared.leave()
@@ -103,7 +105,8 @@ class LateSharing:
             return None
         (claim, grads), common = self._offer, self.shared.common.values()
         self._replica.let_go()
-        if not is_fused(claim.saved) or any(one.is_held() or one.was_written() for one in common):
+        held = any(one.is_held() for one in common)
+        if held or not is_fused(claim.saved) or self.shared.was_written(moments=True):
             return None
         steps = [float(claim.saved["slots"][one.name]["step"]) for one in common]
         return sorted(grads), steps, claim.saved["groups"]

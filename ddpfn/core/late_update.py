@@ -51,7 +51,7 @@ class LateUpdate:
         else:
             claim = Claim(params, saved, params.keys() - replica.trainable.keys())
             params, saved = claim.params, claim.saved
-            grads = self._sharing.offer(claim, grads)
+            grads = self._sharing.offer(claim, grads, old.seen)
 
         def make() -> None:
             if claim is not None:

@@ -18,7 +18,7 @@ from ddpfn.core.common import PARAM, Common
 from ddpfn.core.fused import FusedAdam, is_fused
 from ddpfn.core.replica import Replica, kept_for, replica_for
 from ddpfn.core.template import Template
-from ddpfn.util import allocator, tree
+from ddpfn.util import allocator, memory_file, tree
 
 _LARGE = 1 << 20
 #: Sharing begins with this update, since the first makes the optimizer's slots.
@@ -33,7 +33,7 @@ class SharedUpdate:
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
         self.common: dict[str, Common] = {}
-        self._updates = self._splits = 0
+        self._updates = self._splits = self._faults = 0
 
     def is_possible(self, here: context.Context) -> bool:
         """The same on every rank."""
@@ -60,6 +60,11 @@ class SharedUpdate:
     def leave(self) -> None:
         """Write to the common memory no more. A state's views then act as ordinary tensors."""
         self.common = {}
+
+    def was_written(self, moments: bool) -> bool:
+        # A first write to a view is a page fault, so with none there is no need to look again.
+        before, self._faults = self._faults, memory_file.page_faults()
+        return before != self._faults and any(c.was_written(moments) for c in self.common.values())
 
     def in_parts(
         self, params: dict[str, Tensor], saved: optim.OptState, here: context.Context
@@ -93,8 +98,8 @@ class SharedUpdate:
         self.common = {
             n: common for n, common in self.common.items() if common.is_in(params, saved)
         }
-        group, written = here.run.group.processes, map(Common.was_written, self.common.values())
-        if not group.any("the start of an update", any(written)):
+        group = here.run.group.processes
+        if not group.any("the start of an update", self.was_written(moments=False)):
             return params, self.step_parts(saved, grads, group)
         self._replica.let_go()
         whole = {name: _joined(grads[name], group) for name in self.common if name in grads}

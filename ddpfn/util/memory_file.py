@@ -25,7 +25,7 @@ def create() -> IO[bytes]:
 def views(path: str, like: Tensor) -> tuple[Tensor, Tensor] | None:
     """One that writes to the file, and one that follows the file but copies a page to write to it.
 
-    None where `has_copied` would not tell, as in some sandboxes. Linux only.
+    None where `has_copied` or `page_faults` would not tell, as in some sandboxes. Linux only.
     """
 
     def mapped(shared: bool) -> Tensor:
@@ -33,8 +33,15 @@ def views(path: str, like: Tensor) -> tuple[Tensor, Tensor] | None:
         # Through NumPy, or torch.multiprocessing would take it for memory that it can pass on.
         return torch.from_numpy(flat.view(like.shape).numpy())
 
-    trial = mapped(False).view(-1)[:1].fill_(1)
-    return (mapped(True), mapped(False)) if has_copied(trial) else None
+    faults, trial = page_faults(), mapped(False).view(-1)[:1].fill_(1)
+    return (mapped(True), mapped(False)) if has_copied(trial) and page_faults() > faults else None
+
+
+def page_faults() -> int:
+    import resource  # Windows has none.
+
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_minflt + usage.ru_majflt
 
 
 def has_copied(view: Tensor) -> bool:
