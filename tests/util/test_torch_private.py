@@ -103,6 +103,19 @@ def test_the_private_api_for_memory_and_for_overlap():
     assert callable(torch.distributed.distributed_c10d._abort_process_group)
 
 
+def test_the_private_api_that_a_pass_and_a_late_update_use():
+    leaf = torch.ones(3, requires_grad=True)
+    assert type(leaf.sum().grad_fn.next_functions[0][0]) is torch_private.LeafNode
+    assert torch_private.flag_and_version(leaf) == (True, 0)
+    before = torch_private.set_autograd(recording=False, threads=False)
+    assert not leaf.sin().requires_grad
+    assert torch_private.set_autograd(*before) == (False, False) and leaf.sin().requires_grad
+    with torch.device("meta"), torch_private.outside_transforms():
+        assert torch.ones(1).is_cpu
+    shared = torch.ones(3).share_memory_()
+    assert torch_private.lazy_copy(shared) is None and not torch_private.is_sole_holder(shared)
+
+
 def test_a_compiled_graph_is_cut_into_buckets():
     graphs = []
     model = nn.Sequential(*(nn.Linear(600, 600) for _ in range(3)))
