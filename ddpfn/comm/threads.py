@@ -131,6 +131,7 @@ class Hub:
             for g in self._groups
         ]
         self._live = list(self._groups)
+        torch_private.prepare_to_compile_in_threads()
         with rng.preserved(), torch_private.keeping_mode_flags():
             for thread in threads:
                 thread.start()

@@ -315,6 +315,19 @@ def keeping_mode_flags() -> Iterator[None]:
         module["set_is_in_mode_without_ignore_compile_internals"](compiler_skips)
 
 
+def prepare_to_compile_in_threads() -> None:
+    """Call it before starting threads that will end, from one that outlasts them.
+
+    With a CUDA build and no GPU, torch.compile makes a stand-in for the device. Before 2.13 that
+    may be freed with the thread that made it, and the process crashes when it next compiles.
+    """
+    if torch.__version__ < "2.13" and torch.version.cuda and not torch.cuda.device_count():
+        # Autograd counts devices once. Threads for the stand-in would forbid backward after a fork.
+        with torch.inference_mode(False):
+            torch.ones((), device="cpu", requires_grad=True).backward()
+        torch._C._ensureCUDADeviceGuardSet()
+
+
 def lazy_copy(tensor: Tensor) -> Tensor | None:
     """A copy that takes memory only once it or the original is written to, if torch has one."""
     dense = type(tensor) is Tensor and tensor.layout == torch.strided

@@ -9,6 +9,7 @@ import torch
 from support import (
     adamw,
     mlp,
+    python,
     rows,
     training,
 )
@@ -153,3 +154,23 @@ def test_ranks_that_take_turns_inside_a_dispatch_mode_leave_the_compiler_on():
         torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")(torch.ones(1))
         == 2
     )
+
+
+def test_a_process_can_compile_and_fork_after_a_rank_that_compiled_has_ended():
+    program = """if True:
+        import os, torch, ddpfn
+        from support import assert_matches, batches_of, mlp, plain, rows, training
+
+        model, data = mlp(), rows(6)
+        for _ in range(2):
+            torch.compiler.reset()
+            step = training(model, data, 3, ddpfn.with_compile(backend="eager"))
+            state = ddpfn.testing.simulate(step, 2).state
+            assert_matches(state, plain(model, batches_of(data, 3)))
+        if hasattr(os, "fork"):
+            if not os.fork():
+                torch.ones((), requires_grad=True).backward()
+                os._exit(0)
+            assert os.wait()[1] == 0
+    """
+    python("-c", program, MALLOC_PERTURB_="165")  # Freed memory is overwritten.
