@@ -11,6 +11,7 @@ from support import (
     mlp,
     python,
     rows,
+    script,
     training,
 )
 from torch import nn
@@ -156,8 +157,8 @@ def test_ranks_that_take_turns_inside_a_dispatch_mode_leave_the_compiler_on():
     )
 
 
-def test_a_process_can_compile_and_fork_after_a_rank_that_compiled_has_ended():
-    program = """if True:
+def test_a_process_can_compile_and_fork_after_a_rank_that_compiled_has_ended(tmp_path):
+    program = """
         import os, torch, ddpfn
         from support import assert_matches, batches_of, mlp, plain, rows, training
 
@@ -173,4 +174,4 @@ def test_a_process_can_compile_and_fork_after_a_rank_that_compiled_has_ended():
                 os._exit(0)
             assert os.wait()[1] == 0
     """
-    python("-c", program, MALLOC_PERTURB_="165")  # Freed memory is overwritten.
+    python(script(tmp_path, program), MALLOC_PERTURB_="165")  # Freed memory is overwritten.
