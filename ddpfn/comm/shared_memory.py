@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 
 from ddpfn.comm.distributed import DistributedGroup
-from ddpfn.comm.group import Group, PeerLost, Stalled, Wait, done
-from ddpfn.util import memory_file
+from ddpfn.comm.group import Group, PackedSum, PeerLost, Stalled, Wait, done
+from ddpfn.util import memory_file, torch_private
 from ddpfn.util.cuts import even_parts
 
 _FOLDER = "/dev/shm"
@@ -140,11 +140,10 @@ class SharedMemoryGroup(Group):
 
     def swap(self, message: bytes) -> list[bytes]:
         room, slots = self._slot - 8, self._post(message, 0)
-        sizes = [int.from_bytes(slot[:8]) for slot in slots]
-        firsts = [slot[8 : 8 + size].tobytes() for slot, size in zip(slots, sizes, strict=True)]
-        if max(sizes) <= room:
+        firsts = [slot[8 : 8 + int.from_bytes(slot[:8])].tobytes() for slot in slots]
+        if max(map(len, firsts)) < room:
             return firsts
-        parts = [[first] for first in firsts]
+        parts, sizes = [[first] for first in firsts], [int.from_bytes(slot[:8]) for slot in slots]
         for sent in range(room, max(sizes), room):
             for part, slot, size in zip(parts, self._post(message, sent), sizes, strict=True):
                 part.append(slot[8 : 8 + max(0, size - sent)].tobytes())
@@ -225,8 +224,9 @@ class SharedMemoryGroup(Group):
     ) -> Iterator[tuple[tuple[Tensor, ...], tuple[Tensor, ...]]]:
         """A slot's worth of each of this rank's terms, and those of them that need the sum."""
         most, mine = self._slot // flats[0].itemsize, self.part(len(flats[0]), self.rank)
-        for n, terms in enumerate(zip(*(flat.split(most) for flat in flats), strict=True)):
-            overlaps = mine.start < (n + 1) * most and n * most < mine.stop
+        for start in range(0, length := len(flats[0]), most):
+            terms = flats if length <= most else tuple(flat[start : start + most] for flat in flats)
+            overlaps = mine.start < start + most and start < mine.stop
             yield terms, terms[:overlaps] if in_part else terms
 
     def _cut_for(self, chunk: Tensor) -> list[list[Tensor]]:
@@ -238,16 +238,20 @@ class SharedMemoryGroup(Group):
     def _takes_one_round(self, size: int) -> bool:
         return size <= self._slot and (self.size == 2 or size * self.size <= _ONE_ROUND)
 
-    def _is_direct(self, flat: Tensor) -> bool:
-        return flat.is_cpu and flat.itemsize >= 4 and self._takes_one_round(flat.nbytes)
+    def packed_sum(self, like: list[Tensor]) -> PackedSum:
+        """The terms are written straight to this rank's slot."""
+        first, length = like[0], sum(tensor.numel() for tensor in like)
+        wide = first.is_cpu and first.itemsize >= 4
+        if not (wide and self._takes_one_round(length * first.itemsize)):
+            return super().packed_sum(like)
+        banks = [[slot[:length] for slot in bank] for bank in self._banks(first.dtype)]
+        mine = [torch_private.unflatten(bank[self.rank], like) for bank in banks]
 
-    def outbox(self, flat: Tensor) -> Tensor:
-        return self._cut_for(flat)[self._bank][self.rank] if self._is_direct(flat) else flat
+        def total(terms: list[Tensor], flat: Tensor, _: list[Tensor]) -> None:
+            torch_private.copy_(mine[self._bank], terms)
+            _add(banks[self._barrier()], flat)
 
-    def finish_sum(self, flat: Tensor) -> None:
-        if not self._is_direct(flat):
-            return super().finish_sum(flat)
-        _add(self._cut_for(flat)[self._barrier()], flat)
+        return total
 
     def _sum_everywhere(self, chunk: Tensor) -> None:
         views = self._cut_for(chunk)

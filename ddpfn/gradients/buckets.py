@@ -84,7 +84,8 @@ class Buckets:
         #: All the gradients fit in one small bucket.
         self.is_small = packed and not self._loose and self._bytes < _SMALL
         self._kept: tuple[Tensor, list[Tensor], dict[str, Tensor]] | None = None
-        self._outboxes: dict[int, list[Tensor]] = {}
+        if self.is_small:
+            self._packed_sum = group.packed_sum(self._members[0])
 
     def _send_next(self, in_parts: Container[str], own: Container[int] = ()) -> None:
         params = self._members[len(self._sent)]
@@ -161,12 +162,7 @@ class Buckets:
             by_name = dict(zip(names, views, strict=True))
             grads = {name: by_name[name] for name in order if name in by_name}
             self._kept = (flat, views, grads) if reuse else None
-        if (outbox := group.outbox(flat)) is not flat:
-            if (address := outbox.data_ptr()) not in self._outboxes:
-                self._outboxes[address] = torch_private.unflatten(outbox, params)
-            views = self._outboxes[address]
-        torch_private.copy_(views, _dense_grads(params))
-        group.finish_sum(flat)
+        self._packed_sum(_dense_grads(params), flat, views)
         return grads
 
     def _sharded(self, param: Any) -> Tensor:
