@@ -18,6 +18,7 @@ from ddpfn.core.collectives import uncompiled
 from ddpfn.core.late_sharing import LateSharing, late_sharing
 from ddpfn.core.ownership import Claim, Lease
 from ddpfn.core.replica import Replica, Tensors, kept_for
+from ddpfn.core.update import updated
 from ddpfn.util import torch_private
 
 _KIND = operator.attrgetter("dtype", "device", "layout", "requires_grad")
@@ -43,7 +44,7 @@ class LateUpdate:
         old: Lease,
         new: Lease,
     ) -> tuple[dict[str, Tensor], optim.OptState]:
-        """As `Replica.update`, but the results are empty until a lease or the replica finishes."""
+        """As `updated`, but the results are empty until a lease or the replica finishes."""
         results: tuple[dict[str, Tensor], optim.OptState] = {}, {}
         replica, claim, watched = self._replica, None, weakref.ref(old)
         if replica.is_small(params):
@@ -58,9 +59,11 @@ class LateUpdate:
                 replica.let_go()
                 claim.settle(self._sharing.withdraw())
             free = claim is not None or (watched() is None and replica.alone_holds(params))
-            made = replica.update(params, saved, grads, free, schedule, True)
+            made = updated(replica, params, saved, grads, free, schedule, True)
             for result, values in zip(results, made, strict=True):
                 result.update(values)
+            if replica.bound is made[0]:  # The next pass then need not bind the same tensors.
+                replica.bound = results[0]
 
         todo = [make]
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ddpfn.core import context, optim
+from ddpfn.core import context
 from ddpfn.core.staging import Staging
 from ddpfn.core.stepper import Stepper
 from ddpfn.core.template import Template
@@ -60,8 +60,10 @@ class Replica:
         self.pinned = False
         #: An audit has seen a forward write to a parameter through `.data`.
         self.written = False
-        self._params_from: Tensors | None = None
-        self._housed: dict[str, Tensor] | None = None
+        #: The dict whose values the parameters have, if that is known.
+        self.bound: Tensors | None = None
+        #: The dict that `house` has filled.
+        self.housed: dict[str, Tensor] | None = None
         self._buffers_from: dict[str, Tensor] = {}
         self._trained_bytes = 0
         #: It makes the update that has been put off.
@@ -126,26 +128,26 @@ class Replica:
             # A sharded optimizer may have put flat parts of its own in their place.
             group["params"][:] = [live.get(self.names.get(id(p), ""), p) for p in group["params"]]
         self._note_params()
-        self._params_from = params if self.pinned else None
+        self.bound = params if self.pinned else None
         return result
 
     def holds(self, params: Tensors) -> bool:
-        return self.pinned and params is self._params_from
+        return self.pinned and params is self.bound
 
     def house(self, params: dict[str, Tensor]) -> None:
         """Make the tensors of a private state the pinned parameters themselves, to spare a copy.
 
         `evict` must come before any other code sees that state.
         """
-        if params is not self._housed:
+        if params is not self.housed:
             self.bind_params(params)
             params.update({name: param.detach() for name, param in self.params.items()})
-            self._housed = params
+            self.housed = params
 
     def evict(self) -> None:
-        if (params := self._housed) is not None:
+        if (params := self.housed) is not None:
             params.update(self.copies(params))
-            self._housed = None
+            self.housed = None
 
     def copies(self, params: Tensors) -> dict[str, Tensor]:
         """Those of frozen parameters take no memory until either side is written."""
@@ -159,7 +161,7 @@ class Replica:
         if not self.pinned:
             for param in self.params.values():
                 param.data = param.new_empty(0)
-            self._params_from = None
+            self.bound = None
         self.stepper.let_go()
 
     def detach_from_state(self) -> None:
@@ -167,16 +169,16 @@ class Replica:
         if not self.pinned:
             for param in self.params.values():
                 param.data = param.detach().clone()
-        self._params_from = None
+        self.bound = None
 
     def forget(self) -> None:
         """Bind the next state in full, since user code may have edited it in place."""
-        self._params_from, self._buffers_from = None, {}
+        self.bound, self._buffers_from = None, {}
         self.stepper.forget()
 
     def bind_params(self, params: Tensors, trusted: bool = False) -> None:
         """`trusted`: no user code can have changed the dict since it was last bound."""
-        if (self.pinned or trusted) and params is self._params_from:
+        if (self.pinned or trusted) and params is self.bound:
             return
         self.evict()
         with torch.no_grad():
@@ -185,7 +187,7 @@ class Replica:
                     param.data = params[name]
                 elif name in self.trainable or not dtensor.share_memory(param, params[name]):
                     param.copy_(params[name])
-        self._params_from = params
+        self.bound = params
 
     def marks(self) -> list[Any]:
         """What `check_unchanged` compares: the parameters' flags and versions, and addresses."""
@@ -198,7 +200,7 @@ class Replica:
         self._check_still_held()
         if (after := self.marks()) == before:
             return
-        self._params_from = None
+        self.bound = None
         for at, (name, param) in enumerate(self.params.items()):
             old, new = before[0][at], after[0][at]
             moved = not self.pinned and before[1][at] != after[1][at]
@@ -281,71 +283,13 @@ class Replica:
 
     def alone_holds(self, params: Tensors) -> bool:
         """A loss function sees the parameters too, and may have kept a view of one."""
-        bound = params is self._params_from
+        bound = params is self.bound
         return bound and all(torch_private.is_sole_holder(params[n], 1) for n in self.trainable)
 
     def finish_update(self) -> None:
         """An update uses the working copy, so one that was put off must come before another use."""
         if (finish := self.unfinished) is not None:
             finish()
-
-    def update(
-        self,
-        params: dict[str, Tensor],
-        saved: optim.OptState,
-        grads: Tensors,
-        in_place: bool,
-        schedule: bool,
-        sealed: bool,
-    ) -> tuple[dict[str, Tensor], optim.OptState]:
-        """One optimizer step. Without `in_place`, no argument is changed.
-
-        `sealed` says that no user code has seen the arguments since the last step.
-        """
-        if not in_place:
-            self.evict()
-            saved = optim.copied(saved, params, None)
-            if not self.pinned:
-                params = {n: t.clone() if n in self.trainable else t for n, t in params.items()}
-        stepper = self.stepper
-        if not sealed:
-            stepper.forget()
-        schedule = schedule and stepper.scheduler is not None
-        if not self.pinned:
-            keep = sealed and in_place and self.is_small(params)
-            if (stepped := stepper.step_fused(params, saved, grads, schedule, keep)) is not None:
-                return params, stepped
-        self.bind_params(params, trusted=sealed)
-        stepper.bind(saved)
-        # Some optimizers use the gradient as scratch space.
-        safe = sealed or stepper.is_adam
-        kept = [(param, param.grad) for param in self.trainable.values()]
-        try:
-            for name, param in self.trainable.items():
-                grad = optim.laid_out_like(params[name], grads.get(name))
-                param.grad = grad if safe or grad is None else grad.detach().clone()
-            self._params_from = None
-            stepper.step()
-        finally:
-            for param, grad in kept:
-                param.grad = grad
-        if schedule:
-            stepper.scheduler.step()
-        if params is self._housed:  # The optimizer may have given them other memory.
-            params.update({name: param.detach() for name, param in self.trainable.items()})
-        elif self.pinned:
-            new = {n: p.detach() for n, p in self.trainable.items()}
-            new = {n: params[n].copy_(t) if in_place else t.clone() for n, t in new.items()}
-            params = {**params, **new}
-        elif moved := self._moved(params):
-            self.bind_params(params := {**params, **moved})
-        self._params_from = params
-        return params, stepper.read()
-
-    def _moved(self, params: Tensors) -> dict[str, Tensor]:
-        """What an optimizer assigned to `param.data`, rather than changed in place."""
-        live = self.trainable.items()
-        return {n: p.detach().clone() for n, p in live if p.data_ptr() != params[n].data_ptr()}
 
 
 def kept_for(template: Template, run: context.Run) -> context.Kept:

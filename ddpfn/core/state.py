@@ -15,6 +15,7 @@ from ddpfn.core.replica import Replica, replica_for
 from ddpfn.core.settings import Update
 from ddpfn.core.shared_update import shared_update
 from ddpfn.core.template import Template
+from ddpfn.core.update import updated
 from ddpfn.util import checks, devices, dtensor, torch_private, tree, unread
 
 FIELDS = ("params", "buffers", "opt_state", "step", "extras", "seed", "loss_scale")
@@ -214,10 +215,11 @@ class TrainState(tree.Leaf):
 
             def update() -> tuple[dict[str, Tensor], optim.OptState]:
                 params, left = old._params, grads
-                if sealed and in_place and (alike or not settings.virtual):
+                large = sealed and in_place and not replica.is_small(params)
+                if large and (alike or not settings.virtual):
                     shared = shared_update(old._template, here.run)
                     params, left = shared.step(params, before, grads, here)
-                return replica.update(params, before, left, in_place, schedule, sealed)
+                return updated(replica, params, before, left, in_place, schedule, sealed)
 
             params, saved = here.run.group.once(update) if alike else update()
         # Spelled out, since attrs.evolve is a measurable part of a small step.

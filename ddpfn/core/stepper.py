@@ -18,6 +18,8 @@ class Stepper:
     def __init__(self, optimizer: Any, scheduler: Any, names: Mapping[int, str]) -> None:
         """`names` has the model's parameters by id. Its owner keeps it up to date."""
         self.optimizer, self.scheduler, self._names = optimizer, scheduler, names
+        self.is_adam = type(optimizer) in _ADAMS
+        self._is_elementwise = type(optimizer) in optim.ELEMENTWISE
         self._chain = optim.schedulers(scheduler)
         groups = getattr(optimizer, "param_groups", ())
         self.groups = [[names[id(param)] for param in group["params"]] for group in groups]
@@ -43,14 +45,9 @@ class Stepper:
         return {names[id(param)] for group in groups for param in group["params"]}
 
     @property
-    def is_adam(self) -> bool:
-        return type(self.optimizer) in _ADAMS
-
-    @property
     def is_plain(self) -> bool:
         """Whether it is one of torch's element-wise optimizers, and runs no code of the user's."""
-        known = type(self.optimizer) in optim.ELEMENTWISE
-        return known and not torch_private.has_step_hooks(self.optimizer)
+        return self._is_elementwise and not torch_private.has_step_hooks(self.optimizer)
 
     def forget(self) -> None:
         self._bound = self._prepared = None

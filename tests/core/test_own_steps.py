@@ -1,6 +1,7 @@
 """A step of the user's gives in a run what it gives by itself, whenever its update is made."""
 
 import functools
+import itertools
 
 import pytest
 import torch
@@ -148,3 +149,21 @@ def test_weights_that_another_process_may_have_are_not_overwritten(model):
     sent = []
     result = simulate(job(train, model := model(), sgd, ddpfn.with_hook(send, every=1)), 1)
     assert_matches(result.state, plain(model, batches_of(DATA, 5)))
+
+
+@pytest.mark.parametrize("make", [sgd, fused], ids=["sgd", "fused"])
+def test_a_weight_that_a_step_swaps_only_now_and_then_takes_effect(make):
+    """In the other steps nothing asks for the weights, so the model keeps those that it has."""
+
+    def step(state, batch):
+        if state.step == 3:
+            state.params["0.weight"] = state.params["0.weight"] / 2
+        return train(state, batch)
+
+    def halving(model, batch):
+        if next(count) == 3:
+            model[0].weight.data /= 2
+        return mse(model, batch)
+
+    result, count = simulate(job(step, model := mlp(), make), 2), itertools.count()
+    assert_matches(result.state, plain(model, batches_of(DATA, 5), halving, make))

@@ -145,6 +145,26 @@ def test_virtual_ranks_follow_a_write_that_ends_the_sharing():
     assert_matches(result.state, expected)
 
 
+def test_virtual_ranks_follow_a_write_that_comes_with_a_new_term():
+    """The new term brings an audit, which finds the write only after the pass has summed parts."""
+
+    def clamping(model, batch):
+        model.calls += 1
+        if model.calls <= 7:
+            return noting(model, batch)
+        model[2].weight.data.clamp_(-0.03, 0.03)
+        loss, values = noting(model, batch)
+        return loss + model(batch[0]).abs().mean(), values
+
+    model = wide()
+    model.register_buffer("calls", torch.tensor(0))
+    more = ddpfn.with_virtual_ranks(4)
+    result = run(training(model, DATA, 12, more, optimizer=fused, loss=clamping, epochs=5), 2)
+    expected = plain(model, batches_of(DATA, 12, 5), lambda *both: clamping(*both)[0], fused)
+    assert shared_steps(result) == [3, 4, 5, 6, 7, 8]
+    assert_matches(result.state, expected)
+
+
 def own(model, before=None, after=None, *more, **options):
     """A step of a user's, which calls `before(state, grads)` and `after(new)` in its fourth."""
 
