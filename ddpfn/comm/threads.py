@@ -50,9 +50,11 @@ class RankThread(threading.Thread):
 class ThreadGroup(Group):
     def __init__(self, hub: "Hub", rank: int) -> None:
         self.rank, self.size = rank, hub.size
-        # Sums start during backward, as they do over a network, so that `simulate` runs that path.
-        self.overlaps = self.size > 1
-        self.turn = threading.Semaphore(0)
+        # Threads that take turns gain nothing by it, but `simulate` must run a network's path.
+        self.overlaps = self.size > 1 and hub.log is not None
+        #: The rank before it releases this. A semaphore would take several times as long.
+        self.turn = threading.Lock()
+        self.turn.acquire()
         self.mail: Any = None
         self._hub, self._asked = hub, 0
         #: Each with whether only a part of its sum is needed.
