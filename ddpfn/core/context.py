@@ -81,22 +81,22 @@ class Usage:
     """Which transforms have had something to act on, so that one without can be refused."""
 
     def __init__(self, transforms: tuple["BuiltIn", ...] = ()) -> None:
-        #: For each that needs the step to do something, whether it has.
-        self._used = {transform: False for transform in transforms if transform.needs}
+        self._known = set(transforms)
+        #: Those that need the step to do something, which it has not done yet.
+        self.unused = [transform for transform in transforms if transform.needs]
 
     def expect(self, transform: "BuiltIn") -> None:
-        if transform.needs:
-            self._used.setdefault(transform, False)
+        if transform.needs and transform not in self._known:
+            self._known.add(transform)
+            self.unused.append(transform)
 
     def note(self, settings: Settings, actions: tuple[Action, ...]) -> None:
-        for transform, used in self._used.items():
-            if not used and transform.needs in actions and transform in settings.transforms:
-                self._used[transform] = True
+        used = {one for one in settings.transforms if one.needs in actions}
+        self.unused = [one for one in self.unused if one not in used]
 
     def check(self) -> None:
-        for transform, used in self._used.items():
-            if not used:
-                raise transform.unused_error()
+        if self.unused:
+            raise self.unused[0].unused_error()
 
 
 # Each step makes this and `Context`, and a frozen class is quicker to make without slots.
@@ -158,8 +158,8 @@ class Context:
         return attrs.evolve(self, run=attrs.evolve(self.run, device=device))
 
     def note(self, *actions: Action) -> None:
-        if self.call.usage is not None:
-            self.call.usage.note(self.settings, actions)
+        if (usage := self.call.usage) is not None and usage.unused:
+            usage.note(self.settings, actions)
 
     @property
     def collated(self) -> bool:

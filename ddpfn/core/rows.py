@@ -119,7 +119,11 @@ def to_device(batch: Any, device: torch.device) -> Any:
 def own_dicts(batch: Any) -> Any:
     """`batch.pop("labels")` in a loss must spare the caller's batch, which may be run again."""
     if type(batch) in (list, tuple):
-        return type(batch)([copy.copy(p) if isinstance(p, _DICTS) else p for p in batch])
+        return type(batch)([p if type(p) is Tensor else _own_dict(p) for p in batch])
+    return _own_dict(batch)
+
+
+def _own_dict(batch: Any) -> Any:
     return copy.copy(batch) if isinstance(batch, _DICTS) else batch
 
 

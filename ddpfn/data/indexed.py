@@ -75,8 +75,9 @@ class _Reader:
 
         def keys() -> Iterator[Key | agreement.Sample]:
             yield from sample  # A dataset may count on being read only in the loader's workers.
+            bounds = {size: source.loads(size, self._here) for size in set(sizes)}
             for first, size in zip(starts[skip:], sizes, strict=False):
-                start, stop = source.loads(size, self._here)
+                start, stop = bounds[size]
                 yield Key(epoch, first + start, order[first + start : first + stop])
 
         self._keys.make = keys

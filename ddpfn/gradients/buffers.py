@@ -81,6 +81,8 @@ class Statistics:
         self._uncompared: set[str] = set()
 
     def before_pass(self, here: context.Context, train: bool) -> None:
+        if not (self._layers or self._replica.buffers):
+            return
         self._synchronise(here.settings.sync_batchnorm)
         self._passes += train
         self._uncompared = set()

@@ -23,9 +23,9 @@ class Graph(NamedTuple):
 
 def _under(nodes: list[Any], most: int | None = None) -> list[Any]:
     """The list, with the nodes under its `most` first ones added to it."""
-    seen = {None, *nodes}
+    seen, leaf = {None, *nodes}, torch_private.LeafNode
     for node in itertools.islice(nodes, most):
-        for child, _ in node.next_functions:
+        for child, _ in () if type(node) is leaf else node.next_functions:
             if child not in seen:
                 seen.add(child)
                 nodes.append(child)

@@ -17,6 +17,8 @@ from ddpfn.util import frames, pickling, torch_private, tree
 # Anything larger or deeper is taken for data, which a loss only reads.
 _MOST_ITEMS, _MOST_BYTES, _DEEPEST = 10_000, 32 << 20, 12
 _Undo = Callable[[], object]
+#: Nothing can change these, and a loss may have captured a long log of them.
+_FIXED = {int, float, str, bool, type(None)}
 _CODE = (types.FunctionType, types.MethodType, functools.partial)
 
 
@@ -45,7 +47,7 @@ def restored(*functions: Any) -> Iterator[None]:
         value, depth = todo.popleft()
         if id(value) not in seen and depth < _DEEPEST:
             seen[id(value)] = value
-            todo += ((part, depth + 1) for part in _remember(value, undos))
+            todo += ((p, depth + 1) for p in _remember(value, undos) if type(p) not in _FIXED)
     try:
         yield
     finally:

@@ -70,6 +70,8 @@ class _Pickler(cloudpickle.Pickler):
         self._storages: dict[tuple[int, int], tuple[Any, Any]] = {}
 
     def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, tree.Leaf):  # A message may hold hundreds of metrics.
+            return NotImplemented
         if type(obj) is Tensor and obj.layout == torch.strided and not vars(obj):
             if obj.numel() and not (obj.is_quantized or obj.is_meta or obj.is_nested):
                 return self._reduce_tensor(obj)

@@ -159,8 +159,10 @@ def backward(tensors: list[Tensor], seeds: list[Tensor], inputs: list[Any]) -> N
 def set_autograd(recording: bool, threads: bool) -> tuple[bool, bool]:
     """Whether it records, and whether backward may use other threads. Returns how they were."""
     before = torch.is_grad_enabled(), torch._C._is_multithreading_enabled()
-    torch._C._set_grad_enabled(recording)
-    torch._C._set_multithreading_enabled(threads)
+    if recording != before[0]:
+        torch._C._set_grad_enabled(recording)
+    if threads != before[1]:
+        torch._C._set_multithreading_enabled(threads)
     return before
 
 
@@ -263,7 +265,10 @@ def abort_process_groups() -> None:
 
 def holders(tensor: Tensor) -> int:
     """How many tensors have its storage, itself included."""
-    storage = tensor.untyped_storage()
+    return _holders(tensor.untyped_storage())
+
+
+def _holders(storage: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 1  # That Python object holds it too.
 
 
@@ -273,7 +278,7 @@ def is_sole_holder(tensor: Tensor, but: int = 0) -> bool:
     storage = tensor.untyped_storage()
     # Memory that torch cannot resize is a file's, or has been shared with another library.
     lent = not storage.resizable() or (tensor.is_cpu and storage.is_shared())
-    return not lent and holders(tensor) == 1 + but
+    return not lent and _holders(storage) == 1 + but
 
 
 def fsdp_casts(unit: Any) -> tuple[torch.dtype | None, torch.dtype | None]:

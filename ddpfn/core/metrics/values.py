@@ -13,7 +13,7 @@ from ddpfn.util import devices, tree
 
 Metrics = dict[str, Any]
 _NUMPYS = np.ndarray, np.generic
-_NUMERIC = (Tensor, int, float, complex, np.ndarray, np.generic)
+_NUMERIC = (float, int, Tensor, complex, np.ndarray, np.generic)
 
 
 def is_mergeable(value: Any) -> bool:
