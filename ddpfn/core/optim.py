@@ -33,7 +33,6 @@ ELEMENTWISE = tuple(
 )
 #: Their slots that hold one number for a whole parameter.
 COUNTERS = ("step", "mu_product")
-_PLAIN = {int, float, bool, str, type(None)}
 _DATA = (numbers.Number, str, Tensor, type(None))
 
 
@@ -156,7 +155,7 @@ def copied(
 def _copy(node: Any) -> Any:
     """A general walk would take longer than the update of a small model."""
     if type(node) is dict:
-        return {k: v if type(v) in _PLAIN else _copy(v) for k, v in node.items()}
+        return {k: v if type(v) in tree.FIXED else _copy(v) for k, v in node.items()}
     if type(node) in (list, tuple):
-        return type(node)([v if type(v) in _PLAIN else _copy(v) for v in node])
+        return type(node)([v if type(v) in tree.FIXED else _copy(v) for v in node])
     return tree.map_tensors(lambda tensor: unread.copy(tensor, None).detach(), node)

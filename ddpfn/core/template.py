@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from ddpfn.core import optim
 from ddpfn.core.context import Kept
-from ddpfn.util import dtensor, pickling, torch_private, tree
+from ddpfn.util import closures, dtensor, pickling, torch_private, tree
 
 
 class Template:
@@ -134,7 +134,7 @@ def _recapture(fn: Any, memo: dict[int, Any]) -> Any:
         return fn
 
     def follow(cell: types.CellType) -> types.CellType:
-        if pickling.is_empty(cell) or id(cell.cell_contents) not in memo:
+        if closures.is_empty(cell) or id(cell.cell_contents) not in memo:
             return cell
         return types.CellType(memo[id(cell.cell_contents)])
 

@@ -28,7 +28,8 @@ import torch
 
 from ddpfn.launch import reach
 from ddpfn.launch.reach import MISSING, Place
-from ddpfn.util import pickling, tree
+from ddpfn.util import closures, pickling, tree
+from ddpfn.util.frames import is_installed, is_users
 
 _NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
 _DATA = (
@@ -53,19 +54,21 @@ class Survey:
         data = {
             place: value
             for place, value in found.values.items()
-            if len(place) == 2 and reach.is_users(place[0]) and _is_data(value)
+            if len(place) == 2 and is_users(place[0]) and _is_data(value)
         }
         marks = {p: _mark(p, v) for p, v in found.values.items() if p[:2] not in data}
         # A function goes by name, so only its fingerprint shows whether the right one arrived.
         marks |= {p: _mark(p, v) for p, v in data.items() if isinstance(v, types.FunctionType)}
-        return Inheritance, (data, marks, found.assigned)
+        # Functions share their variables only within one pickle, so these cannot be sent later.
+        code = {p: v for p in marks if _has_unnamed(v := found.values[p]) and pickling.pickles(v)}
+        return Inheritance, (data, marks, code, found.assigned)
 
     def modules(self) -> set[str]:
         """Those that a rank will import: for the step, and at the top of the user's modules."""
         found = {*map(_module_of, self.met), *(place[0] for place in self._values)}
         unread = found - {"__main__"}  # A script is sent by value, and is not run again.
         while unread:
-            if reach.is_users(name := unread.pop()):
+            if is_users(name := unread.pop()):
                 new = set(map(_module_of, list(vars(sys.modules[name]).values()))) - found
                 found |= new
                 unread |= new - {"__main__"}
@@ -80,7 +83,7 @@ class Survey:
         for place, has_dict in places.items():
             value = self._values[place]
             if has_dict and isinstance(value, dict):
-                all_or_none = reach.is_users(place[0])
+                all_or_none = is_users(place[0])
                 value = {
                     k: v for k, v in dict.items(value) if all_or_none or pickling.pickles((k, v))
                 }
@@ -95,6 +98,8 @@ class Inheritance:
 
     _data: dict[Place, Any]
     _marks: dict[Place, str]
+    #: The values at some of the marked places, which need not be asked for.
+    _code: dict[Place, Any]
     _assigned: set[Place]
 
     def install(self, ask: Callable[[dict[Place, bool]], dict[Place, bytes]]) -> list[Place]:
@@ -111,17 +116,19 @@ class Inheritance:
             inside = any(place[: len(outer)] == outer for outer in stale)
             if not inside and not self._is_ours(place) and not self._agrees(place):
                 stale.append(place)
-        sent = ask({place: isinstance(reach.find(place), dict) for place in stale}) if stale else {}
+        wanted = {p: isinstance(reach.find(p), dict) for p in stale if p not in self._code}
+        sent = ask(wanted) if wanted else {}
         missed = []
         for place in stale:
             try:
-                if not _fill(reach.find(place), value := pickle.loads(sent[place])):
+                value = self._code[place] if place in self._code else pickle.loads(sent[place])
+                if not _fill(reach.find(place), value):
                     _set(place, value)
                 arrived = self._agrees(place) or not self._marks[place].startswith("function")
             except Exception:
                 arrived = False
             # What a library cannot pickle is its own handle, unless the user's code is in it.
-            if not arrived and (reach.is_users(place[0]) or self._marks[place].endswith("patch")):
+            if not arrived and (is_users(place[0]) or self._marks[place].endswith("patch")):
                 missed.append(place)
         return missed
 
@@ -131,7 +138,7 @@ class Inheritance:
     def _is_ours(self, place: Place) -> bool:
         """Whether the step's code fills this global on first use, in each process for itself."""
         fresh = reach.find(place[:2])
-        return place[:2] in self._assigned and (fresh is None or fresh is False or fresh is MISSING)
+        return place[:2] in self._assigned and (fresh is MISSING or closures.is_unset(fresh))
 
 
 def warn(missed: list[Place]) -> None:
@@ -158,11 +165,21 @@ def _is_data(value: Any) -> bool:
     )
 
 
+def _has_unnamed(value: Any, depth: int = 3) -> bool:
+    """Whether it is or holds a function of the user's that a rank cannot import."""
+    if isinstance(value := _as_written(value), types.FunctionType):
+        home = reach.home(value)
+        return home == "__main__" or ("<" in value.__code__.co_qualname and is_users(home))
+    plain = type(value) in (list, tuple, dict, collections.OrderedDict)
+    parts = (plain and reach.items(value)) or reach.called_by(value)
+    return depth > 0 and any(_has_unnamed(part, depth - 1) for part in parts)
+
+
 def _mark(place: Place, value: Any) -> str:
     """A fingerprint that is the same in every process that holds an equal value."""
     if reach.is_opened(value, place):
         return _describe(type(value), False, 0)
-    text = _describe(value, reach.is_users(place[0]), _DEEPEST)
+    text = _describe(value, is_users(place[0]), _DEEPEST)
     if not text.startswith("function"):
         return f"{zlib.crc32(text.encode(errors='replace')):x}"
     foreign = reach.package(reach.home(_as_written(value))) != reach.package(place[0])
@@ -181,7 +198,13 @@ def _as_written(value: Any) -> Any:
 
 def _describe(value: Any, users: bool, depth: int) -> str:
     if isinstance(value := _as_written(value), types.FunctionType):
-        return f"function {reach.home(value)}.{value.__code__.co_qualname}"
+        code, text = value.__code__, ""
+        # Many lambdas and closures have one name. The file says whose it is, imported or not.
+        library = code.co_filename.startswith("<") or is_installed(code.co_filename)
+        if depth and "<" in value.__qualname__ and not library:
+            held = [_describe(part, False, depth - 1) for part in closures.contents(value)]
+            text = f" {code.co_firstlineno} {zlib.crc32(ascii(held).encode()):x}"
+        return f"function {reach.home(value)}.{code.co_qualname}{text}"
     if isinstance(value, type):
         return f"{value.__module__}.{value.__qualname__}"
     if isinstance(value, enum.Enum | torch.dtype | torch.device | os.PathLike | complex):

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ddpfn.util import frames, pickling, torch_private, tree
+from ddpfn.util import closures, torch_private, tree
+from ddpfn.util.frames import is_users
 
 #: A module's name, and the attributes that lead from the module to a value.
 Place = tuple[str, ...]
@@ -24,14 +25,6 @@ _DEEPEST_ATTRIBUTE = 5
 
 def package(module: Any) -> str:
     return str(module).partition(".")[0]
-
-
-def is_users(module: Any) -> bool:
-    """Whether the module of this name is the user's own, rather than an installed one."""
-    file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
-    if not isinstance(file, str) or package(module) in ("ddpfn", "torch"):
-        return module == "__main__"
-    return not frames.is_installed(file)
 
 
 def home(value: Any) -> Any:
@@ -56,6 +49,15 @@ def items(value: Any) -> list[Any] | None:
         return list(dict.items(value))
     plain = isinstance(value, list | tuple | set | frozenset | collections.deque)
     return list(value) if plain else None
+
+
+def called_by(value: Any) -> list[Any]:
+    """The functions inside a method, a property or a partial function."""
+    if isinstance(value, property):
+        return [value.fget, value.fset]
+    if isinstance(value, classmethod | staticmethod | types.MethodType):
+        return [value.__func__]
+    return [value.func] if isinstance(value, functools.partial | functools.cached_property) else []
 
 
 def is_opened(value: Any, place: Place) -> bool:
@@ -128,12 +130,8 @@ class Reach:
                 self._follow_class(value)
             elif isinstance(value, types.FunctionType):
                 self._follow_function(value)
-            elif isinstance(value, property):
-                self._todo += [value.fget, value.fset]
-            elif isinstance(value, classmethod | staticmethod | types.MethodType):
-                self._todo.append(value.__func__)
-            elif isinstance(value, functools.partial | functools.cached_property):
-                self._todo.append(value.func)
+            elif inner := called_by(value):
+                self._todo += inner
             elif not isinstance(value, types.ModuleType):
                 self._todo += [type(value), *(items(value) or [_cached_function(value)])]
 
@@ -155,8 +153,7 @@ class Reach:
                 self._todo.append(member)
 
     def _follow_function(self, fn: types.FunctionType) -> None:
-        cells = [cell.cell_contents for cell in fn.__closure__ or () if not pickling.is_empty(cell)]
-        self._todo += [cell for cell in cells if callable(cell)]
+        self._todo += filter(callable, closures.contents(fn))
         if not self._follows(module := home(fn)):
             return
         names, users = _names(fn.__code__), is_users(module)

@@ -12,13 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ddpfn.util import frames, pickling, torch_private, tree
+from ddpfn.util import closures, frames, pickling, torch_private, tree
 
 # Anything larger or deeper is taken for data, which a loss only reads.
 _MOST_ITEMS, _MOST_BYTES, _DEEPEST = 10_000, 32 << 20, 12
 _Undo = Callable[[], object]
-#: Nothing can change these, and a loss may have captured a long log of them.
-_FIXED = {int, float, str, bool, type(None)}
 _CODE = (types.FunctionType, types.MethodType, functools.partial)
 
 
@@ -47,7 +45,8 @@ def restored(*functions: Any) -> Iterator[None]:
         value, depth = todo.popleft()
         if id(value) not in seen and depth < _DEEPEST:
             seen[id(value)] = value
-            todo += ((p, depth + 1) for p in _remember(value, undos) if type(p) not in _FIXED)
+            parts = _remember(value, undos)  # It may be a long log of numbers.
+            todo += ((part, depth + 1) for part in parts if type(part) not in tree.FIXED)
     try:
         yield
     finally:
@@ -85,7 +84,7 @@ def _is_small(tensor: Tensor) -> bool:
 
 
 def _remember_variables(fn: types.FunctionType, undos: list[_Undo]) -> list[Any]:
-    cells = [(c, c.cell_contents) for c in fn.__closure__ or () if not pickling.is_empty(c)]
+    cells = [(c, c.cell_contents) for c in fn.__closure__ or () if not closures.is_empty(c)]
     if frames.is_installed(fn.__code__.co_filename):  # It may be a wrapper round the user's.
         return [held for _, held in cells if callable(held)]
     space = fn.__globals__

@@ -21,7 +21,7 @@ from torch import Tensor
 from torch.nn.utils import parametrize
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ddpfn.util import devices, tree
+from ddpfn.util import closures, devices, frames, tree
 
 #: A buffer of at least `LARGE` bytes lies in a file by itself, at a multiple of `ALIGN`.
 ALIGN, LARGE = 64, 1 << 16
@@ -64,7 +64,9 @@ class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: IO[bytes], whole: bool, buffer_callback: Any = None) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffer_callback)
         self._whole = whole
-        self.met: list[Any] = []
+        #: As in `write`.
+        self.met: list[Any] | None = None
+        self._cells: closures.Cells = {}
         #: By id, copies on the host of tensors that are on a device.
         self.fetched: dict[int, Tensor] = {}
         self._storages: dict[tuple[int, int], tuple[Any, Any]] = {}
@@ -78,12 +80,13 @@ class _Pickler(cloudpickle.Pickler):
         elif type(obj) is torch.nn.Parameter:
             return _parameter, (id(obj), *obj.__reduce_ex__(5))
         elif isinstance(obj, type | types.FunctionType):
-            self.met.append(obj)
+            return self._reduce_code(obj)
         elif isinstance(obj, types.CodeType):
             # cloudpickle drops the file's name, which tracebacks and debuggers need.
             return marshal.loads, (marshal.dumps(obj),)
         elif isinstance(obj, types.ModuleType):
-            self.met.append(obj)
+            if self.met is not None:
+                self.met.append(obj)
             # torch.backends.cudnn and its like are module subclasses, which cloudpickle rejects.
             if type(obj) is not types.ModuleType and sys.modules.get(obj.__name__) is obj:
                 return importlib.import_module, (obj.__name__,)
@@ -93,11 +96,21 @@ class _Pickler(cloudpickle.Pickler):
         elif isinstance(obj, torch.nn.Module) and parametrize.is_parametrized(obj):
             # torch refuses these because their classes are made at run time; we send the class.
             return object.__new__, (type(obj),), vars(obj)
+        return super().reducer_override(obj)
+
+    def _reduce_code(self, obj: type | types.FunctionType) -> Any:
+        if self.met is not None:
+            self.met.append(obj)
         reduced = super().reducer_override(obj)
-        if isinstance(obj, type) and isinstance(reduced, tuple) and len(reduced) == 6:
+        if not isinstance(reduced, tuple) or len(reduced) < 6:  # It goes by name.
+            return reduced
+        if isinstance(obj, type):
             _complete.add(obj)
             return *reduced[:2], (reduced[5], reduced[2], obj.__qualname__), None, None, _fill_class
-        return reduced
+        reduced = closures.sharing_cells(obj, reduced, self._cells)
+        home = obj.__globals__.get("__name__")
+        inherited = self.met is not None and home != "__main__" and frames.is_users(home)
+        return closures.sharing_globals(obj, reduced) if inherited else reduced
 
     def _reduce_tensor(self, obj: Tensor) -> Any:
         plain = self.fetched.get(id(obj), obj).detach().resolve_conj().resolve_neg()
@@ -142,8 +155,9 @@ def dumps(obj: Any) -> bytes:
 def write(obj: Any, file: IO[bytes], met: list[Any] | None = None) -> None:
     """Append `obj` so that `read` can use its large buffers where they lie.
 
-    A buffer that lies in a `mapping` of this file is not written again. The functions, classes and
-    modules of `obj` are added to `met` as they are written.
+    A buffer that lies in a `mapping` of this file is not written again. `met` is for a reader that
+    will be given the globals of the user's modules: the functions, classes and modules of `obj` are
+    added to it as they are written.
     """
     spans: list[tuple[int, int]] = []
     file.seek(0, os.SEEK_END)
@@ -163,7 +177,7 @@ def write(obj: Any, file: IO[bytes], met: list[Any] | None = None) -> None:
 
     body = io.BytesIO()
     pickler = _Pickler(body, whole=True, buffer_callback=place)
-    pickler.met = [] if met is None else met
+    pickler.met = met
     pickler.dump(obj)
     start = file.tell()
     pickle.dump(spans, file)
@@ -210,16 +224,12 @@ def let_go(tensor: Tensor) -> None:
             found[0].madvise(mmap.MADV_DONTNEED, found[1] + skip, size)
 
 
-def is_empty(cell: types.CellType) -> bool:
-    return cell == types.CellType()
-
-
 def parts(obj: Any) -> Iterator[tuple[str, Any]]:
     """What `obj` refers to, each with words for it where a user would know it by name."""
     if isinstance(obj, types.FunctionType):
         named = {n: obj.__globals__[n] for n in obj.__code__.co_names if n in obj.__globals__}
         cells = zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=True)
-        named |= {name: cell.cell_contents for name, cell in cells if not is_empty(cell)}
+        named |= {name: cell.cell_contents for name, cell in cells if not closures.is_empty(cell)}
         for name, value in named.items():
             yield f"variable {name!r} of {obj.__name__}", value
         yield f"a default argument of {obj.__name__}", (obj.__defaults__, obj.__kwdefaults__)

@@ -17,6 +17,9 @@ from torch import Tensor
 
 from ddpfn.util import torch_private
 
+#: Values of these types hold nothing, and cannot change.
+FIXED = {int, float, bool, str, type(None)}
+
 
 class Leaf:
     """Base of ddpfn's own values, which a walk does not open."""

@@ -1,7 +1,7 @@
 """A real rank has what constructors and set-up code left in the caller, or the run says not."""
 
 import gc
-import importlib
+import importlib.util
 import sys
 import textwrap
 
@@ -13,9 +13,12 @@ from support import (
     batches_of,
     mlp,
     plain,
+    python,
     report,
     rows,
     run,
+    script,
+    sgd,
     training,
 )
 from torch import nn
@@ -100,6 +103,110 @@ def test_objects_class_attributes_patches_and_registries(module):
     settings.OPTIONS["a"], far.VALUE = 7, 8
     expected = reader.look()
     assert expected[:3] == [0.1, 2, 3] and asking(reader.look) == [expected] * 2
+
+
+ANNEALED = """
+    import types
+
+    HEAT, BEST = 1, None
+
+    def cool():
+        global HEAT
+        HEAT /= 2
+
+    def nameless(fn):
+        return lambda: fn()
+
+    @nameless
+    def decorated():
+        return HEAT
+
+    def improver():
+        def improve():
+            global BEST
+            BEST += 1
+            return BEST
+        return improve
+
+    def times(factor):
+        return lambda: HEAT * factor
+
+    class Config:
+        pass
+
+    config, registry = Config(), {"heat": lambda: HEAT}
+    config.scaled = times(1)
+"""
+
+
+def test_functions_that_have_no_name_share_their_modules_globals(module):
+    annealed = module("annealed", ANNEALED)
+    annealed.HEAT, annealed.BEST, annealed.config.scaled = 8, 0, annealed.times(3)
+    closure, improve = annealed.times(2), annealed.improver()
+
+    def look():
+        annealed.cool()
+        heats = annealed.decorated(), annealed.registry["heat"](), annealed.config.scaled()
+        return [*heats, closure(), improve(), annealed.BEST]
+
+    assert asking(look) == [look()] * 2 == [[4, 4, 12, 8, 1, 1]] * 2
+
+
+def test_closures_share_a_variable_that_one_of_them_assigns():
+    weight = 1.0
+
+    def warm_up():
+        nonlocal weight
+        weight *= 2
+
+    def loss(model, batch):
+        return weight * F.mse_loss(model(batch[0]), batch[1])
+
+    def step(state, batch):
+        warm_up()
+        return ddpfn.train_step(loss)(state, batch)
+
+    model, data = mlp(), rows(7)
+    state = ddpfn.TrainState.create(model, sgd(model.parameters()))
+    job = ddpfn.compose(step, ddpfn.with_state(state), ddpfn.with_sharded_sampler(data, 4))
+    result = run(job, 2)
+    expected = plain(model, batches_of(data, 4), lambda *both: warm_up() or loss(*both))
+    assert_matches(result.state, expected)
+
+
+PATCHING = """
+    import functools, torch, ddpfn
+    from torch import nn
+
+    seen = []
+
+    def patch(self, x):
+        seen.append("method")
+        return x
+
+    nn.Tanh.forward = patch
+    hook = functools.partial(lambda name, *_: seen.append(name), "hook")
+    nn.modules.module.register_module_forward_hook(hook)
+
+    def step(state, batch):
+        nn.Tanh()(batch)
+        return state, {"seen": ddpfn.Gather([seen])}
+
+    job = ddpfn.compose(step, ddpfn.with_sharded_sampler(torch.zeros(2), 2))
+    print(ddpfn.run_distributed(job, 2, device="cpu", progress=False).metrics["seen"])
+"""
+
+
+def test_a_scripts_patches_and_hooks_share_its_globals_with_its_step(tmp_path):
+    assert python(script(tmp_path, PATCHING)).strip() == str([["method", "hook"]] * 2)
+
+
+def test_a_closure_from_a_module_that_was_loaded_by_its_path(tmp_path, monkeypatch):
+    path = script(tmp_path, "import math\nSIDE = 9\ndef make(): return lambda: math.sqrt(SIDE)")
+    spec = importlib.util.spec_from_file_location("by_path", path)
+    monkeypatch.setitem(sys.modules, "by_path", loaded := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(loaded)
+    assert asking(loaded.make()) == [3, 3]
 
 
 def test_what_cannot_be_sent_is_told_with_the_way_out(module):
