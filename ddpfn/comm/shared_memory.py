@@ -7,6 +7,8 @@ again only after a later barrier, which its readers reach once they have read it
 
 import contextlib
 import ctypes
+import functools
+import itertools
 import mmap
 import os
 import time
@@ -78,26 +80,25 @@ class SharedMemoryGroup(Group):
         self._slot = _slot_bytes(self.size)
         memory = mmap.mmap(fd, _file_bytes(self.size))
         whole = torch.frombuffer(memory, dtype=torch.uint8)
-        self._semaphores, self._bytes, self._tensors = [], [], []
+        self._semaphores, self._bytes, slots = [], [], []
         for bank in range(2):
             numbers = range(bank * self.size, (bank + 1) * self.size)
             starts = [2 * self.size * _SEMAPHORE + n * self._slot for n in numbers]
             addresses = [whole.data_ptr() + n * _SEMAPHORE for n in numbers]
             self._semaphores.append([ctypes.c_void_p(address) for address in addresses])
             self._bytes.append([memoryview(memory)[s : s + self._slot] for s in starts])
-            self._tensors.append([whole[s : s + self._slot] for s in starts])
+            slots.append([whole[s : s + self._slot] for s in starts])
             if self._libc.sem_init(self._semaphores[bank][self.rank], 1, 0):
                 raise OSError("no process-shared semaphores")
-        self._typed: dict[torch.dtype, list[list[Tensor]]] = {}
-        #: The slots cut to recent lengths, since cutting costs as much as a small sum.
-        self._views: dict[tuple[int, torch.dtype], list[list[Tensor]]] = {}
+        #: As `_cut`. Recent views are kept, since cutting costs as much as a small sum.
+        self._view = functools.lru_cache(1024)(functools.partial(_cut, slots))
         # The kernel drops this lock when the process ends, which is how peers notice.
         _lock(fd, self.rank, exclusive=True)
 
     def close(self) -> None:
         os.close(self._fd)
-        self._semaphores, self._bytes, self._tensors, self._typed = [], [], [], {}
-        self._views = {}
+        self._semaphores, self._bytes = [], []
+        del self._view
 
     def _barrier(self) -> int:
         """Meet the others, and return the bank that is now safe to read."""
@@ -158,19 +159,13 @@ class SharedMemoryGroup(Group):
     def start_sum(self, flat: Tensor) -> Wait:
         if not flat.is_cpu:
             return self._base.start_sum(flat)
-        banks, most = self._banks(flat.dtype), self._slot // flat.itemsize
+        most = self._slot // flat.itemsize
         for chunk in (flat,) if len(flat) <= most else flat.split(most):
             if self._takes_one_round(chunk.nbytes):
                 self._sum_everywhere(chunk)
             else:
-                self._sum_in_parts(chunk, banks)
+                self._sum_in_parts(chunk)
         return done
-
-    def _banks(self, dtype: torch.dtype) -> list[list[Tensor]]:
-        if dtype not in self._typed:
-            with torch.inference_mode(False):  # They outlast the call that makes them.
-                self._typed[dtype] = [[slot.view(dtype) for slot in bank] for bank in self._tensors]
-        return self._typed[dtype]
 
     def common_memory(self, like: Tensor) -> tuple[Tensor, Tensor] | None:
         memory, path = None, None
@@ -184,22 +179,29 @@ class SharedMemoryGroup(Group):
             return None if self.any("mapping memory", memory is None) else memory
 
     def start_part_sum(self, flat: Tensor) -> Wait:
-        banks, most = self._banks(flat.dtype), self._slot // flat.itemsize // self.size
-        parts = [flat[self.part(len(flat), rank)] for rank in range(self.size)]
-        mine = self.rank * most
-        for start in range(0, max(map(len, parts)), most):
-            chunks, slot = (
-                [part[start : start + most] for part in parts],
-                banks[self._bank][self.rank],
+        """A slot has a place for each other rank, in the order in which they follow its owner."""
+        rank, size, dtype = self.rank, self.size, flat.dtype
+        most, length = self._slot // flat.itemsize // (size - 1), flat.numel()
+
+        def place(bank: int, source: int, target: int, chunk: Tensor) -> Tensor:
+            return self._view(
+                bank, source, dtype, chunk.numel(), (target - source - 1) % size * most
             )
-            for rank, chunk in enumerate(chunks):
-                if rank != self.rank or rank >= 2:
-                    slot[rank * most : rank * most + len(chunk)].copy_(chunk)
-            chunk = chunks[self.rank]
-            terms = [slot[mine : mine + len(chunk)] for slot in banks[self._barrier()]]
-            if self.rank < 2:
-                terms[self.rank] = chunk
-            _add(terms, chunk)
+
+        parts = [flat[self.part(length, owner)] for owner in range(size)]
+        cuts = [part.split(most) if part.numel() > most else (part,) for part in parts]
+        for chunks in itertools.zip_longest(*cuts, fillvalue=flat[:0]):
+            for owner, chunk in enumerate(chunks):
+                if owner != rank:
+                    place(self._bank, rank, owner, chunk).copy_(chunk)
+            bank, mine = self._barrier(), chunks[rank]
+            terms = [
+                mine if peer == rank else place(bank, peer, rank, mine) for peer in range(size)
+            ]
+            if rank > 1:  # Its own term must not be overwritten before its turn.
+                _add(terms[:rank], terms[0])
+                del terms[1:rank]
+            _add(terms, mine)
         return done
 
     def sum_in_order(self, sums: list[tuple[Tensor, ...]], in_parts: Container[int] = ()) -> None:
@@ -211,13 +213,13 @@ class SharedMemoryGroup(Group):
         for turn in range(len(chunks) + self.size - 1):
             if 0 <= turn - self.rank < len(chunks):
                 terms = chunks[turn - self.rank][0]
-                slots = self._cut_for(terms[0])
-                out = slots[self._bank][self.rank]
-                before = [slots[ready][self.rank - 1]] if self.rank else []
+                kind = terms[0].dtype, terms[0].numel()
+                out = self._view(self._bank, self.rank, *kind)
+                before = [self._view(ready, self.rank - 1, *kind)] if self.rank else []
                 _add([*before, *terms], out) if before or terms[1:] else out.copy_(terms[0])
             ready = self._barrier()
             for chunk in chunks[turn - self.size + 1][1] if turn >= self.size - 1 else ():
-                chunk.copy_(self._cut_for(chunk)[ready][-1])
+                chunk.copy_(self._view(ready, self.size - 1, chunk.dtype, chunk.numel()))
 
     def _chunks(
         self, flats: tuple[Tensor, ...], in_part: bool
@@ -229,11 +231,8 @@ class SharedMemoryGroup(Group):
             overlaps = mine.start < start + most and start < mine.stop
             yield terms, terms[:overlaps] if in_part else terms
 
-    def _cut_for(self, chunk: Tensor) -> list[list[Tensor]]:
-        if (kind := (chunk.numel(), chunk.dtype)) not in self._views:
-            self._views = dict(list(self._views.items())[-31:])
-            self._views[kind] = [[one[: kind[0]] for one in bank] for bank in self._banks(kind[1])]
-        return self._views[kind]
+    def _slots(self, bank: int, dtype: torch.dtype, length: int, start: int = 0) -> list[Tensor]:
+        return [self._view(bank, rank, dtype, length, start) for rank in range(self.size)]
 
     def _takes_one_round(self, size: int) -> bool:
         return size <= self._slot and (self.size == 2 or size * self.size <= _ONE_ROUND)
@@ -241,10 +240,10 @@ class SharedMemoryGroup(Group):
     def packed_sum(self, like: list[Tensor]) -> PackedSum:
         """The terms are written straight to this rank's slot."""
         first, length = like[0], sum(tensor.numel() for tensor in like)
-        wide = first.is_cpu and first.itemsize >= 4
-        if not (wide and self._takes_one_round(length * first.itemsize)):
+        direct = first.is_cpu and first.itemsize >= 4
+        if not (direct and self._takes_one_round(length * first.itemsize)):
             return super().packed_sum(like)
-        banks = [[slot[:length] for slot in bank] for bank in self._banks(first.dtype)]
+        banks = [self._slots(bank, first.dtype, length) for bank in range(2)]
         mine = [torch_private.unflatten(bank[self.rank], like) for bank in banks]
 
         def total(terms: list[Tensor], flat: Tensor, _: list[Tensor]) -> None:
@@ -254,21 +253,30 @@ class SharedMemoryGroup(Group):
         return total
 
     def _sum_everywhere(self, chunk: Tensor) -> None:
-        views = self._cut_for(chunk)
-        views[self._bank][self.rank].copy_(chunk)
-        terms = list(views[self._barrier()])
+        kind = chunk.dtype, chunk.numel()
+        self._view(self._bank, self.rank, *kind).copy_(chunk)
+        terms = self._slots(self._barrier(), *kind)
         if self.rank < 2:
             terms[self.rank] = chunk  # The same values, in memory that is about to be written.
         _add(terms, chunk)
 
-    def _sum_in_parts(self, chunk: Tensor, banks: list[list[Tensor]]) -> None:
-        bounds = even_parts(len(chunk), self.size)
+    def _sum_in_parts(self, chunk: Tensor) -> None:
+        dtype, bounds = chunk.dtype, even_parts(len(chunk), self.size)
         start, stop = bounds[self.rank]
-        banks[self._bank][self.rank][: len(chunk)].copy_(chunk)
-        terms = [slot[start:stop] for slot in banks[self._barrier()]]
-        _add(terms, banks[self._bank][self.rank][start:stop])
-        for slot, (start, stop) in zip(banks[self._barrier()], bounds, strict=True):
-            chunk[start:stop].copy_(slot[start:stop])
+        self._view(self._bank, self.rank, dtype, len(chunk)).copy_(chunk)
+        terms = self._slots(self._barrier(), dtype, stop - start, start)
+        _add(terms, self._view(self._bank, self.rank, dtype, stop - start, start))
+        bank = self._barrier()
+        for rank, (start, stop) in enumerate(bounds):
+            chunk[start:stop].copy_(self._view(bank, rank, dtype, stop - start, start))
+
+
+def _cut(
+    slots: list[list[Tensor]], bank: int, rank: int, dtype: torch.dtype, length: int, start: int = 0
+) -> Tensor:
+    """Some of a rank's slot in one bank."""
+    with torch.inference_mode(False):  # It outlasts the call that makes it.
+        return slots[bank][rank].view(dtype)[start : start + length]
 
 
 def _lock(fd: int, rank: int, exclusive: bool) -> None:

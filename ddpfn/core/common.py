@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ddpfn.comm.group import Group
 from ddpfn.core import optim
-from ddpfn.util import allocator, memory_file, torch_private
+from ddpfn.util import allocator, torch_private
 
 #: It stands for the parameter itself, among the keys of its slots.
 PARAM = ""
@@ -63,11 +63,8 @@ class Common:
             for key, view in self.views.items()
         )
 
-    def was_written(self, moments: bool) -> bool:
-        """Looking takes time, so it looks at the `moments` only if some code could reach them."""
-        moved = list(map(Tensor.data_ptr, self.views.values())) != self._addresses
-        views = self.views.values() if moments else [self.views[PARAM]]
-        return moved or any(map(memory_file.has_copied, views))
+    def has_moved(self) -> bool:
+        return list(map(Tensor.data_ptr, self.views.values())) != self._addresses
 
     def is_held(self) -> bool:
         """Whether anything else holds a view."""

@@ -20,7 +20,8 @@ from ddpfn.core.replica import Replica, kept_for, replica_for
 from ddpfn.core.template import Template
 from ddpfn.util import allocator, memory_file, tree
 
-_LARGE = 1 << 20
+#: Sharing a smaller parameter would cost more bookkeeping than it saves.
+_LARGE = 1 << 18
 #: Sharing begins with this update, since the first makes the optimizer's slots.
 START = 2
 
@@ -62,9 +63,13 @@ class SharedUpdate:
         self.common = {}
 
     def was_written(self, moments: bool) -> bool:
+        """Looking takes time, so it looks at the `moments` only if some code could reach them."""
         # A first write to a view is a page fault, so with none there is no need to look again.
-        before, self._faults = self._faults, memory_file.page_faults()
-        return before != self._faults and any(c.was_written(moments) for c in self.common.values())
+        before, self._faults, common = self._faults, memory_file.page_faults(), self.common.values()
+        if before == self._faults:
+            return False
+        views = [v for one in common for key, v in one.views.items() if moments or key == PARAM]
+        return any(one.has_moved() for one in common) or memory_file.has_copied(*views)
 
     def in_parts(
         self, params: dict[str, Tensor], saved: optim.OptState, here: context.Context
@@ -127,7 +132,7 @@ class SharedUpdate:
         # The state has left holes in the heap, through which the first gradients wander. Handing
         # back their pages whenever they move would cost half a step.
         self._splits += 1
-        if self._splits.bit_count() == 1:
+        if self._splits.bit_count() == 1 and self._splits < 20:
             allocator.trim()
         return {name: grad for name, grad in grads.items() if name not in parts}
 

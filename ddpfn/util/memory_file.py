@@ -44,9 +44,10 @@ def page_faults() -> int:
     return usage.ru_minflt + usage.ru_majflt
 
 
-def has_copied(view: Tensor) -> bool:
-    """Whether this process has written to a copy-on-write view."""
-    first, count = view.data_ptr() // mmap.PAGESIZE, -(-view.nbytes // mmap.PAGESIZE)
+def has_copied(*views: Tensor) -> bool:
+    """Whether this process has written to any of these copy-on-write views."""
+    pages = [(-(-view.nbytes // mmap.PAGESIZE), view.data_ptr() // mmap.PAGESIZE) for view in views]
     with open("/proc/self/pagemap", "rb", buffering=0) as file:
-        flags = np.frombuffer(os.pread(file.fileno(), 8 * count, 8 * first), np.uint64) >> 61
+        entries = [os.pread(file.fileno(), 8 * count, 8 * first) for count, first in pages]
+    flags = np.frombuffer(b"".join(entries), np.uint64) >> 61
     return bool(((flags & _EXISTS != 0) & (flags & _OF_A_FILE == 0)).any())

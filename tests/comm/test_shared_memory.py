@@ -1,7 +1,10 @@
 """The transport between CPU ranks on one host."""
 
+import functools
 import random
 
+import pytest
+import torch
 from support import rows, run
 
 import ddpfn
@@ -9,15 +12,38 @@ from ddpfn.comm import shared_memory
 from ddpfn.core import context
 
 
+def count_right(check, world):
+    """The fewest of `check(group)` that are true on any rank."""
+
+    def step(state, batch):
+        return state, {"right": ddpfn.Min(sum(check(context.current().run.group)))}
+
+    job = ddpfn.compose(step, ddpfn.with_state({}), ddpfn.with_sharded_sampler(rows(4), 4))
+    return run(job, world).metrics["right"]
+
+
 def test_messages_arrive_whole_whether_or_not_they_fit_in_a_slot():
     room = shared_memory._slot_bytes(2) - 8
     pairs = [(0, 5), (room - 1, 1), (3, room), (room + 1, room), (room - 1, 2 * room + 1)]
 
-    def step(state, batch):
-        group = context.current().run.group
+    def check(group):
         sent = [[random.Random(size).randbytes(size) for size in pair] for pair in pairs]
-        whole = sum(group.swap(pair[group.rank]) == pair for pair in sent)
-        return state, {"whole": ddpfn.Min(whole)}
+        return [group.swap(pair[group.rank]) == pair for pair in sent]
 
-    job = ddpfn.compose(step, ddpfn.with_state({}), ddpfn.with_sharded_sampler(rows(2), 2))
-    assert run(job, 2).metrics["whole"] == len(pairs)
+    assert count_right(check, 2) == len(pairs)
+
+
+@pytest.mark.parametrize("world", [2, 3, 4])
+def test_a_ranks_part_of_a_sum_is_added_in_rank_order(world):
+    """Parts are empty, fill their place in a slot exactly, or need different numbers of rounds."""
+    room = shared_memory._slot_bytes(world) // 4 // (world - 1)
+    lengths = [1, 1025, room * world, room * world + 1, 3 * room * world + 777]
+
+    def check(group):
+        for length in lengths:
+            terms = torch.randn(world, length, generator=torch.Generator().manual_seed(length))
+            group.start_part_sum(flat := terms[group.rank].clone())()
+            part = group.part(length, group.rank)
+            yield torch.equal(flat[part], functools.reduce(torch.add, terms)[part])
+
+    assert count_right(check, world) == len(lengths)
