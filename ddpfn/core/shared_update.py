@@ -20,14 +20,21 @@ from ddpfn.core.replica import Replica, kept_for, replica_for
 from ddpfn.core.template import Template
 from ddpfn.util import allocator, memory_file, tree
 
-#: Sharing a smaller parameter would cost more bookkeeping than it saves.
-_LARGE = 1 << 18
+#: Sharing costs bookkeeping for each parameter, and more for the step. So a parameter is worth it
+#: alone from `_LARGE` bytes, and from `_LEAST` if all such parameters have `_TOGETHER`.
+_LEAST, _LARGE, _TOGETHER = 1 << 18, 1 << 20, 1 << 22
 #: Sharing begins with this update, since the first makes the optimizer's slots.
 START = 2
 
 
 def is_shareable(param: Tensor) -> bool:
-    return param.nbytes >= _LARGE and param.is_cpu and param.itemsize >= 4 and param.is_contiguous()
+    return param.nbytes >= _LEAST and param.is_cpu and param.itemsize >= 4 and param.is_contiguous()
+
+
+def worth_sharing(params: Mapping[str, Tensor]) -> list[str]:
+    sizes = {name: param.nbytes for name, param in params.items() if is_shareable(param)}
+    least = _LEAST if sum(sizes.values()) >= _TOGETHER else _LARGE
+    return sorted(name for name, size in sizes.items() if size >= least)
 
 
 class SharedUpdate:
@@ -45,7 +52,7 @@ class SharedUpdate:
 
     def begin(self, params: dict[str, Tensor], saved: optim.OptState, group: Group) -> None:
         """Move what can be shared into common memory, changing the dicts. A collective."""
-        names = sorted(name for name in saved["slots"] if is_shareable(params[name]))
+        names = worth_sharing({name: params[name] for name in saved["slots"]})
         if not is_fused(saved) or len({params[name].dtype for name in names}) != 1:
             names = []
         # Replicas that differ must go on differing, for the check that reports it.
@@ -132,7 +139,7 @@ class SharedUpdate:
         # The state has left holes in the heap, through which the first gradients wander. Handing
         # back their pages whenever they move would cost half a step.
         self._splits += 1
-        if self._splits.bit_count() == 1 and self._splits < 20:
+        if self._splits.bit_count() == 1:
             allocator.trim()
         return {name: grad for name, grad in grads.items() if name not in parts}
 

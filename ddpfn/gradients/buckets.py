@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ddpfn.comm.group import Group, Wait
-from ddpfn.core.shared_update import is_shareable
+from ddpfn.core.shared_update import worth_sharing
 from ddpfn.gradients import aliases
 from ddpfn.gradients.graph import Graph
 from ddpfn.util import dtensor, torch_private
@@ -62,14 +62,13 @@ class Buckets:
         self._group, self._params = group, params
         self._loose = [n for n, p in params.items() if n in sparse or dtensor.is_sharded(p)]
         self._buckets: list[list[str]] = []
-        self._bytes = sum(param.numel() * param.itemsize for param in params.values())
-        may_share = self._bytes >= _SMALL and not group.overlaps
+        dense = {n: p for n, p in params.items() if n not in self._loose and p.numel()}
+        # Ranks can each sum only their part of a gradient that is a bucket by itself.
+        alone = () if group.overlaps else worth_sharing(dense)
         filling: dict[Any, tuple[list[str], int]] = {}
-        for name, param in params.items():
-            if name in self._loose or not param.numel():
-                continue
+        for name, param in dense.items():
             most = group.bucket_bytes(param.device)
-            if param.nbytes * 2 >= most or (may_share and is_shareable(param)):
+            if param.nbytes * 2 >= most or name in alone:
                 self._buckets.append([name])
                 continue
             kind = (param.dtype, param.device)
@@ -81,6 +80,7 @@ class Buckets:
                 filling[kind] = (names, size + param.nbytes)
         self._buckets += [names for names, _ in filling.values()]
         self._members = [[params[name] for name in names] for names in self._buckets]
+        self._bytes = sum(param.numel() * param.itemsize for param in params.values())
         self._sent: list[tuple[Tensor, Wait]] = []
         packed = len(self._buckets) == 1 and len(self._buckets[0]) > 1
         #: All the gradients fit in one small bucket.

@@ -200,6 +200,23 @@ def test_a_step_of_ones_own_splits_the_update_too(world, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("layers", "how", "shared"),
+    [(14, "built-in", 1), (14, "own", 1), (14, "virtual", 1), (12, "built-in", 0)],
+)
+def test_smaller_parameters_are_split_if_they_add_up_to_enough(layers, how, shared):
+    """Each has 323 KB, and 13 of them reach 4 MB."""
+    hidden = [nn.Linear(201, 201) for _ in range(layers)]
+    model = mlp(nn.Linear(6, 201), *hidden, nn.Linear(201, 6))
+    more = [ddpfn.with_virtual_ranks(4)] * (how == "virtual")
+    built_in = training(model, DATA, 5, *more, optimizer=fused, loss=noting)
+    step = own(model) if how == "own" else built_in
+    result = run(step, 3)
+    assert result.metrics["shared"] == shared
+    assert_same_bits(result.state, simulate(step, 3).state)
+    assert_matches(result.state, plain(model, batches_of(DATA, 5), optimizer=fused))
+
+
+@pytest.mark.parametrize(
     ("take", "ends"),
     [
         (lambda state: state, True),
