@@ -199,13 +199,20 @@ def test_a_step_of_ones_own_splits_the_update_too(world, tmp_path):
     assert_matches(result.state, plain(model, batches_of(DATA, 5, 2), optimizer=fused))
 
 
+class Residual(nn.Linear):
+    """A deep chain of plain layers would magnify rounding errors."""
+
+    def forward(self, x):
+        return x + super().forward(x) / 10
+
+
 @pytest.mark.parametrize(
     ("layers", "how", "shared"),
     [(14, "built-in", 1), (14, "own", 1), (14, "virtual", 1), (12, "built-in", 0)],
 )
 def test_smaller_parameters_are_split_if_they_add_up_to_enough(layers, how, shared):
     """Each has 323 KB, and 13 of them reach 4 MB."""
-    hidden = [nn.Linear(201, 201) for _ in range(layers)]
+    hidden = [Residual(201, 201) for _ in range(layers)]
     model = mlp(nn.Linear(6, 201), *hidden, nn.Linear(201, 6))
     more = [ddpfn.with_virtual_ranks(4)] * (how == "virtual")
     built_in = training(model, DATA, 5, *more, optimizer=fused, loss=noting)
