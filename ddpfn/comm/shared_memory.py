@@ -179,7 +179,10 @@ class SharedMemoryGroup(Group):
             return None if self.any("mapping memory", memory is None) else memory
 
     def start_part_sum(self, flat: Tensor) -> Wait:
-        """A slot has a place for each other rank, in the order in which they follow its owner."""
+        """Each rank sends the others their parts, and adds up its own in rank order.
+
+        A slot has a place for each other rank, in the order in which they follow its owner.
+        """
         rank, size, dtype = self.rank, self.size, flat.dtype
         most, length = self._slot // flat.itemsize // (size - 1), flat.numel()
 
@@ -198,7 +201,8 @@ class SharedMemoryGroup(Group):
             terms = [
                 mine if peer == rank else place(bank, peer, rank, mine) for peer in range(size)
             ]
-            if rank > 1:  # Its own term must not be overwritten before its turn.
+            # The terms before its own are added in rank 0's slot, where no other rank reads.
+            if rank > 1:
                 _add(terms[:rank], terms[0])
                 del terms[1:rank]
             _add(terms, mine)

@@ -20,8 +20,8 @@ from ddpfn.core.replica import Replica, kept_for, replica_for
 from ddpfn.core.template import Template
 from ddpfn.util import allocator, memory_file, tree
 
-#: Sharing costs bookkeeping for each parameter, and more for the step. So a parameter is worth it
-#: alone from `_LARGE` bytes, and from `_LEAST` if all such parameters have `_TOGETHER`.
+#: Sharing costs bookkeeping for each parameter, and more for the step. So it is for those of at
+#: least `_LARGE` bytes, and for those of at least `_LEAST` if together they reach `_TOGETHER`.
 _LEAST, _LARGE, _TOGETHER = 1 << 18, 1 << 20, 1 << 22
 #: Sharing begins with this update, since the first makes the optimizer's slots.
 START = 2

@@ -143,7 +143,7 @@ def main(rank: int, setup: Setup, files: Files, channel: int, store_path: str) -
         device = setup.options.claim_device(rank if index is None else index)
         allocator.keep_freed_memory()
         with warnings.catch_warnings(action="ignore"):  # The caller has had those of imports.
-            fn, inheritance = pickling.read(files.job, mapped=True)
+            fn, inheritance, twins = pickling.read(files.job, mapped=True)
             missed = inheritance.install(functools.partial(line.ask, "places"))
         sender = relay.Sender(functools.partial(line.send, "remark"))
         sender.install(setup.surroundings.log_levels)
@@ -160,7 +160,7 @@ def main(rank: int, setup: Setup, files: Files, channel: int, store_path: str) -
             shelf=lambda _, size: None if rank else Shelf.in_file(outbox, size),
         )
         try:
-            with signals.sparing_loader_workers(setup.options.handles_sigterm):
+            with signals.sparing_loader_workers(setup.options.handles_sigterm), twins.watching():
                 result = fn(process)
         finally:
             # torch's handler raises when a loader worker dies, which would cut the report short.

@@ -37,6 +37,13 @@ _DATA = (
     *(torch.Tensor, torch.dtype, torch.device, torch.nn.Module, torch.utils.data.Dataset),
     *(*_NAMESPACES, types.FunctionType),
 )
+_SIZES: dict[type, Callable[[Any], int]] = {
+    torch.Tensor: torch.numel,
+    torch.nn.Parameter: torch.numel,
+    np.ndarray: np.size,
+    np.memmap: np.size,
+    str: len,
+}
 _DEEPEST = 6
 
 
@@ -44,13 +51,18 @@ class Survey:
     """The caller's side. It is pickled after the step, and arrives as an `Inheritance`."""
 
     def __init__(self) -> None:
-        #: The functions, classes and modules that the pickler has met.
-        self.met: list[Any] = []
-        self._values: dict[Place, Any] = {}
+        #: By id, what the pickler has met.
+        self.met: dict[int, Any] = {}
+        #: What the step's code can read.
+        self.values: dict[Place, Any] = {}
+
+    def code(self) -> list[Any]:
+        """The functions, classes and modules that the pickler has met."""
+        return [value for value in self.met.values() if _module_of(value)]
 
     def __reduce__(self) -> Any:
-        found = reach.Reach(list(self.met))
-        self._values = found.values
+        found = reach.Reach(self.code())
+        self.values = found.values
         data = {
             place: value
             for place, value in found.values.items()
@@ -59,13 +71,13 @@ class Survey:
         marks = {p: _mark(p, v) for p, v in found.values.items() if p[:2] not in data}
         # A function goes by name, so only its fingerprint shows whether the right one arrived.
         marks |= {p: _mark(p, v) for p, v in data.items() if isinstance(v, types.FunctionType)}
-        # Functions share their variables only within one pickle, so these cannot be sent later.
-        code = {p: v for p in marks if _has_unnamed(v := found.values[p]) and pickling.pickles(v)}
+        # A script's functions share its globals only within one pickle, so they cannot go later.
+        code = {p: v for p in marks if _has_script(v := found.values[p]) and pickling.pickles(v)}
         return Inheritance, (data, marks, code, found.assigned)
 
     def modules(self) -> set[str]:
         """Those that a rank will import: for the step, and at the top of the user's modules."""
-        found = {*map(_module_of, self.met), *(place[0] for place in self._values)}
+        found = {*map(_module_of, self.code()), *(place[0] for place in self.values)}
         unread = found - {"__main__"}  # A script is sent by value, and is not run again.
         while unread:
             if is_users(name := unread.pop()):
@@ -81,7 +93,7 @@ class Survey:
         """
         found = {}
         for place, has_dict in places.items():
-            value = self._values[place]
+            value = self.values[place]
             if has_dict and isinstance(value, dict):
                 all_or_none = is_users(place[0])
                 value = {
@@ -138,7 +150,7 @@ class Inheritance:
     def _is_ours(self, place: Place) -> bool:
         """Whether the step's code fills this global on first use, in each process for itself."""
         fresh = reach.find(place[:2])
-        return place[:2] in self._assigned and (fresh is MISSING or closures.is_unset(fresh))
+        return place[:2] in self._assigned and (fresh is None or fresh is False or fresh is MISSING)
 
 
 def warn(missed: list[Place]) -> None:
@@ -165,14 +177,13 @@ def _is_data(value: Any) -> bool:
     )
 
 
-def _has_unnamed(value: Any, depth: int = 3) -> bool:
-    """Whether it is or holds a function of the user's that a rank cannot import."""
+def _has_script(value: Any, depth: int = 3) -> bool:
+    """Whether it is or holds a function of the script's."""
     if isinstance(value := _as_written(value), types.FunctionType):
-        home = reach.home(value)
-        return home == "__main__" or ("<" in value.__code__.co_qualname and is_users(home))
+        return reach.home(value) == "__main__"
     plain = type(value) in (list, tuple, dict, collections.OrderedDict)
     parts = (plain and reach.items(value)) or reach.called_by(value)
-    return depth > 0 and any(_has_unnamed(part, depth - 1) for part in parts)
+    return depth > 0 and any(_has_script(part, depth - 1) for part in parts)
 
 
 def _mark(place: Place, value: Any) -> str:
@@ -184,6 +195,12 @@ def _mark(place: Place, value: Any) -> str:
         return f"{zlib.crc32(text.encode(errors='replace')):x}"
     foreign = reach.package(reach.home(_as_written(value))) != reach.package(place[0])
     return text + " patch" * foreign
+
+
+def glance(value: Any) -> str:
+    """A fingerprint of a number, a function, or a short string or array. Otherwise its type."""
+    large = type(value) in _SIZES and _SIZES[type(value)](value) >= pickling.LARGE
+    return type(value).__name__ if large else _describe(value, False, 0)
 
 
 def _as_written(value: Any) -> Any:
@@ -199,14 +216,16 @@ def _as_written(value: Any) -> Any:
 def _describe(value: Any, users: bool, depth: int) -> str:
     if isinstance(value := _as_written(value), types.FunctionType):
         code, text = value.__code__, ""
-        # Many lambdas and closures have one name. The file says whose it is, imported or not.
+        # The user's lambdas and closures share names, so their line and contents tell them apart.
         library = code.co_filename.startswith("<") or is_installed(code.co_filename)
         if depth and "<" in value.__qualname__ and not library:
-            held = [_describe(part, False, depth - 1) for part in closures.contents(value)]
+            held = [_describe(part, False, depth - 1) for part in closures.arguments(value)]
             text = f" {code.co_firstlineno} {zlib.crc32(ascii(held).encode()):x}"
         return f"function {reach.home(value)}.{code.co_qualname}{text}"
     if isinstance(value, type):
         return f"{value.__module__}.{value.__qualname__}"
+    if issubclass(type(value), types.ModuleType):
+        return value.__name__
     if isinstance(value, enum.Enum | torch.dtype | torch.device | os.PathLike | complex):
         return str(value)
     if isinstance(value, str | int | float | None):

@@ -21,6 +21,7 @@ MISSING = object()
 _NOT_FOLLOWED = ("ddpfn", "torch", "numpy", "cloudpickle", *sys.stdlib_module_names)
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__", "__init_subclass__")
 _DEEPEST_ATTRIBUTE = 5
+_WHOLE = (type, types.ModuleType, enum.Enum, torch.nn.Module)
 
 
 def package(module: Any) -> str:
@@ -63,7 +64,7 @@ def called_by(value: Any) -> list[Any]:
 def is_opened(value: Any, place: Place) -> bool:
     """Whether each attribute of this object is a place of its own, so that it stays one object."""
     kind = type(value)
-    if isinstance(value, type | enum.Enum | torch.nn.Module) or items(value) is not None:
+    if isinstance(value, _WHOLE) or items(value) is not None:
         return False
     ours = is_users(kind.__module__) or package(kind.__module__) == package(place[0])
     return ours and len(place) < _DEEPEST_ATTRIBUTE
@@ -110,6 +111,9 @@ class Reach:
         self._todo.extend(self._constructors)
         self._follow()
         self._add_torch()
+
+    def functions(self) -> list[types.FunctionType]:
+        return [fn for fn in self._seen.values() if type(fn) is types.FunctionType]
 
     def _admit(self, values: Iterable[Any]) -> None:
         for value in values:
@@ -176,11 +180,12 @@ class Reach:
             spaces += map(vars, self._modules + imported)
         for space in spaces:
             for name in names & space.keys():
-                value = space[name]
-                if not isinstance(value, types.ModuleType):
-                    if sys.modules.get(space.get("__name__", "")):
-                        yield (space["__name__"], name), value
-                elif not any(vars(value) is known for known in spaces):
+                value, owner = space[name], space.get("__name__", "")
+                module = isinstance(value, types.ModuleType)
+                # The user's set-up code may have put one module in another's place.
+                if sys.modules.get(owner) and (not module or is_users(owner)):
+                    yield (owner, name), value
+                if module and not any(vars(value) is known for known in spaces):
                     self._admit([value] if users else [])
                     if users or self._follows(value.__name__):
                         spaces.append(vars(value))

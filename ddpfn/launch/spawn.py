@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from typing import IO, Any, TextIO
 
 from ddpfn.comm import shelf
-from ddpfn.launch import client, failure, inherit, relay
+from ddpfn.launch import client, failure, inherit, relay, twins
 from ddpfn.launch.child import Setup
 from ddpfn.launch.options import Options
 from ddpfn.launch.process import Process
@@ -71,7 +71,7 @@ class _Launch:
         setup, job, _, self._result, self._stacks = files = [self._file() for _ in range(5)]
         try:
             self._survey = inherit.Survey()
-            pickling.write((fn, self._survey), job, self._survey.met)
+            pickling.write((fn, self._survey, twins.Search(self._survey)), job, self._survey.met)
         except (TypeError, ValueError, RuntimeError, AttributeError, pickle.PickleError) as error:
             raise Unsendable(str(error)) from error
         pickle.dump(Setup(options, Surroundings.here(), cores.per_rank(options.size)), setup)
@@ -84,6 +84,7 @@ class _Launch:
             fds.append(self._open_asides(theirs))
             fds += [self._channel(rank, theirs) for rank in range(options.size)]
             self._control = stack.enter_context(client.connect(self._survey.modules()))
+            self._survey.met.clear()  # It holds the copies that were made for pickling.
             stack.callback(self._hang_up)
             with contextlib.suppress(ConnectionError):  # The server's end is reported below.
                 for fd in fds:

@@ -21,7 +21,7 @@ from torch import Tensor
 from torch.nn.utils import parametrize
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ddpfn.util import closures, devices, frames, tree
+from ddpfn.util import closures, devices, tree
 
 #: A buffer of at least `LARGE` bytes lies in a file by itself, at a multiple of `ALIGN`.
 ALIGN, LARGE = 64, 1 << 16
@@ -64,8 +64,7 @@ class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: IO[bytes], whole: bool, buffer_callback: Any = None) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffer_callback)
         self._whole = whole
-        #: As in `write`.
-        self.met: list[Any] | None = None
+        self.met: dict[int, Any] = {}
         self._cells: closures.Cells = {}
         #: By id, copies on the host of tensors that are on a device.
         self.fetched: dict[int, Tensor] = {}
@@ -74,6 +73,7 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, tree.Leaf):  # A message may hold hundreds of metrics.
             return NotImplemented
+        self.met[id(obj)] = obj
         if type(obj) is Tensor and obj.layout == torch.strided and not vars(obj):
             if obj.numel() and not (obj.is_quantized or obj.is_meta or obj.is_nested):
                 return self._reduce_tensor(obj)
@@ -85,8 +85,6 @@ class _Pickler(cloudpickle.Pickler):
             # cloudpickle drops the file's name, which tracebacks and debuggers need.
             return marshal.loads, (marshal.dumps(obj),)
         elif isinstance(obj, types.ModuleType):
-            if self.met is not None:
-                self.met.append(obj)
             # torch.backends.cudnn and its like are module subclasses, which cloudpickle rejects.
             if type(obj) is not types.ModuleType and sys.modules.get(obj.__name__) is obj:
                 return importlib.import_module, (obj.__name__,)
@@ -99,18 +97,13 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(obj)
 
     def _reduce_code(self, obj: type | types.FunctionType) -> Any:
-        if self.met is not None:
-            self.met.append(obj)
         reduced = super().reducer_override(obj)
         if not isinstance(reduced, tuple) or len(reduced) < 6:  # It goes by name.
             return reduced
         if isinstance(obj, type):
             _complete.add(obj)
             return *reduced[:2], (reduced[5], reduced[2], obj.__qualname__), None, None, _fill_class
-        reduced = closures.sharing_cells(obj, reduced, self._cells)
-        home = obj.__globals__.get("__name__")
-        inherited = self.met is not None and home != "__main__" and frames.is_users(home)
-        return closures.sharing_globals(obj, reduced) if inherited else reduced
+        return closures.sharing_cells(obj, reduced, self._cells)
 
     def _reduce_tensor(self, obj: Tensor) -> Any:
         plain = self.fetched.get(id(obj), obj).detach().resolve_conj().resolve_neg()
@@ -152,12 +145,11 @@ def dumps(obj: Any) -> bytes:
     return file.getvalue()
 
 
-def write(obj: Any, file: IO[bytes], met: list[Any] | None = None) -> None:
+def write(obj: Any, file: IO[bytes], met: dict[int, Any] | None = None) -> None:
     """Append `obj` so that `read` can use its large buffers where they lie.
 
-    A buffer that lies in a `mapping` of this file is not written again. `met` is for a reader that
-    will be given the globals of the user's modules: the functions, classes and modules of `obj` are
-    added to it as they are written.
+    A buffer that lies in a `mapping` of this file is not written again. The parts of `obj`, other
+    than built-in values and containers, are added to `met` by id as they are written.
     """
     spans: list[tuple[int, int]] = []
     file.seek(0, os.SEEK_END)
@@ -177,7 +169,7 @@ def write(obj: Any, file: IO[bytes], met: list[Any] | None = None) -> None:
 
     body = io.BytesIO()
     pickler = _Pickler(body, whole=True, buffer_callback=place)
-    pickler.met = met
+    pickler.met = {} if met is None else met
     pickler.dump(obj)
     start = file.tell()
     pickle.dump(spans, file)

@@ -1,5 +1,6 @@
 """A real rank has what constructors and set-up code left in the caller, or the run says not."""
 
+import cmath
 import gc
 import importlib.util
 import sys
@@ -106,20 +107,17 @@ def test_objects_class_attributes_patches_and_registries(module):
 
 
 ANNEALED = """
-    import types
+    import math as ops
+    import dataclasses, threading, time, types
 
-    HEAT, BEST = 1, None
+    HEAT, BEST, AUTO = 1, 0, object()
 
     def cool():
         global HEAT
         HEAT /= 2
 
-    def nameless(fn):
-        return lambda: fn()
-
-    @nameless
-    def decorated():
-        return HEAT
+    def best():
+        return BEST
 
     def improver():
         def improve():
@@ -131,25 +129,101 @@ ANNEALED = """
     def times(factor):
         return lambda: HEAT * factor
 
-    class Config:
-        pass
+    def chooser(mode=AUTO):
+        return lambda: mode is AUTO
 
-    config, registry = Config(), {"heat": lambda: HEAT}
-    config.scaled = times(1)
+    def choose(mode=AUTO):
+        return mode is AUTO
+
+    def root():
+        return str(ops.sqrt(4))
+
+    def counted(fn):
+        lock, calls = threading.Lock(), 0
+        def wrapper():
+            nonlocal calls
+            with lock:
+                calls += 1
+            return fn()
+        return wrapper
+
+    one = counted(lambda: 1)
+
+    class Schedule:
+        def __init__(self):
+            self.weight = 1
+        def advance(self):
+            self.weight /= 2
+
+    schedule, config = Schedule(), Schedule()
+    config.scaled, options = times(1), types.SimpleNamespace(heat=lambda: HEAT)
+
+    def current():
+        return schedule.weight
+
+    def weigher():
+        return lambda: schedule.weight
+
+    def timed(fn):
+        since = time.time()
+        return lambda self: since and fn(self)
+
+    class Timed:
+        @timed
+        def heat(self):
+            return HEAT
+
+    @dataclasses.dataclass
+    class Record:
+        rate: int = 1
+
+    TABLE, RECORD = {"rate": 1}, Record()
+
+    def rate():
+        return TABLE["rate"] * RECORD.rate
 """
 
 
-def test_functions_that_have_no_name_share_their_modules_globals(module):
+def test_functions_that_have_no_name_have_what_set_up_left(module):
     annealed = module("annealed", ANNEALED)
-    annealed.HEAT, annealed.BEST, annealed.config.scaled = 8, 0, annealed.times(3)
-    closure, improve = annealed.times(2), annealed.improver()
+    annealed.HEAT, annealed.config.scaled, annealed.ops = 8, annealed.times(3), cmath
+    chooser, improve, _ = annealed.chooser(), annealed.improver(), annealed.one()
 
     def look():
-        annealed.cool()
-        heats = annealed.decorated(), annealed.registry["heat"](), annealed.config.scaled()
-        return [*heats, closure(), improve(), annealed.BEST]
+        heats = annealed.options.heat(), annealed.config.scaled()
+        return [*heats, chooser(), annealed.choose(), improve(), annealed.root(), annealed.one()]
 
-    assert asking(look) == [look()] * 2 == [[4, 4, 12, 8, 1, 1]] * 2
+    assert asking(look) == [look()] * 2 == [[8, 24, True, True, 1, "(2+0j)", 1]] * 2
+
+
+@pytest.mark.parametrize("case", ["named", "step", "closure", "held object", "module's object"])
+def test_a_change_to_one_of_a_ranks_two_copies_is_told(module, case):
+    annealed = module("annealed", ANNEALED)
+    heat, improve, schedule = annealed.times(2), annealed.improver(), annealed.schedule
+    weigher = annealed.weigher()
+    look, name = {
+        "named": (lambda: [annealed.cool(), heat()], "HEAT"),
+        "step": (lambda: [setattr(annealed, "HEAT", 3), heat()], "HEAT"),
+        "closure": (lambda: [improve(), annealed.best()], "BEST"),
+        "held object": (lambda: [schedule.advance(), annealed.current()], "schedule"),
+        "module's object": (lambda: [annealed.schedule.advance(), weigher()], "schedule"),
+    }[case]
+    with pytest.warns(UserWarning, match=rf"two copies of annealed\.{name},.*dict or dataclass"):
+        asking(look)
+
+
+def test_a_change_that_reaches_all_its_readers_is_not_told(module):
+    annealed = module("annealed", ANNEALED)
+    schedule, table, record = annealed.schedule, annealed.TABLE, annealed.RECORD
+    weigher = annealed.weigher()
+
+    def look():
+        schedule.advance()
+        annealed.cool()
+        table["rate"], record.rate = 2, 3
+        return [weigher(), annealed.Timed().heat(), annealed.rate()]
+
+    assert asking(look) == [look()] * 2 == [[0.5, 0.5, 6]] * 2
 
 
 def test_closures_share_a_variable_that_one_of_them_assigns():
