@@ -215,8 +215,8 @@ class TrainState(tree.Leaf):
 
             def update() -> tuple[dict[str, Tensor], optim.OptState]:
                 params, left = old._params, grads
-                large = sealed and in_place and not replica.is_small(params)
-                if large and (alike or not settings.virtual):
+                may_share = sealed and in_place and not replica.is_small(params)
+                if may_share and (alike or not settings.virtual):
                     shared = shared_update(old._template, here.run)
                     params, left = shared.step(params, before, grads, here)
                 return updated(replica, params, before, left, in_place, schedule, sealed)

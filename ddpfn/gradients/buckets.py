@@ -64,7 +64,7 @@ class Buckets:
         self._buckets: list[list[str]] = []
         dense = {n: p for n, p in params.items() if n not in self._loose and p.numel()}
         # Ranks can each sum only their part of a gradient that is a bucket by itself.
-        alone = () if group.overlaps else worth_sharing(dense)
+        alone = () if group.overlaps else set(worth_sharing(dense))
         filling: dict[Any, tuple[list[str], int]] = {}
         for name, param in dense.items():
             most = group.bucket_bytes(param.device)

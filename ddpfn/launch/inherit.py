@@ -18,7 +18,6 @@ import pickle
 import sys
 import types
 import warnings
-import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -26,10 +25,9 @@ import attrs
 import numpy as np
 import torch
 
-from ddpfn.launch import reach
+from ddpfn.launch import fingerprint, reach
 from ddpfn.launch.reach import MISSING, Place
-from ddpfn.util import closures, pickling, tree
-from ddpfn.util.frames import is_installed, is_users
+from ddpfn.util import pickling, tree
 
 _NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
 _DATA = (
@@ -37,14 +35,6 @@ _DATA = (
     *(torch.Tensor, torch.dtype, torch.device, torch.nn.Module, torch.utils.data.Dataset),
     *(*_NAMESPACES, types.FunctionType),
 )
-_SIZES: dict[type, Callable[[Any], int]] = {
-    torch.Tensor: torch.numel,
-    torch.nn.Parameter: torch.numel,
-    np.ndarray: np.size,
-    np.memmap: np.size,
-    str: len,
-}
-_DEEPEST = 6
 
 
 class Survey:
@@ -66,11 +56,12 @@ class Survey:
         data = {
             place: value
             for place, value in found.values.items()
-            if len(place) == 2 and is_users(place[0]) and _is_data(value)
+            if len(place) == 2 and reach.is_users(place[0]) and _is_data(value)
         }
-        marks = {p: _mark(p, v) for p, v in found.values.items() if p[:2] not in data}
+        marks = {p: fingerprint.of(p, v) for p, v in found.values.items() if p[:2] not in data}
         # A function goes by name, so only its fingerprint shows whether the right one arrived.
-        marks |= {p: _mark(p, v) for p, v in data.items() if isinstance(v, types.FunctionType)}
+        functions = {p: v for p, v in data.items() if isinstance(v, types.FunctionType)}
+        marks |= {p: fingerprint.of(p, v) for p, v in functions.items()}
         # A script's functions share its globals only within one pickle, so they cannot go later.
         code = {p: v for p in marks if _has_script(v := found.values[p]) and pickling.pickles(v)}
         return Inheritance, (data, marks, code, found.assigned)
@@ -80,7 +71,7 @@ class Survey:
         found = {*map(_module_of, self.code()), *(place[0] for place in self.values)}
         unread = found - {"__main__"}  # A script is sent by value, and is not run again.
         while unread:
-            if is_users(name := unread.pop()):
+            if reach.is_users(name := unread.pop()):
                 new = set(map(_module_of, list(vars(sys.modules[name]).values()))) - found
                 found |= new
                 unread |= new - {"__main__"}
@@ -95,7 +86,7 @@ class Survey:
         for place, has_dict in places.items():
             value = self.values[place]
             if has_dict and isinstance(value, dict):
-                all_or_none = is_users(place[0])
+                all_or_none = reach.is_users(place[0])
                 value = {
                     k: v for k, v in dict.items(value) if all_or_none or pickling.pickles((k, v))
                 }
@@ -140,12 +131,12 @@ class Inheritance:
             except Exception:
                 arrived = False
             # What a library cannot pickle is its own handle, unless the user's code is in it.
-            if not arrived and (is_users(place[0]) or self._marks[place].endswith("patch")):
+            if not arrived and (reach.is_users(place[0]) or self._marks[place].endswith("patch")):
                 missed.append(place)
         return missed
 
     def _agrees(self, place: Place) -> bool:
-        return _mark(place, reach.find(place)) == self._marks[place]
+        return fingerprint.of(place, reach.find(place)) == self._marks[place]
 
     def _is_ours(self, place: Place) -> bool:
         """Whether the step's code fills this global on first use, in each process for itself."""
@@ -179,70 +170,11 @@ def _is_data(value: Any) -> bool:
 
 def _has_script(value: Any, depth: int = 3) -> bool:
     """Whether it is or holds a function of the script's."""
-    if isinstance(value := _as_written(value), types.FunctionType):
+    if isinstance(value := fingerprint.as_written(value), types.FunctionType):
         return reach.home(value) == "__main__"
     plain = type(value) in (list, tuple, dict, collections.OrderedDict)
     parts = (plain and reach.items(value)) or reach.called_by(value)
     return depth > 0 and any(_has_script(part, depth - 1) for part in parts)
-
-
-def _mark(place: Place, value: Any) -> str:
-    """A fingerprint that is the same in every process that holds an equal value."""
-    if reach.is_opened(value, place):
-        return _describe(type(value), False, 0)
-    text = _describe(value, is_users(place[0]), _DEEPEST)
-    if not text.startswith("function"):
-        return f"{zlib.crc32(text.encode(errors='replace')):x}"
-    foreign = reach.package(reach.home(_as_written(value))) != reach.package(place[0])
-    return text + " patch" * foreign
-
-
-def glance(value: Any) -> str:
-    """A fingerprint of a number, a function, or a short string or array. Otherwise its type."""
-    large = type(value) in _SIZES and _SIZES[type(value)](value) >= pickling.LARGE
-    return type(value).__name__ if large else _describe(value, False, 0)
-
-
-def _as_written(value: Any) -> Any:
-    if isinstance(value, classmethod | staticmethod):
-        value = value.__func__
-    if isinstance(value, types.FunctionType):
-        # torch wraps the methods of optimizers and modules when they are first used.
-        while reach.package(reach.home(value)) == "torch" and reach.home(_wrapped(value)):
-            value = _wrapped(value)
-    return value
-
-
-def _describe(value: Any, users: bool, depth: int) -> str:
-    if isinstance(value := _as_written(value), types.FunctionType):
-        code, text = value.__code__, ""
-        # The user's lambdas and closures share names, so their line and contents tell them apart.
-        library = code.co_filename.startswith("<") or is_installed(code.co_filename)
-        if depth and "<" in value.__qualname__ and not library:
-            held = [_describe(part, False, depth - 1) for part in closures.arguments(value)]
-            text = f" {code.co_firstlineno} {zlib.crc32(ascii(held).encode()):x}"
-        return f"function {reach.home(value)}.{code.co_qualname}{text}"
-    if isinstance(value, type):
-        return f"{value.__module__}.{value.__qualname__}"
-    if issubclass(type(value), types.ModuleType):
-        return value.__name__
-    if isinstance(value, enum.Enum | torch.dtype | torch.device | os.PathLike | complex):
-        return str(value)
-    if isinstance(value, str | int | float | None):
-        return repr(value)
-    with contextlib.suppress(Exception):
-        if (known := tree.checksum(value)) is not None:
-            return str(known)
-        if depth and (parts := reach.items(value)) is not None:
-            texts = [_describe(part, users, depth - 1) for part in parts]
-            return repr(sorted(texts) if isinstance(value, dict | set | frozenset) else texts)
-        if users:
-            return str(zlib.crc32(pickling.dumps(value)))
-    return type(value).__name__
-
-
-def _wrapped(fn: types.FunctionType) -> Any:
-    return vars(fn).get("__wrapped__")
 
 
 def _fill(present: Any, value: Any) -> bool:

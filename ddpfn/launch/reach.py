@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ddpfn.util import closures, torch_private, tree
-from ddpfn.util.frames import is_users
+from ddpfn.util import closures, frames, torch_private, tree
 
 #: A module's name, and the attributes that lead from the module to a value.
 Place = tuple[str, ...]
@@ -26,6 +25,14 @@ _WHOLE = (type, types.ModuleType, enum.Enum, torch.nn.Module)
 
 def package(module: Any) -> str:
     return str(module).partition(".")[0]
+
+
+def is_users(module: Any) -> bool:
+    """Whether the module of this name is the user's own, rather than an installed one."""
+    file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
+    if not isinstance(file, str) or package(module) in ("ddpfn", "torch"):
+        return module == "__main__"
+    return not frames.is_installed(file)
 
 
 def home(value: Any) -> Any:

@@ -15,10 +15,9 @@ from typing import Any
 
 import attrs
 
-from ddpfn.launch import inherit, reach
-from ddpfn.launch.reach import Place
+from ddpfn.launch import fingerprint, inherit, reach
+from ddpfn.launch.reach import Place, is_users
 from ddpfn.util import tree
-from ddpfn.util.frames import is_users
 
 
 @attrs.frozen
@@ -87,6 +86,6 @@ def _looks(place: Place, holder: dict[str, Any]) -> tuple[dict[str, str], dict[s
 
     def look(value: Any) -> dict[str, str]:
         parts = tree.attributes(value) if reach.is_opened(value, place) else {}
-        return {key: inherit.glance(part) for key, part in {"": value, **parts}.items()}
+        return {key: fingerprint.glance(part) for key, part in {"": value, **parts}.items()}
 
     return look(reach.find(place)), look(holder.get(place[-1]))

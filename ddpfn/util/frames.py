@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 import sysconfig
 import threading
 import traceback
@@ -31,14 +30,6 @@ def is_library(file: str) -> bool:
 
 def is_installed(file: str) -> bool:
     return is_library(file) or file.startswith(_STANDARD) or f"-packages{os.sep}" in file
-
-
-def is_users(module: Any) -> bool:
-    """Whether the module of this name is the user's own, rather than an installed one."""
-    file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
-    if not isinstance(file, str) or module.partition(".")[0] in ("ddpfn", "torch"):
-        return module == "__main__"
-    return not is_installed(file)
 
 
 def entry(fn: F) -> F:
