@@ -28,7 +28,9 @@ _FOLDER = "/dev/shm"
 _SLOT = 512 << 10  # Small enough to stay in the cache between its writer and its readers.
 _SEMAPHORE = 128
 _ONE_ROUND = 512 << 10  # Below this, summing it all on every rank beats a second barrier.
-_SPIN = 0.002
+#: A rank with a core of its own polls for `_POLL` seconds before it sleeps, since a busy host is
+#: slow to wake a virtual machine's idle core. After `_SPIN` it lets any other process go first.
+_SPIN, _POLL = 0.002, 0.1
 _NAP = 0.1
 
 
@@ -74,7 +76,7 @@ def upgrade(base: DistributedGroup, spin: bool) -> Group:
 class SharedMemoryGroup(Group):
     def __init__(self, fd: int, base: DistributedGroup, spin: bool) -> None:
         self.rank, self.size = base.rank, base.size
-        self._base, self._fd, self._spin = base, fd, _SPIN * spin
+        self._base, self._fd, self._poll = base, fd, _POLL * spin
         self._libc = ctypes.CDLL(None)
         self._bank = 0
         self._slot = _slot_bytes(self.size)
@@ -111,9 +113,11 @@ class SharedMemoryGroup(Group):
         start = time.monotonic()
         for _ in range(self.size - 1):
             while libc.sem_trywait(mine):
-                if time.monotonic() - start >= self._spin:
+                if (waited := time.monotonic() - start) >= self._poll:
                     self._sleep(mine, start)
                     break
+                if waited >= _SPIN:
+                    libc.sched_yield()
         return bank
 
     def _sleep(self, semaphore: ctypes.c_void_p, start: float) -> None:
