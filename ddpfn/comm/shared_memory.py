@@ -1,8 +1,11 @@
 """The transport for CPU ranks on one Linux host: a small shared file and a semaphore barrier.
 
-Each rank owns one slot in each of two banks. It writes its slot, meets the others, and reads
+Each rank has one slot in each of two banks. It writes its slot, meets the others, and reads
 theirs. Rounds alternate between the banks, so one barrier a round is enough: a slot is written
 again only after a later barrier, which its readers reach once they have read it.
+
+After each round of a sum, a rank's slot passes to the next rank, which has just read it. Writing
+to memory that is in another core's cache can take five times as long as to what is in one's own.
 """
 
 import contextlib
@@ -89,9 +92,11 @@ class SharedMemoryGroup(Group):
             addresses = [whole.data_ptr() + n * _SEMAPHORE for n in numbers]
             self._semaphores.append([ctypes.c_void_p(address) for address in addresses])
             self._bytes.append([memoryview(memory)[s : s + self._slot] for s in starts])
-            slots.append([whole[s : s + self._slot] for s in starts])
+            slots += [whole[s : s + self._slot] for s in starts]
             if self._libc.sem_init(self._semaphores[bank][self.rank], 1, 0):
                 raise OSError("no process-shared semaphores")
+        #: For each bank, the numbers of the slots that the ranks write in its next round of a sum.
+        self._seats = [[*range(self.size)], [*range(self.size, 2 * self.size)]]
         #: As `_cut`. Recent views are kept, since cutting costs as much as a small sum.
         self._view = functools.lru_cache(1024)(functools.partial(_cut, slots))
         # The kernel drops this lock when the process ends, which is how peers notice.
@@ -119,6 +124,16 @@ class SharedMemoryGroup(Group):
                 if waited >= _SPIN:
                     libc.sched_yield()
         return bank
+
+    def _mine(self) -> int:
+        """The slot that this rank is to write, before `_hand_over`."""
+        return self._seats[self._bank][self.rank]
+
+    def _hand_over(self) -> list[int]:
+        """Meet the others in a sum, and return the slots that the ranks have written."""
+        written = self._seats[bank := self._barrier()]
+        self._seats[bank] = [written[-1], *written[:-1]]
+        return written
 
     def _sleep(self, semaphore: ctypes.c_void_p, start: float) -> None:
         self.since = start
@@ -190,20 +205,18 @@ class SharedMemoryGroup(Group):
         rank, size, dtype = self.rank, self.size, flat.dtype
         most, length = self._slot // flat.itemsize // (size - 1), flat.numel()
 
-        def place(bank: int, source: int, target: int, chunk: Tensor) -> Tensor:
-            return self._view(
-                bank, source, dtype, chunk.numel(), (target - source - 1) % size * most
-            )
+        def place(slot: int, source: int, target: int, chunk: Tensor) -> Tensor:
+            return self._view(slot, dtype, chunk.numel(), (target - source - 1) % size * most)
 
         parts = [flat[self.part(length, owner)] for owner in range(size)]
         cuts = [part.split(most) if part.numel() > most else (part,) for part in parts]
         for chunks in itertools.zip_longest(*cuts, fillvalue=flat[:0]):
             for owner, chunk in enumerate(chunks):
                 if owner != rank:
-                    place(self._bank, rank, owner, chunk).copy_(chunk)
-            bank, mine = self._barrier(), chunks[rank]
+                    place(self._mine(), rank, owner, chunk).copy_(chunk)
+            slots, mine = enumerate(self._hand_over()), chunks[rank]
             terms = [
-                mine if peer == rank else place(bank, peer, rank, mine) for peer in range(size)
+                mine if peer == rank else place(slot, peer, rank, mine) for peer, slot in slots
             ]
             # The terms before its own are added in rank 0's slot, where no other rank reads.
             if rank > 1:
@@ -217,17 +230,21 @@ class SharedMemoryGroup(Group):
         if not all(flats[0].is_cpu for flats in sums):
             return self._base.sum_in_order(sums)
         chunks = [c for n, flats in enumerate(sums) for c in self._chunks(flats, n in in_parts)]
-        ready = 0
-        for turn in range(len(chunks) + self.size - 1):
+        ready: list[int] = []
+        last = self.size - 1
+        for turn in range(len(chunks) + last):
             if 0 <= turn - self.rank < len(chunks):
                 terms = chunks[turn - self.rank][0]
                 kind = terms[0].dtype, terms[0].numel()
-                out = self._view(self._bank, self.rank, *kind)
-                before = [self._view(ready, self.rank - 1, *kind)] if self.rank else []
+                out = self._view(self._mine(), *kind)
+                before = [self._view(ready[self.rank - 1], *kind)] if self.rank else []
                 _add([*before, *terms], out) if before or terms[1:] else out.copy_(terms[0])
-            ready = self._barrier()
-            for chunk in chunks[turn - self.size + 1][1] if turn >= self.size - 1 else ():
-                chunk.copy_(self._view(ready, self.size - 1, chunk.dtype, chunk.numel()))
+            wanted = chunks[turn - last][1] if turn >= last else ()
+            for chunk in wanted if self.rank == last else ():
+                chunk.copy_(out)  # Now, while no other core has it.
+            ready = self._hand_over()
+            for chunk in wanted if self.rank < last else ():
+                chunk.copy_(self._view(ready[last], chunk.dtype, chunk.numel()))
 
     def _chunks(
         self, flats: tuple[Tensor, ...], in_part: bool
@@ -239,31 +256,25 @@ class SharedMemoryGroup(Group):
             overlaps = mine.start < start + most and start < mine.stop
             yield terms, terms[:overlaps] if in_part else terms
 
-    def _slots(self, bank: int, dtype: torch.dtype, length: int, start: int = 0) -> list[Tensor]:
-        return [self._view(bank, rank, dtype, length, start) for rank in range(self.size)]
-
     def _takes_one_round(self, size: int) -> bool:
         return size <= self._slot and (self.size == 2 or size * self.size <= _ONE_ROUND)
 
     def packed_sum(self, like: list[Tensor]) -> PackedSum:
-        """The terms are written straight to this rank's slot."""
         first, length = like[0], sum(tensor.numel() for tensor in like)
         direct = first.is_cpu and first.itemsize >= 4
         if not (direct and self._takes_one_round(length * first.itemsize)):
             return super().packed_sum(like)
-        banks = [self._slots(bank, first.dtype, length) for bank in range(2)]
-        mine = [torch_private.unflatten(bank[self.rank], like) for bank in banks]
 
-        def total(terms: list[Tensor], flat: Tensor, _: list[Tensor]) -> None:
-            torch_private.copy_(mine[self._bank], terms)
-            _add(banks[self._barrier()], flat)
+        def total(terms: list[Tensor], flat: Tensor, views: list[Tensor]) -> None:
+            torch_private.copy_(views, terms)
+            self._sum_everywhere(flat)
 
         return total
 
     def _sum_everywhere(self, chunk: Tensor) -> None:
         kind = chunk.dtype, chunk.numel()
-        self._view(self._bank, self.rank, *kind).copy_(chunk)
-        terms = self._slots(self._barrier(), *kind)
+        self._view(self._mine(), *kind).copy_(chunk)
+        terms = [self._view(slot, *kind) for slot in self._hand_over()]
         if self.rank < 2:
             terms[self.rank] = chunk  # The same values, in memory that is about to be written.
         _add(terms, chunk)
@@ -271,20 +282,17 @@ class SharedMemoryGroup(Group):
     def _sum_in_parts(self, chunk: Tensor) -> None:
         dtype, bounds = chunk.dtype, even_parts(len(chunk), self.size)
         start, stop = bounds[self.rank]
-        self._view(self._bank, self.rank, dtype, len(chunk)).copy_(chunk)
-        terms = self._slots(self._barrier(), dtype, stop - start, start)
-        _add(terms, self._view(self._bank, self.rank, dtype, stop - start, start))
-        bank = self._barrier()
-        for rank, (start, stop) in enumerate(bounds):
-            chunk[start:stop].copy_(self._view(bank, rank, dtype, stop - start, start))
+        self._view(self._mine(), dtype, len(chunk)).copy_(chunk)
+        terms = [self._view(slot, dtype, stop - start, start) for slot in self._hand_over()]
+        _add(terms, self._view(self._mine(), dtype, stop - start, start))
+        for slot, (start, stop) in zip(self._hand_over(), bounds, strict=True):
+            chunk[start:stop].copy_(self._view(slot, dtype, stop - start, start))
 
 
-def _cut(
-    slots: list[list[Tensor]], bank: int, rank: int, dtype: torch.dtype, length: int, start: int = 0
-) -> Tensor:
-    """Some of a rank's slot in one bank."""
+def _cut(slots: list[Tensor], slot: int, dtype: torch.dtype, length: int, start: int = 0) -> Tensor:
+    """Some of a slot."""
     with torch.inference_mode(False):  # It outlasts the call that makes it.
-        return slots[bank][rank].view(dtype)[start : start + length]
+        return slots[slot].view(dtype)[start : start + length]
 
 
 def _lock(fd: int, rank: int, exclusive: bool) -> None:
