@@ -2,6 +2,7 @@
 
 import functools
 import random
+import time
 
 import pytest
 import torch
@@ -47,3 +48,39 @@ def test_a_ranks_part_of_a_sum_is_added_in_rank_order(world):
             yield torch.equal(flat[part], functools.reduce(torch.add, terms)[part])
 
     assert count_right(check, world) == len(lengths)
+
+
+@pytest.mark.parametrize("world", [2, 3, 4])
+def test_sums_of_every_kind_may_follow_each_other_in_any_order(world):
+    """Slots pass from rank to rank in a sum and not in a message, and late ranks must keep up."""
+    room, rounds = shared_memory._slot_bytes(world) // 4, 80
+
+    def whole(group, terms):
+        group.start_sum(flat := terms[group.rank].clone())()
+        return flat, slice(None)
+
+    def in_part(group, terms):
+        group.start_part_sum(flat := terms[group.rank].clone())()
+        return flat, group.part(len(flat), group.rank)
+
+    def in_order(group, terms):
+        group.sum_in_order([(flat := terms[group.rank].clone(),)])
+        return flat, slice(None)
+
+    def packed(group, terms):
+        mine, flat = list(terms[group.rank].tensor_split(3)), torch.empty_like(terms[0])
+        group.packed_sum(mine)(mine, flat, list(flat.tensor_split(3)))
+        return flat, slice(None)
+
+    def check(group):
+        common, own = random.Random(0), random.Random(group.rank)
+        for seed in range(rounds):
+            length = common.choice([1, 1025, room // 2, room, 2 * room + 3])
+            terms = torch.randn(world, length, generator=torch.Generator().manual_seed(seed))
+            time.sleep(own.choice([0, 0, 0.003]))
+            for _ in range(common.randrange(3)):
+                assert group.swap(bytes([group.rank])) == [bytes([r]) for r in range(world)]
+            flat, right = common.choice([whole, in_part, in_order, packed])(group, terms)
+            yield torch.equal(flat[right], functools.reduce(torch.add, terms)[right])
+
+    assert count_right(check, world) == rounds
