@@ -297,7 +297,7 @@ def test_shared_memory_is_used_and_falls_back_where_there_is_no_room():
 
 def test_ranks_do_not_spin_when_they_outnumber_the_cores():
     def spin():
-        return ddpfn.core.context.current().run.group._spin
+        return ddpfn.core.context.current().run.group._poll
 
     allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, [min(allowed)])
