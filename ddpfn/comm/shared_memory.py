@@ -31,9 +31,9 @@ _FOLDER = "/dev/shm"
 _SLOT = 512 << 10  # Small enough to stay in the cache between its writer and its readers.
 _SEMAPHORE = 128
 _ONE_ROUND = 512 << 10  # Below this, summing it all on every rank beats a second barrier.
-#: A rank with a core of its own polls for `_POLL` seconds before it sleeps, since a busy host is
-#: slow to wake a virtual machine's idle core. After `_SPIN` it lets any other process go first.
-_SPIN, _POLL = 0.002, 0.1
+#: A rank with a core of its own polls for this many seconds before it sleeps, since a busy host is
+#: slow to wake a virtual machine's idle core.
+_POLL = 0.1
 _NAP = 0.1
 
 
@@ -118,11 +118,10 @@ class SharedMemoryGroup(Group):
         start = time.monotonic()
         for _ in range(self.size - 1):
             while libc.sem_trywait(mine):
-                if (waited := time.monotonic() - start) >= self._poll:
+                if time.monotonic() - start >= self._poll:
                     self._sleep(mine, start)
                     break
-                if waited >= _SPIN:
-                    libc.sched_yield()
+                libc.sched_yield()  # Other programs can crowd the awaited rank onto this core.
         return bank
 
     def _mine(self) -> int:
