@@ -17,8 +17,11 @@ from ddpfn.core import context
 from ddpfn.core.fused import is_fused
 from ddpfn.core.ownership import Claim
 from ddpfn.core.replica import Replica, kept_for
-from ddpfn.core.shared_update import START, is_shareable, shared_update
+from ddpfn.core.shared_update import is_shareable, shared_update
 from ddpfn.util import torch_private
+
+#: Sharing begins with this step's update, since the first makes the optimizer's slots.
+_START = 2
 
 
 class LateSharing:
@@ -77,13 +80,13 @@ class LateSharing:
     def end_step(self, here: context.Context) -> None:
         """A collective."""
         self._steps += 1
-        if self._conferring and self._steps >= START:
+        if self._conferring and self._steps >= _START:
             with self._replica.updating:
                 self._confer(here)
 
     def _confer(self, here: context.Context) -> None:
         shared, group, offer = self.shared, here.run.group, self._offer
-        if self._steps == START and group.agree("the end of a step", bool(offer)) and offer:
+        if self._steps == _START and group.agree("the end of a step", bool(offer)) and offer:
             shared.begin(offer[0].params, offer[0].saved, group)
             self._guard(offer[0], seen=False)
         self._conferring = group.agree("the end of a step", self._terms())

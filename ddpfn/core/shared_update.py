@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ddpfn.comm.group import Group
-from ddpfn.core import context, optim
+from ddpfn.core import context, optim, update
 from ddpfn.core.common import PARAM, Common
 from ddpfn.core.fused import FusedAdam, is_fused
 from ddpfn.core.replica import Replica, kept_for, replica_for
@@ -23,8 +23,6 @@ from ddpfn.util import allocator, memory_file, tree
 #: Sharing costs bookkeeping for each parameter, and more for the step. So it is for those of at
 #: least `_LARGE` bytes, and for those of at least `_LEAST` if together they reach `_TOGETHER`.
 _LEAST, _LARGE, _TOGETHER = 1 << 18, 1 << 20, 1 << 22
-#: Sharing begins with this update, since the first makes the optimizer's slots.
-START = 2
 
 
 def is_shareable(param: Tensor) -> bool:
@@ -81,7 +79,7 @@ class SharedUpdate:
     def in_parts(
         self, params: dict[str, Tensor], saved: optim.OptState, here: context.Context
     ) -> Container[str]:
-        """The gradients that nothing but `step` will read, if it is to get this state."""
+        """The gradients that nothing but `updated` will read, if it is to get this state."""
         settings = here.settings
         if settings.virtual and self._replica.written:  # Each virtual rank needs its own weights.
             self.leave()
@@ -89,28 +87,41 @@ class SharedUpdate:
             return ()
         return [name for name, common in self.common.items() if common.is_in(params, saved)]
 
-    def step(
+    def updated(
         self,
         params: dict[str, Tensor],
         saved: optim.OptState,
         grads: Mapping[str, Tensor],
+        schedule: bool,
         here: context.Context,
-    ) -> tuple[dict[str, Tensor], Mapping[str, Tensor]]:
-        """The shared part of a sealed step's update, in place. A collective of the processes.
+    ) -> tuple[dict[str, Tensor], optim.OptState]:
+        """A sealed step's update, in place. A collective of the processes.
 
-        It returns the parameters and the other gradients. If it has moved tensors, the first is a
-        new dict, so that the working copy of every virtual rank binds them again.
+        If it has moved tensors, the parameters are in a new dict, so that the working copy of every
+        virtual rank binds them again.
         """
+        group = here.run.group.processes
+        if self.common:
+            params, grads = self._step(params, saved, grads, group)
+        params, saved = update.updated(self._replica, params, saved, grads, True, schedule, True)
+        # The first update makes the slots. Left in the heap, they would make the next pass grow it.
         self._updates += 1
-        if self._updates == START and self.is_possible(here):
-            self.begin(params, saved, here.run.group.processes)
+        if self._updates == 1 and self.is_possible(here):
+            self.begin(params, saved, group)
             params = dict(params)
-        if not self.common:
-            return params, grads
+        return params, saved
+
+    def _step(
+        self,
+        params: dict[str, Tensor],
+        saved: optim.OptState,
+        grads: Mapping[str, Tensor],
+        group: Group,
+    ) -> tuple[dict[str, Tensor], Mapping[str, Tensor]]:
+        """The shared part of the update. It returns the parameters and the other gradients."""
         self.common = {
             n: common for n, common in self.common.items() if common.is_in(params, saved)
         }
-        group = here.run.group.processes
         if not group.any("the start of an update", self.was_written(moments=False)):
             return params, self.step_parts(saved, grads, group)
         self._replica.let_go()
@@ -137,9 +148,10 @@ class SharedUpdate:
             call.step(groups)
         group.exchange("the end of an update")
         # The state has left holes in the heap, through which the first gradients wander. Handing
-        # back their pages whenever they move would cost half a step.
+        # back their pages costs up to half a step, so it is done ever more seldom, and only for
+        # large ones. With small ones, it would not lower a long run's peak.
         self._splits += 1
-        if self._splits.bit_count() == 1:
+        if self._splits.bit_count() == 1 and any(grad.nbytes >= _LARGE for grad in flat.values()):
             allocator.trim()
         return {name: grad for name, grad in grads.items() if name not in parts}
 

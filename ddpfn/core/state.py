@@ -214,12 +214,12 @@ class TrainState(tree.Leaf):
         else:
 
             def update() -> tuple[dict[str, Tensor], optim.OptState]:
-                params, left = old._params, grads
+                params = old._params
                 may_share = sealed and in_place and not replica.is_small(params)
                 if may_share and (alike or not settings.virtual):
                     shared = shared_update(old._template, here.run)
-                    params, left = shared.step(params, before, grads, here)
-                return updated(replica, params, before, left, in_place, schedule, sealed)
+                    return shared.updated(params, before, grads, schedule, here)
+                return updated(replica, params, before, grads, in_place, schedule, sealed)
 
             params, saved = here.run.group.once(update) if alike else update()
         # Spelled out, since attrs.evolve is a measurable part of a small step.

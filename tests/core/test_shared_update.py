@@ -75,7 +75,7 @@ def test_a_validation_step_of_ones_own_may_keep_the_state():
     assert_matches(run(step, 2).state, plain(model, batches_of(DATA, 5, 2), optimizer=fused))
 
 
-@pytest.mark.parametrize("start", [0, 3])
+@pytest.mark.parametrize("start", [0, 1, 3])
 def test_a_forward_that_writes_to_its_weights_gets_its_own_copy(start):
     def shrinking(model, batch):
         model.calls += 1
@@ -92,7 +92,7 @@ def test_a_forward_that_writes_to_its_weights_gets_its_own_copy(start):
     assert_matches(result.state, expected)
 
 
-@pytest.mark.parametrize("call", [2, 4])
+@pytest.mark.parametrize("call", [1, 2, 4])
 def test_a_write_by_one_rank_is_still_reported(call):
     def restarting(model, batch):
         calls.append(None)
@@ -161,7 +161,7 @@ def test_virtual_ranks_follow_a_write_that_comes_with_a_new_term():
     more = ddpfn.with_virtual_ranks(4)
     result = run(training(model, DATA, 12, more, optimizer=fused, loss=clamping, epochs=5), 2)
     expected = plain(model, batches_of(DATA, 12, 5), lambda *both: clamping(*both)[0], fused)
-    assert shared_steps(result) == [3, 4, 5, 6, 7, 8]
+    assert shared_steps(result) == [2, 3, 4, 5, 6, 7, 8]
     assert_matches(result.state, expected)
 
 
