@@ -264,9 +264,12 @@ class SharedMemoryGroup(Group):
         if not (direct and self._takes_one_round(length * first.itemsize)):
             return super().packed_sum(like)
 
-        def total(terms: list[Tensor], flat: Tensor, views: list[Tensor]) -> None:
-            torch_private.copy_(views, terms)
-            self._sum_everywhere(flat)
+        slots = [self._view(slot, first.dtype, length) for slot in range(2 * self.size)]
+        places = [torch_private.unflatten(slot, like) for slot in slots]
+
+        def total(terms: list[Tensor], flat: Tensor, _: list[Tensor]) -> None:
+            torch_private.copy_(places[self._mine()], terms)
+            _add([slots[slot] for slot in self._hand_over()], flat)
 
         return total
 
