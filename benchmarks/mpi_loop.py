@@ -4,7 +4,8 @@ import sys
 
 import torch
 from mpi4py import MPI
-from workloads import Clock, build, peak_megabytes
+from turns import Clock
+from workloads import build
 
 world = MPI.COMM_WORLD
 model, data, size = build(sys.argv[1])
@@ -13,12 +14,9 @@ optimizer = torch.optim.AdamW(params, fused=True)
 flat = torch.zeros(sum(param.numel() for param in params))
 for param, part in zip(params, flat.split([param.numel() for param in params]), strict=True):
     param.grad = part.view_as(param)
-clock, share, array = Clock(), size // world.size, flat.numpy()
+clock, share, array = Clock(sys.argv[1]), size // world.size, flat.numpy()
 for start in range(world.rank * share, len(data), size):
     flat.zero_()
     (clock(model, data[start : start + share]) / world.size).backward()
     world.Allreduce(MPI.IN_PLACE, array)
     optimizer.step()
-figures = [world.allreduce(own, MPI.MAX) for own in (clock.milliseconds(), peak_megabytes())]
-if world.rank == 0:
-    print(*figures)

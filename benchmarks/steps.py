@@ -6,6 +6,7 @@ python benchmarks/steps.py [--rounds 5] [--workload NAME ...] [--contender NAME 
 import argparse
 import functools
 import os
+import random
 import socket
 import statistics
 import subprocess
@@ -16,10 +17,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel as DDP
-from workloads import WORKLOADS, Clock, build, peak_megabytes
+from turns import RANKS, Clock, race
+from workloads import WORKLOADS, build
 
 TUNED = {"gradient_as_bucket_view": True, "static_graph": True}
-RANKS, VIRTUAL = 2, 4
 #: What ddpfn's ranks set for themselves. Every contender gets it.
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
 
@@ -58,18 +59,17 @@ def alone(model):
     return model, fused(model), torch.Tensor.backward
 
 
-def peer_rank(rank, prepare, name, port, results):
+def peer_rank(rank, prepare, name, port):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(RANKS))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
     model, data, size = build(name)
     model, optimizer, backward = prepare(model)
     # Slices of tensors: the peers pay nothing for loading or metrics, and ddpfn pays for both.
-    clock, share = Clock(), size // RANKS
+    clock, share = Clock(name), size // RANKS
     for start in range(rank * share, len(data), size):
         optimizer.zero_grad()
         backward(clock(model, data[start : start + share]))
         optimizer.step()
-    results.put((clock.milliseconds(), peak_megabytes()))
     if dist.is_initialized():
         dist.barrier()
         dist.destroy_process_group()
@@ -79,35 +79,21 @@ def peer_rank(rank, prepare, name, port, results):
 def peer(prepare, name):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    results = torch.multiprocessing.get_context("spawn").SimpleQueue()
-    torch.multiprocessing.spawn(peer_rank, (prepare, name, port, results), RANKS)
-    return [max(column) for column in zip(*(results.get() for _ in range(RANKS)), strict=True)]
+    torch.multiprocessing.spawn(peer_rank, (prepare, name, port), RANKS)
 
 
 def mpi(_, name):
     launcher = Path(sys.executable).with_name("mpiexec.gforker")
     command = launcher, "-n", str(RANKS), sys.executable, Path(__file__).with_name("mpi_loop.py")
     local = {"UCX_TLS": "self,sm", "FI_TCP_IFACE": "lo"}
-    return list(
-        map(float, subprocess.check_output([*command, name], env=os.environ | local).split())
-    )
+    subprocess.run([*command, name], env=os.environ | local, check=True)
 
 
-def ours(transforms, name, backend=None, own=False, virtual=False):
+def ours(transforms, name, backend=None, own=False):
     import ddpfn
 
     model, data, size = build(name)
-    clocks, steps = [Clock() for _ in range(VIRTUAL)], len(data) // size
-
-    def loss(model, batch):
-        clock = clocks[ddpfn.rank() if virtual else 0]  # Virtual ranks share a process.
-        value = clock(model, batch)
-        if len(clock.times) == 2:  # The peak may come before ranks share the state.
-            clock.early = peak_megabytes()
-        if len(clock.times) < steps:
-            return value
-        peak = max(clock.early, peak_megabytes())
-        return value, {"ms": ddpfn.Max(clock.milliseconds()), "MB": ddpfn.Max(peak)}
+    loss = Clock(name)
 
     def two_lines(state, batch):
         state, grads, metrics = ddpfn.grad(loss)(state, batch)
@@ -119,8 +105,7 @@ def ours(transforms, name, backend=None, own=False, virtual=False):
         ddpfn.with_sharded_sampler(data, size),
         *transforms(ddpfn),
     )
-    result = ddpfn.run_distributed(step, RANKS, device="cpu", backend=backend, progress=False)
-    return result.metrics["ms"], result.metrics["MB"]
+    ddpfn.run_distributed(step, RANKS, device="cpu", backend=backend, progress=False)
 
 
 CONTENDERS = {
@@ -136,10 +121,7 @@ CONTENDERS = {
     "ddpfn, wrap_with(tuned DDP)": (ours, lambda d: [d.wrap_with(DDP, **TUNED)]),
     "ddpfn, with_allreduce_metrics": (ours, lambda d: [d.with_allreduce_metrics()]),
     "ddpfn, own step": (functools.partial(ours, own=True), lambda d: []),
-    "ddpfn, with_virtual_ranks(4)": (
-        functools.partial(ours, virtual=True),
-        lambda d: [d.with_virtual_ranks(VIRTUAL)],
-    ),
+    "ddpfn, with_virtual_ranks(4)": (ours, lambda d: [d.with_virtual_ranks(4)]),
 }
 #: Each contender is compared with those of these that were run.
 BASES = "tuned DDP", "MPI loop", "ddpfn"
@@ -155,15 +137,20 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--workload", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--contender", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--as", dest="who", help=argparse.SUPPRESS)
     options = parser.parse_args()
     os.environ.update(ALLOCATOR, OMP_NUM_THREADS="1")
     torch.set_num_threads(1)
+    if options.who:
+        run, setup = CONTENDERS[options.who]
+        return run(setup, *options.workload)
     for name in options.workload:
         runs = {who: [] for who in options.contender}
         for _ in range(options.rounds):
-            for who, results in runs.items():
-                measure, setup = CONTENDERS[who]
-                results.append(measure(setup, name))
+            order = random.sample(options.contender, len(runs))
+            commands = [[sys.executable, __file__, "--workload", name, "--as", w] for w in order]
+            for who, result in zip(order, race(commands, name), strict=True):
+                runs[who].append(result)
         bases = [base for base in BASES if base in runs]
         print("\n|", name, "| ms a step | Peak MB |", *(f"Speed over {base} |" for base in bases))
         print("|---" * (3 + len(bases)) + "|")

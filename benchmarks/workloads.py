@@ -1,9 +1,7 @@
-"""The models that the benchmarks train, and the clock that times them."""
+"""The models that the benchmarks train, and the measure of their memory."""
 
 import itertools
 import re
-import statistics
-import time
 from pathlib import Path
 
 import torch
@@ -43,40 +41,25 @@ def vectors(*shape):
     return lambda rows: (torch.randn(rows, *shape), torch.randint(10, (rows,)))
 
 
-#: Each has a model, its data, the global batch size, and the steps to time.
+#: Each has a model, its data, the global batch size, the steps to time, and those of one turn. A
+#: turn lasts about 0.1 s, since a rank that has waited loses 3 ms before it is up to speed.
 WORKLOADS = {
-    "small MLP": (lambda: mlp(64, 128, 128, 10), vectors(64), 64, 900),
-    "large MLP": (lambda: mlp(1024, 2048, 2048, 10), vectors(1024), 64, 60),
-    "transformer": (Transformer, lambda rows: torch.randint(512, (2, rows, 64)), 16, 30),
-    "deep MLP": (lambda: mlp(*[64] * 40, 10), vectors(64), 64, 200),
-    "convnet": (convnet, vectors(3, 32, 32), 32, 100),
+    "small MLP": (lambda: mlp(64, 128, 128, 10), vectors(64), 64, 900, 100),
+    "large MLP": (lambda: mlp(1024, 2048, 2048, 10), vectors(1024), 64, 60, 3),
+    "transformer": (Transformer, lambda rows: torch.randint(512, (2, rows, 64)), 16, 30, 1),
+    "deep MLP": (lambda: mlp(*[64] * 40, 10), vectors(64), 64, 200, 20),
+    "convnet": (convnet, vectors(3, 32, 32), 32, 100, 10),
 }
 
 
 def build(name):
     torch.manual_seed(0)
-    model, data, size, steps = WORKLOADS[name]
-    return model(), TensorDataset(*data(size * (steps + WARM_UP))), size
+    model, data, size, steps, _ = WORKLOADS[name]
+    return model(), TensorDataset(*data(size * (WARM_UP + steps + 1))), size
 
 
 def loss_fn(model, batch):
     return F.cross_entropy(model(batch[0]).flatten(0, -2), batch[1].flatten())
-
-
-class Clock:
-    """A loss function that notes when it is called, which is once a step in every contender."""
-
-    def __init__(self):
-        self.times = []
-
-    def __call__(self, model, batch):
-        self.times.append(time.perf_counter())
-        return loss_fn(model, batch)
-
-    def milliseconds(self):
-        """The mean, so that work done only now and then counts too."""
-        times = self.times[WARM_UP:]
-        return 1000 * statistics.fmean(b - a for a, b in itertools.pairwise(times))
 
 
 def peak_megabytes():
