@@ -23,17 +23,15 @@ class Clock:
 
     def __init__(self, workload):
         *_, self._timed, self._turn = WORKLOADS[workload]
-        self._calls, self._steps, self._peak = collections.Counter(), 0, 0
+        self._calls, self._steps = collections.Counter(), 0
 
     def __call__(self, model, batch):
         # Audits and virtual ranks have other copies of the model. The one that is ahead counts.
         if self._calls[id(model)] == self._steps:
-            if self._steps == 1:  # ddpfn's peak may come before its ranks share the state.
-                self._peak = peak_megabytes()
             if (done := self._steps - WARM_UP) >= 0 and done % self._turn == 0:
                 _wait("")
             if done == self._timed:
-                _wait(max(self._peak, peak_megabytes()))
+                _wait(peak_megabytes())
             self._steps += 1
         self._calls[id(model)] += 1
         return loss_fn(model, batch)

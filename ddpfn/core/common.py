@@ -13,11 +13,11 @@ from torch import Tensor
 
 from ddpfn.comm.group import Group
 from ddpfn.core import optim
+from ddpfn.core.fused import MOMENTS
 from ddpfn.util import allocator, torch_private
 
 #: It stands for the parameter itself, among the keys of its slots.
 PARAM = ""
-_MOMENTS = "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
 
 
 def _places(
@@ -25,7 +25,7 @@ def _places(
 ) -> Iterator[tuple[str, dict[str, Any], str]]:
     """The key of each tensor that is shared, and the dict and key under which the state has it."""
     slots = saved["slots"].get(name, {})
-    yield from ((key, slots, key) for key in _MOMENTS if key in slots)
+    yield from ((key, slots, key) for key in MOMENTS if key in slots)
     yield PARAM, params, name
 
 

@@ -8,14 +8,24 @@ from collections.abc import Mapping
 from typing import Any
 
 import attrs
+import torch
 from torch import Tensor
 
 from ddpfn.core import optim
 from ddpfn.util import torch_private
 
+MOMENTS = "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
+
 
 def is_fused(saved: optim.OptState) -> bool:
     return all(group["fused"] and type(group["lr"]) in (int, float) for group in saved["groups"])
+
+
+def first_slots(param: Tensor, group: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Those that the optimizer would begin with. The moments take no memory, and are read-only."""
+    keys = MOMENTS if group["amsgrad"] else MOMENTS[:2]
+    moments = {key: param.new_zeros(()).expand_as(param) for key in keys}
+    return {"step": param.new_zeros((), dtype=torch.float32), **moments}
 
 
 @attrs.frozen

@@ -20,14 +20,11 @@ from ddpfn.core.replica import Replica, kept_for
 from ddpfn.core.shared_update import is_shareable, shared_update
 from ddpfn.util import torch_private
 
-#: Sharing begins with this step's update, since the first makes the optimizer's slots.
-_START = 2
-
 
 class LateSharing:
     def __init__(self, replica: Replica, run: context.Run) -> None:
         self._replica, self.shared = replica, shared_update(replica.template, run)
-        self._steps = 0
+        self._tried = False
         #: The same on every rank.
         self._conferring = run.active and run.group.processes is run.group and run.group.size > 1
         self._given: dict[str, weakref.ref[Tensor]] = {}
@@ -79,15 +76,15 @@ class LateSharing:
 
     def end_step(self, here: context.Context) -> None:
         """A collective."""
-        self._steps += 1
-        if self._conferring and self._steps >= _START:
+        if self._conferring:
             with self._replica.updating:
                 self._confer(here)
 
     def _confer(self, here: context.Context) -> None:
         shared, group, offer = self.shared, here.run.group, self._offer
-        if self._steps == _START and group.agree("the end of a step", bool(offer)) and offer:
-            shared.begin(offer[0].params, offer[0].saved, group)
+        tried, self._tried = self._tried, True
+        if not tried and group.agree("the end of a step", bool(offer)) and offer:
+            shared.begin(offer[0].params, offer[0].saved, offer[1], group)
             self._guard(offer[0], seen=False)
         self._conferring = group.agree("the end of a step", self._terms())
         if offer is None or not self._conferring:

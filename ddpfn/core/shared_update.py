@@ -15,7 +15,7 @@ from torch import Tensor
 from ddpfn.comm.group import Group
 from ddpfn.core import context, optim, update
 from ddpfn.core.common import PARAM, Common
-from ddpfn.core.fused import FusedAdam, is_fused
+from ddpfn.core.fused import FusedAdam, first_slots, is_fused
 from ddpfn.core.replica import Replica, kept_for, replica_for
 from ddpfn.core.template import Template
 from ddpfn.util import allocator, memory_file, tree
@@ -39,7 +39,8 @@ class SharedUpdate:
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
         self.common: dict[str, Common] = {}
-        self._updates = self._splits = self._faults = 0
+        self._splits = self._faults = 0
+        self._tried = False
 
     def is_possible(self, here: context.Context) -> bool:
         """The same on every rank."""
@@ -48,20 +49,38 @@ class SharedUpdate:
         alone = settings.wrap or settings.mesh or here.run.group.processes.size == 1
         return stepper.is_adam and stepper.is_plain and not (seen or alone)
 
-    def begin(self, params: dict[str, Tensor], saved: optim.OptState, group: Group) -> None:
-        """Move what can be shared into common memory, changing the dicts. A collective."""
-        names = worth_sharing({name: params[name] for name in saved["slots"]})
-        if not is_fused(saved) or len({params[name].dtype for name in names}) != 1:
+    def begin(
+        self,
+        params: dict[str, Tensor],
+        saved: optim.OptState,
+        grads: Mapping[str, Tensor],
+        group: Group,
+    ) -> None:
+        """Move what can be shared into common memory, changing the dicts. A collective.
+
+        It comes before the first update, which would give every rank all of the optimizer's slots.
+        """
+        slots, groups = (
+            saved["slots"],
+            zip(self._replica.stepper.groups, saved["groups"], strict=True),
+        )
+        new = {n: one for members, one in groups for n in members if n in grads and n not in slots}
+        names = worth_sharing({name: params[name] for name in (*slots, *new)})
+        refused = any(grad.is_sparse or grad.is_complex() for grad in grads.values())
+        if refused or not is_fused(saved) or len({params[name].dtype for name in names}) != 1:
             names = []
         # Replicas that differ must go on differing, for the check that reports it.
-        tensors = (t for name in names for t in (params[name], *saved["slots"][name].values()))
+        tensors = (t for name in names for t in (params[name], *slots.get(name, {}).values()))
         if not group.agree("sharing the update", names and [names, *map(tree.checksum, tensors)]):
             return
         self._replica.let_go()
+        slots.update({name: first_slots(params[name], one) for name, one in new.items()})
         for name in names:
             if (common := Common.of(name, params, saved, group)) is None:
                 break
             self.common[name] = common
+        for name in new:  # The moments that are not shared need memory too.
+            slots[name] = {k: optim.laid_out_like(params[name], t) for k, t in slots[name].items()}
 
     def leave(self) -> None:
         """Write to the common memory no more. A state's views then act as ordinary tensors."""
@@ -101,15 +120,13 @@ class SharedUpdate:
         virtual rank binds them again.
         """
         group = here.run.group.processes
+        tried, self._tried = self._tried, True
+        if not tried and self.is_possible(here):
+            self.begin(params, saved, grads, group)
+            params = dict(params)
         if self.common:
             params, grads = self._step(params, saved, grads, group)
-        params, saved = update.updated(self._replica, params, saved, grads, True, schedule, True)
-        # The first update makes the slots. Left in the heap, they would make the next pass grow it.
-        self._updates += 1
-        if self._updates == 1 and self.is_possible(here):
-            self.begin(params, saved, group)
-            params = dict(params)
-        return params, saved
+        return update.updated(self._replica, params, saved, grads, True, schedule, True)
 
     def _step(
         self,

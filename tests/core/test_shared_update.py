@@ -194,7 +194,7 @@ def test_a_step_of_ones_own_splits_the_update_too(world, tmp_path):
     more = looking, None, ddpfn.with_no_sync(2), validating(mse, DATA)
     run(own(model, *more, saving, steps=6), world)
     result = run(own(model, *more, saving, epochs=2), world)
-    assert shared_steps(result) == [3, 4, 5, 6, 9, 10]
+    assert shared_steps(result) == [2, 3, 4, 5, 6, 8, 9, 10]
     assert_same_bits(result.state, simulate(own(model, *more, epochs=2), world).state)
     assert_matches(result.state, plain(model, batches_of(DATA, 5, 2), optimizer=fused))
 
@@ -252,7 +252,7 @@ def test_what_one_rank_keeps_of_an_old_state_stays_as_it_was(take, ends):
 
     model, kept = wide(), []
     result = run(own(model, keep, None, checking, epochs=2), 2)
-    assert shared_steps(result) == ([3, 4] if ends else [*range(3, 11)])
+    assert shared_steps(result) == ([2, 3, 4] if ends else [*range(2, 11)])
     assert_matches(result.state, plain(model, batches_of(DATA, 5, 2), optimizer=fused))
 
 
@@ -261,7 +261,7 @@ def test_one_rank_may_read_the_new_state_early():
     expected = plain(model, batches_of(DATA, 5)[:4], optimizer=fused)
     step = own(model, None, lambda new: ddpfn.rank() or assert_matches(new, expected), epochs=2)
     result = run(step, 2)
-    assert shared_steps(result) == [3, 4]
+    assert shared_steps(result) == [2, 3, 4]
     assert_matches(result.state, plain(model, batches_of(DATA, 5, 2), optimizer=fused))
 
 
@@ -282,7 +282,7 @@ def test_a_write_by_a_step_takes_effect_once(what):
         if number == 3:
             halve(weight, optimizer.state[weight]["exp_avg"], weight.grad)
         optimizer.step()
-    assert shared_steps(result) == [3, 4]
+    assert shared_steps(result) == [2, 3, 4]
     assert_matches(result.state, model)
 
 
@@ -324,7 +324,7 @@ def test_a_process_that_a_step_forks_keeps_the_state_of_that_step():
         return joined
 
     children = []
-    assert shared_steps(run(own(wide(), fork, None, joining), 2)) == [3, 4]
+    assert shared_steps(run(own(wide(), fork, None, joining), 2)) == [2, 3, 4]
 
 
 def test_a_weight_that_is_moved_to_shared_memory_goes_on_training():
