@@ -15,7 +15,7 @@ import time
 from workloads import WARM_UP, WORKLOADS, loss_fn, peak_megabytes
 
 RANKS = 2
-_ADDRESS, _PATIENCE = "BENCHMARK_SOCKET", 300
+_ADDRESS = "BENCHMARK_SOCKET"
 
 
 class Clock:
@@ -49,7 +49,7 @@ class _Contender:
     def __init__(self, command, stack):
         path = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "socket")
         self._server = stack.enter_context(socket.create_server(path, family=socket.AF_UNIX))
-        self._server.settimeout(_PATIENCE)
+        self._server.settimeout(1)
         self._process = subprocess.Popen(command, env=os.environ | {_ADDRESS: path})
         self._waiting = []
         stack.callback(self._process.terminate)
@@ -62,11 +62,15 @@ class _Contender:
     def advance(self):
         """Let its ranks run until all wait again, and return what they say."""
         self.release()
-        self._waiting += [self._server.accept()[0] for _ in range(RANKS)]
+        while len(self._waiting) < RANKS:
+            with contextlib.suppress(TimeoutError):
+                self._waiting.append(self._server.accept()[0])
+            if self._process.poll() is not None:
+                raise subprocess.CalledProcessError(self._process.returncode, self._process.args)
         return [line.recv(64) for line in self._waiting]
 
     def check_ending(self):
-        if code := self._process.wait(_PATIENCE):
+        if code := self._process.wait():
             raise subprocess.CalledProcessError(code, self._process.args)
 
 

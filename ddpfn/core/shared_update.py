@@ -164,7 +164,7 @@ class SharedUpdate:
             assert call is not None
             call.step(groups)
         group.exchange("the end of an update")
-        # The state has left holes in the heap, through which the first gradients wander. Handing
+        # The weights have left holes in the heap, through which the first gradients wander. Handing
         # back their pages costs up to half a step, so it is done ever more seldom, and only for
         # large ones. With small ones, it would not lower a long run's peak.
         self._splits += 1
