@@ -30,6 +30,7 @@ class Clock:
         if self._calls[id(model)] == self._steps:
             if (done := self._steps - WARM_UP) >= 0 and done % self._turn == 0:
                 _wait("")
+            assert done <= self._timed, "The loss was called twice in one step."
             if done == self._timed:
                 _wait(peak_megabytes())
             self._steps += 1

@@ -3,6 +3,7 @@
 That gives the bits of `optimizer.step()`, whose bookkeeping takes longer than a small update.
 """
 
+import functools
 import operator
 from collections.abc import Mapping
 from typing import Any
@@ -24,8 +25,9 @@ def is_fused(saved: optim.OptState) -> bool:
 def first_slots(param: Tensor, group: Mapping[str, Any]) -> dict[str, Tensor]:
     """Those that the optimizer would begin with. The moments take no memory, and are read-only."""
     keys = MOMENTS if group["amsgrad"] else MOMENTS[:2]
-    moments = {key: param.new_zeros(()).expand_as(param) for key in keys}
-    return {"step": param.new_zeros((), dtype=torch.float32), **moments}
+    zero = functools.partial(torch.zeros, (), device=param.device)
+    moments = {key: zero(dtype=param.dtype).expand(param.shape) for key in keys}
+    return {"step": zero(dtype=torch.float32), **moments}
 
 
 @attrs.frozen

@@ -24,7 +24,8 @@ from ddpfn.util import torch_private
 class LateSharing:
     def __init__(self, replica: Replica, run: context.Run) -> None:
         self._replica, self.shared = replica, shared_update(replica.template, run)
-        self._tried = False
+        #: The steps in which sharing may still begin. The first often has code that looks at it.
+        self._chances = 2
         #: The same on every rank.
         self._conferring = run.active and run.group.processes is run.group and run.group.size > 1
         self._given: dict[str, weakref.ref[Tensor]] = {}
@@ -82,10 +83,15 @@ class LateSharing:
 
     def _confer(self, here: context.Context) -> None:
         shared, group, offer = self.shared, here.run.group, self._offer
-        tried, self._tried = self._tried, True
-        if not tried and group.agree("the end of a step", bool(offer)) and offer:
-            shared.begin(offer[0].params, offer[0].saved, offer[1], group)
-            self._guard(offer[0], seen=False)
+        if self._chances:
+            self._chances -= 1
+            # A write to the old state must stay where `Claim.settle` will refuse it.
+            if group.agree("the end of a step", offer and not offer[0].was_written()) and offer:
+                self._chances = 0
+                shared.begin(offer[0].params, offer[0].saved, offer[1], group)
+                self._guard(offer[0], seen=False)
+            elif self._chances:
+                return None
         self._conferring = group.agree("the end of a step", self._terms())
         if offer is None or not self._conferring:
             return shared.leave()

@@ -77,13 +77,13 @@ class Claim:
                 self._aliases.append((weakref.ref(held), torch_private.version(held)))
         return held
 
-    def _was_written(self) -> bool:
+    def was_written(self) -> bool:
         live = ((alias(), version) for alias, version in self._aliases)
         return any(t is not None and torch_private.version(t) != version for t, version in live)
 
     def settle(self, but: Container[str] = ()) -> None:
         """Copy what has another holder. One at a time, so that a copy frees its original."""
-        if self._was_written():
+        if self.was_written():
             raise RuntimeError(
                 "A tensor of a state was changed in place after apply_gradients, which had yet to "
                 "read it. Clone the tensor, and change the clone."

@@ -165,15 +165,15 @@ def test_virtual_ranks_follow_a_write_that_comes_with_a_new_term():
     assert_matches(result.state, expected)
 
 
-def own(model, before=None, after=None, *more, **options):
-    """A step of a user's, which calls `before(state, grads)` and `after(new)` in its fourth."""
+def own(model, before=None, after=None, *more, at=4, **options):
+    """A step of a user's, which calls `before(state, grads)` and `after(new)` in step `at`."""
 
     def step(state, batch):
         state, grads, metrics = ddpfn.grad(noting)(state, batch)
-        if before and state.step == 3:
+        if before and state.step + 1 == at:
             before(state, grads)
         new = state.apply_gradients(grads)
-        if after and state.step == 3:
+        if after and state.step + 1 == at:
             after(new)
         return new, metrics
 
@@ -263,6 +263,22 @@ def test_one_rank_may_read_the_new_state_early():
     result = run(step, 2)
     assert shared_steps(result) == [2, 3, 4]
     assert_matches(result.state, plain(model, batches_of(DATA, 5, 2), optimizer=fused))
+
+
+def test_a_look_at_the_first_new_state_only_delays_the_sharing():
+    result = run(own(model := wide(), None, lambda new: ddpfn.rank() or new.params, at=1), 2)
+    assert shared_steps(result) == [3, 4, 5]
+    assert_matches(result.state, plain(model, batches_of(DATA, 5), optimizer=fused))
+
+
+def test_a_write_that_would_reach_the_first_update_is_refused():
+    def keep(state, grads):
+        old.append(state.params["2.weight"])
+        old[0].numpy()  # After this, torch can make no lazy copy of it.
+
+    old = []
+    with pytest.raises(RuntimeError, match="changed in place after apply_gradients"):
+        run(own(wide(), keep, lambda new: old.pop().zero_(), at=1), 2)
 
 
 @pytest.mark.parametrize("what", ["weight", "moment", "gradient"])
