@@ -11,7 +11,7 @@ import safetensors
 import torch
 from torch import Tensor, nn
 
-from ddpfn.core.template import copy_model
+from ddpfn.core.template import copy_model, stand_in
 from ddpfn.util import checks, rng, torch_private, tree, unread
 
 _WHERE = "TrainState.create"
@@ -179,5 +179,4 @@ def _tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _blank(like: Tensor, device: str) -> Tensor:
-    blank = torch.empty_like(like.detach(), device=device)
-    return nn.Parameter(blank, like.requires_grad) if isinstance(like, nn.Parameter) else blank
+    return stand_in(like, torch.empty_like(like.detach(), device=device))

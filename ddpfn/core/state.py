@@ -64,7 +64,8 @@ class TrainState(tree.Leaf):
     ) -> Self:
         """Snapshot ordinary torch objects, which ddpfn never touches again.
 
-        Parameter groups, tied and frozen weights and each layer's train or eval mode are kept.
+        Parameter groups, tied and frozen weights, each tensor's class and attributes, and each
+        layer's train or eval mode are kept.
 
         Args:
             seed: It, not `torch.manual_seed`, decides dropout and whatever else a step draws.

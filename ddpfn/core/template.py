@@ -30,9 +30,8 @@ class Template:
         self._originals = weakref.WeakValueDictionary({id(p): p for p in model.parameters()})
         #: In a rank, the ids that the originals had in the caller.
         self._sent: set[int] = set()
-        memo: dict[int, Any] = {id(t): _hollow(t) for t in (*model.parameters(), *model.buffers())}
         try:
-            self._parts = _copy(model, optimizer, scheduler, types.SimpleNamespace(), memo)
+            self._parts = _copy(model, optimizer, scheduler, types.SimpleNamespace())
         except (TypeError, RuntimeError) as error:
             raise TypeError(
                 f"TrainState.create: cannot copy the model, optimizer or scheduler, because "
@@ -43,7 +42,7 @@ class Template:
     def build(self) -> tuple[nn.Module, Any, Any]:
         """A new model, optimizer and scheduler, whose tensors are all empty."""
         kind = self.optimizer_class
-        model, optimizer, scheduler = _copy(*self._parts, kind and object.__new__(kind), {})
+        model, optimizer, scheduler = _copy(*self._parts, kind and object.__new__(kind))
         if optimizer is not None:
             Optimizer.__setstate__(optimizer, {})
             torch_private.mark_scheduled(optimizer)
@@ -75,33 +74,43 @@ class Template:
         return vars(self._local).get("kept") or vars(self._local).setdefault("kept", Kept())
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_local": None, "_originals": None, "_sent": set(self._originals)}
+        # Pickle turns a subclass of Parameter into a plain one.
+        kinds = [(p, type(p)) for p in self._parts[0].parameters() if type(p) is not nn.Parameter]
+        left_out = {"_local": None, "_originals": None}
+        return vars(self) | left_out | {"_sent": set(self._originals), "kinds": kinds}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        for param, kind in state.pop("kinds", ()):
+            param.__class__ = kind
         vars(self).update(state, _local=threading.local(), _originals={})
 
     def __deepcopy__(self, memo: Any) -> "Template":
         return self
 
 
-def _hollow(tensor: Tensor) -> Tensor:
-    empty = torch.empty(0, dtype=tensor.dtype)
-    if isinstance(tensor, nn.Parameter):
-        empty = nn.Parameter(empty, tensor.requires_grad)
-        empty.__class__ = type(tensor)
-        vars(empty).update(vars(tensor))
-    return empty
+def stand_in(original: Tensor, data: Tensor) -> Tensor:
+    """`data`, which it may change, with the class and attributes of a parameter or a buffer."""
+    if isinstance(original, nn.Parameter):
+        data = nn.Parameter(data, original.requires_grad)
+    data.__class__ = type(original)
+    vars(data).update(vars(original))
+    return data
 
 
-def _copy(
-    model: nn.Module, optimizer: Any, scheduler: Any, blank: Any, memo: dict[int, Any]
-) -> tuple[nn.Module, Any, Any]:
+def _copy(model: nn.Module, optimizer: Any, scheduler: Any, blank: Any) -> tuple[Any, Any, Any]:
     """Copy all three at once. The optimizer's attributes go into `blank`.
 
     An optimizer's own way of being copied keeps only its groups and state, and so loses hooks
     and the attributes of a subclass.
     """
+    # A parameter's own deep copy drops its attributes, and that of a Tensor subclass is no leaf.
+    tensors = *model.parameters(), *model.buffers()
+    memo: dict[int, Any] = {
+        id(one): stand_in(one, torch.empty(0, dtype=one.dtype, device="cpu")) for one in tensors
+    }
     copied = copy_model(model, memo)
+    for one in tensors:
+        vars(memo[id(one)]).update(copy.deepcopy(vars(one), memo))
     if optimizer is None:
         return copied, None, None
     memo[id(optimizer)] = blank
@@ -112,8 +121,8 @@ def _copy(
 
 def copy_model(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
     """A deep copy in which `memo` gives the stand-ins for objects, by their ids."""
-    for module in model.modules():
-        for _, value in tree.leaves(vars(module)):
+    for owner in (*model.modules(), *model.parameters(), *model.buffers()):
+        for _, value in tree.leaves(vars(owner)):
             if isinstance(value, Tensor) and not value.is_leaf:  # As weight_norm leaves.
                 memo.setdefault(id(value), value.detach().clone())
     copied = copy.deepcopy(model, memo)

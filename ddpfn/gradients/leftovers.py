@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ddpfn.core import context
 from ddpfn.core.replica import Replica
 from ddpfn.core.state import TrainState
-from ddpfn.core.template import copy_model
+from ddpfn.core.template import copy_model, stand_in
 from ddpfn.core.walks import template_of
 from ddpfn.gradients import probe
 from ddpfn.util import dtensor, rng, torch_private, tree
@@ -130,11 +130,10 @@ def _outcome(
 ) -> Tensor:
     """The loss, the metrics and a sample of the gradient, from a copy that is then thrown away."""
     params = {
-        id(param): nn.Parameter(state.params[name], param.requires_grad)
-        for name, param in replica.params.items()
+        id(param): stand_in(param, state.params[name]) for name, param in replica.params.items()
     }
     live = replica.live_buffers(detached=False)
-    buffers = {id(live[name]): tensor.clone() for name, tensor in state.buffers.items()}
+    buffers = {id(live[n]): stand_in(live[n], t.clone()) for n, t in state.buffers.items()}
     model = copy_model(replica.model, params | buffers)
     if not train:
         model.eval()

@@ -36,8 +36,9 @@ def sent_as(param: Tensor) -> int | None:
     return _sent_as.get(param)
 
 
-def _parameter(identity: int, rebuild: Any, args: tuple[Any, ...]) -> Tensor:
+def _parameter(identity: int, kind: type, rebuild: Any, args: tuple[Any, ...]) -> Tensor:
     _sent_as[param := rebuild(*args)] = identity
+    param.__class__ = kind  # torch rebuilds a subclass as a plain Parameter.
     return param
 
 
@@ -77,8 +78,8 @@ class _Pickler(cloudpickle.Pickler):
         if type(obj) is Tensor and obj.layout == torch.strided and not vars(obj):
             if obj.numel() and not (obj.is_quantized or obj.is_meta or obj.is_nested):
                 return self._reduce_tensor(obj)
-        elif type(obj) is torch.nn.Parameter:
-            return _parameter, (id(obj), *obj.__reduce_ex__(5))
+        elif type(obj).__reduce_ex__ is torch.nn.Parameter.__reduce_ex__:
+            return _parameter, (id(obj), type(obj), *obj.__reduce_ex__(5))
         elif isinstance(obj, type | types.FunctionType):
             return self._reduce_code(obj)
         elif isinstance(obj, types.CodeType):

@@ -1,0 +1,118 @@
+"""Parameters with attributes or a class of their own, which optimizers and models go by."""
+
+import io
+
+import pytest
+import torch
+from support import assert_matches, batches_of, mlp, mse, plain, rows, run, state_of, training
+from torch import nn
+
+import ddpfn
+
+DATA = rows(11)
+
+
+class Fast(nn.Parameter):
+    def __new__(cls, data, rate):
+        param = super().__new__(cls, data)
+        param.rate = rate
+        return param
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+class ByMark(torch.optim.Optimizer):
+    def __init__(self, params):
+        super().__init__(params, {})
+
+    @torch.no_grad()
+    def step(self):
+        for param in self.param_groups[0]["params"]:
+            marked = isinstance(param, Fast | Tagged)
+            param -= 0.05 * (1 + marked) * getattr(param, "rate", 1) * param.grad
+
+
+def marked(kind):
+    torch.manual_seed(0)
+    model = mlp()
+    if kind == "attribute":
+        model[0].bias.rate = 3
+    elif kind == "Parameter subclass":
+        model[0].bias = Fast(model[0].bias.detach(), 3)
+    else:
+        model[0].bias = nn.Parameter(model[0].bias.detach().as_subclass(Tagged))
+    return model
+
+
+def trained(model):
+    """Plain PyTorch, on the model itself, since a deep copy would lose the marks."""
+    optimizer = ByMark(model.parameters())
+    for batch in batches_of(DATA, 4):
+        optimizer.zero_grad()
+        mse(model, batch).backward()
+        optimizer.step()
+    return model
+
+
+every_kind = pytest.mark.parametrize("kind", ["attribute", "Parameter subclass", "Tensor subclass"])
+
+
+@every_kind
+def test_a_stored_state_trains_as_the_model_does(kind):
+    torch.save(state_of(model := marked(kind), ByMark), file := io.BytesIO())
+    state = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    for batch in batches_of(DATA, 4):
+        state, _ = ddpfn.train_step(mse)(state, batch)
+    assert_matches(state, trained(marked(kind)))
+    bias = state.to_module()[0].bias
+    assert (type(bias), vars(bias)) == (type(model[0].bias), vars(model[0].bias))
+
+
+@every_kind
+def test_ranks_train_as_the_model_does(kind, tmp_path):
+    parts = marked(kind), DATA, 4, ddpfn.with_checkpoints(tmp_path, every=1)
+    run(training(*parts, optimizer=ByMark, steps=1), 2)
+    assert_matches(run(training(*parts, optimizer=ByMark), 2).state, trained(marked(kind)))
+
+
+def test_a_step_does_not_reach_the_attributes_of_the_users_parameters():
+    def noting(model, batch):
+        model[0].bias.notes.append(model[0].bias.partner is model[0].weight)
+        assert all(model[0].bias.notes)
+        return mse(model, batch)
+
+    model = mlp()
+    vars(model[0].bias).update(notes=[], partner=model[0].weight, doubled=model[0].bias * 2)
+    ddpfn.train_step(noting)(state_of(model), DATA[:4])
+    assert model[0].bias.notes == []
+
+
+def test_a_buffer_keeps_its_marks_too():
+    def scaled(model, batch):
+        return mse(model, batch) * isinstance(model.scale, Tagged) * model.scale.rate
+
+    model = mlp()
+    model.register_buffer("scale", torch.ones(2))
+    expected = plain(model, batches_of(DATA, 4), lambda *both: 3 * mse(*both))
+    model.scale = model.scale.as_subclass(Tagged)
+    model.scale.rate = 3
+    assert_matches(run(training(model, DATA, 4, loss=scaled), 2).state, expected)
+
+
+def test_init_sees_the_marks_on_every_rank():
+    def init(module):
+        for param in module.parameters(recurse=False):
+            param.fill_(0.1 * (1 + isinstance(param, Fast)) * getattr(param, "rate", 1))
+
+    with torch.device("meta"):
+        hollow = marked("Parameter subclass")
+    step = ddpfn.compose(
+        ddpfn.train_step(mse),
+        ddpfn.with_state(state_of(hollow, ByMark, init=init)),
+        ddpfn.with_sharded_sampler(DATA, 4),
+    )
+    with torch.no_grad():
+        model = marked("Parameter subclass").apply(init)
+    assert_matches(run(step, 2).state, trained(model))
