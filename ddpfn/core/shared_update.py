@@ -60,10 +60,8 @@ class SharedUpdate:
 
         It comes before the first update, which would give every rank all of the optimizer's slots.
         """
-        slots, groups = (
-            saved["slots"],
-            zip(self._replica.stepper.groups, saved["groups"], strict=True),
-        )
+        slots = saved["slots"]
+        groups = zip(self._replica.stepper.groups, saved["groups"], strict=True)
         new = {n: one for members, one in groups for n in members if n in grads and n not in slots}
         names = worth_sharing({name: params[name] for name in (*slots, *new)})
         refused = any(grad.is_sparse or grad.is_complex() for grad in grads.values())
