@@ -11,7 +11,7 @@ import safetensors
 import torch
 from torch import Tensor, nn
 
-from ddpfn.core.template import copy_model, stand_in
+from ddpfn.core.copying import copy_model, stand_in
 from ddpfn.util import checks, rng, torch_private, tree, unread
 
 _WHERE = "TrainState.create"
@@ -120,8 +120,8 @@ class _Maker:
     """
 
     def __init__(self, model: nn.Module, init: Init, seed: int) -> None:
-        memo = {id(t): _blank(t, "meta") for t in tensors_of(model).values()}
-        self._model, self._init, self._seed = copy_model(model, memo), init, seed
+        data = {id(t): _blank(t, "meta") for t in tensors_of(model).values()}
+        self._model, self._init, self._seed = copy_model(model, data, {}), init, seed
 
     def try_out(self, names: list[str]) -> None:
         """Fail before launch. One tensor of each kind is made, since all might take minutes."""
@@ -149,7 +149,7 @@ class _Maker:
         tables = [table for module in modules for table in _tables(module)]
         before = [dict(table) for table in tables]
         own = [t for _, t in tree.leaves(_tables(owner)) if t is not None]
-        real = {id(t): _blank(t, "cpu") for t in own}
+        real = {id(t): stand_in(t, _blank(t, "cpu")) for t in own}
         for tensor in real.values():
             tensor.detach().fill_(torch.nan if tensor.is_floating_point() else unwritten)
         for table in tables:
@@ -179,4 +179,4 @@ def _tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _blank(like: Tensor, device: str) -> Tensor:
-    return stand_in(like, torch.empty_like(like.detach(), device=device))
+    return torch.empty_like(like.detach(), device=device)

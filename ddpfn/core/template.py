@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import pickle
+import pkgutil
 import threading
 import types
 import warnings
@@ -14,7 +16,8 @@ from torch.optim import Optimizer
 
 from ddpfn.core import optim
 from ddpfn.core.context import Kept
-from ddpfn.util import closures, dtensor, pickling, torch_private, tree
+from ddpfn.core.copying import copy_model
+from ddpfn.util import dtensor, pickling, torch_private, tree
 
 
 class Template:
@@ -38,6 +41,7 @@ class Template:
                 f"{pickling.culprit((model, scheduler))} ({error}). Keep that outside them. Pass "
                 "plain objects here; a wrapper or a sharded optimizer goes in wrap_with."
             ) from error
+        _drop_what_cannot_be_stored(self._parts[0])
 
     def build(self) -> tuple[nn.Module, Any, Any]:
         """A new model, optimizer and scheduler, whose tensors are all empty."""
@@ -74,27 +78,20 @@ class Template:
         return vars(self._local).get("kept") or vars(self._local).setdefault("kept", Kept())
 
     def __getstate__(self) -> dict[str, Any]:
-        # Pickle turns a subclass of Parameter into a plain one.
-        kinds = [(p, type(p)) for p in self._parts[0].parameters() if type(p) is not nn.Parameter]
+        # Pickle turns a subclass of Parameter into a plain one. A name can always be stored.
+        params = self._parts[0].parameters()
+        kinds = [(param, _class_name(param)) for param in params if type(param) is not nn.Parameter]
         left_out = {"_local": None, "_originals": None}
         return vars(self) | left_out | {"_sent": set(self._originals), "kinds": kinds}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        for param, kind in state.pop("kinds", ()):
-            param.__class__ = kind
+        for param, name in state.pop("kinds", ()):
+            if type(param) is nn.Parameter:  # What is sent to a rank arrives with its class.
+                _restore_class(param, name)
         vars(self).update(state, _local=threading.local(), _originals={})
 
     def __deepcopy__(self, memo: Any) -> "Template":
         return self
-
-
-def stand_in(original: Tensor, data: Tensor) -> Tensor:
-    """`data`, which it may change, with the class and attributes of a parameter or a buffer."""
-    if isinstance(original, nn.Parameter):
-        data = nn.Parameter(data, original.requires_grad)
-    data.__class__ = type(original)
-    vars(data).update(vars(original))
-    return data
 
 
 def _copy(model: nn.Module, optimizer: Any, scheduler: Any, blank: Any) -> tuple[Any, Any, Any]:
@@ -103,14 +100,10 @@ def _copy(model: nn.Module, optimizer: Any, scheduler: Any, blank: Any) -> tuple
     An optimizer's own way of being copied keeps only its groups and state, and so loses hooks
     and the attributes of a subclass.
     """
-    # A parameter's own deep copy drops its attributes, and that of a Tensor subclass is no leaf.
     tensors = *model.parameters(), *model.buffers()
-    memo: dict[int, Any] = {
-        id(one): stand_in(one, torch.empty(0, dtype=one.dtype, device="cpu")) for one in tensors
-    }
-    copied = copy_model(model, memo)
-    for one in tensors:
-        vars(memo[id(one)]).update(copy.deepcopy(vars(one), memo))
+    empty = {id(one): torch.empty(0, dtype=one.dtype, device="cpu") for one in tensors}
+    memo: dict[int, Any] = {}
+    copied = copy_model(model, empty, memo)
     if optimizer is None:
         return copied, None, None
     memo[id(optimizer)] = blank
@@ -119,39 +112,36 @@ def _copy(model: nn.Module, optimizer: Any, scheduler: Any, blank: Any) -> tuple
     return copied, blank, copy.deepcopy(scheduler, memo)
 
 
-def copy_model(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
-    """A deep copy in which `memo` gives the stand-ins for objects, by their ids."""
-    for owner in (*model.modules(), *model.parameters(), *model.buffers()):
-        for _, value in tree.leaves(vars(owner)):
-            if isinstance(value, Tensor) and not value.is_leaf:  # As weight_norm leaves.
-                memo.setdefault(id(value), value.detach().clone())
-    copied = copy.deepcopy(model, memo)
-    for table in map(vars, copied.modules()):
-        for key, value in table.items():
-            if any(_is_closure(leaf) for _, leaf in tree.leaves(value)):
-                table[key] = tree.map_leaves(lambda leaf: _recapture(leaf, memo), value)
-    return copied
+def _drop_what_cannot_be_stored(model: nn.Module) -> None:
+    """A `state_dict` is stored whatever its buffers carry, and so must a state be."""
+    for name, buffer in model.named_buffers():
+        try:
+            pickle.dumps((type(buffer), vars(buffer)))
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            warnings.warn(
+                f"TrainState.create: the buffer {name!r} loses its class and attributes, since "
+                f"they cannot be pickled ({error}). If the model needs them, define the class at "
+                "the top of a module, and keep such an attribute outside the buffer.",
+                stacklevel=4,
+            )
+            buffer.__class__ = Tensor
+            vars(buffer).clear()
 
 
-def _is_closure(value: Any) -> bool:
-    return isinstance(value, types.FunctionType) and bool(value.__closure__)
+def _class_name(param: Tensor) -> str:
+    return f"{type(param).__module__}:{type(param).__qualname__}"
 
 
-def _recapture(fn: Any, memo: dict[int, Any]) -> Any:
-    """deepcopy keeps a function as it is, so `lambda x: self.fc(x)` would run the old model."""
-    if not _is_closure(fn):
-        return fn
-
-    def follow(cell: types.CellType) -> types.CellType:
-        if closures.is_empty(cell) or id(cell.cell_contents) not in memo:
-            return cell
-        return types.CellType(memo[id(cell.cell_contents)])
-
-    cells = tuple(map(follow, fn.__closure__ or ()))
-    new = types.FunctionType(fn.__code__, fn.__globals__, fn.__name__, fn.__defaults__, cells)
-    new.__kwdefaults__ = fn.__kwdefaults__
-    vars(new).update(vars(fn))
-    return new
+def _restore_class(param: Tensor, name: str) -> None:
+    try:
+        param.__class__ = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError):
+        warnings.warn(
+            f"A parameter of this TrainState was of the class {name}, which cannot be imported, "
+            "so it is now a plain Parameter. If the class matters, define it at the top of a "
+            "module that can be imported.",
+            stacklevel=2,
+        )
 
 
 def _check(model: Any, optimizer: Any, scheduler: Any) -> None:

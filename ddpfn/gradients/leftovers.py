@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from ddpfn.core import context
+from ddpfn.core.copying import copy_model
 from ddpfn.core.replica import Replica
 from ddpfn.core.state import TrainState
-from ddpfn.core.template import copy_model, stand_in
 from ddpfn.core.walks import template_of
 from ddpfn.gradients import probe
 from ddpfn.util import dtensor, rng, torch_private, tree
@@ -129,12 +129,10 @@ def _outcome(
     trial: Trial, replica: Replica, state: TrainState, train: bool, here: context.Context
 ) -> Tensor:
     """The loss, the metrics and a sample of the gradient, from a copy that is then thrown away."""
-    params = {
-        id(param): stand_in(param, state.params[name]) for name, param in replica.params.items()
-    }
+    params = {id(param): state.params[name] for name, param in replica.params.items()}
     live = replica.live_buffers(detached=False)
-    buffers = {id(live[n]): stand_in(live[n], t.clone()) for n, t in state.buffers.items()}
-    model = copy_model(replica.model, params | buffers)
+    buffers = {id(live[n]): t.clone() for n, t in state.buffers.items()}
+    model = copy_model(replica.model, params | buffers, {})
     if not train:
         model.eval()
     with context.Context(here.settings, context.Run()), rng.preserved():
@@ -145,7 +143,7 @@ def _outcome(
             for v in values.values()
         ]
         if loss is not None and loss.requires_grad:
-            leaves = [param for param in params.values() if param.requires_grad]
+            leaves = [param for param in model.parameters() if param.requires_grad]
             loss.backward()
             parts += [probe.sample(leaf.grad) for leaf in leaves if leaf.grad is not None]
     return torch.cat([torch.zeros(0), *parts]).nan_to_num()

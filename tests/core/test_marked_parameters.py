@@ -1,6 +1,7 @@
 """Parameters with attributes or a class of their own, which optimizers and models go by."""
 
 import io
+import threading
 
 import pytest
 import torch
@@ -116,3 +117,64 @@ def test_init_sees_the_marks_on_every_rank():
     with torch.no_grad():
         model = marked("Parameter subclass").apply(init)
     assert_matches(run(step, 2).state, trained(model))
+
+
+def test_an_attribute_that_cannot_be_copied_is_shared():
+    def locking(model, batch):
+        with model[0].bias.guard["lock"], model[0].weight.guard["lock"]:
+            return mse(model, batch)
+
+    model = mlp()
+    expected = plain(model, [DATA[:4]])
+    model[0].bias.guard = model[0].weight.guard = {"uses": [], "lock": threading.RLock()}
+    assert_matches(ddpfn.train_step(locking)(state_of(model), DATA[:4])[0], expected)
+
+
+def test_a_closure_on_a_parameter_follows_the_working_copy():
+    def penalised(model, batch):
+        return mse(model, batch) + model[0].bias.penalty()
+
+    model = mlp()
+    expected = plain(model, [DATA[:4]], lambda m, b: mse(m, b) + m[0].bias.square().sum())
+    model[0].bias.penalty = lambda: model[0].bias.square().sum()
+    assert_matches(ddpfn.train_step(penalised)(state_of(model), DATA[:4])[0], expected)
+
+
+def test_init_does_not_reach_the_attributes_of_the_users_parameters():
+    def init(module):
+        for param in module.parameters(recurse=False):
+            getattr(param.zero_(), "notes", []).append("made")
+
+    with torch.device("meta"):
+        hollow = mlp()
+    hollow[0].bias.notes = []
+    assert not state_of(hollow, init=init).params["0.bias"].any()
+    assert hollow[0].bias.notes == []
+
+
+def test_a_local_class_reaches_ranks_and_does_not_keep_a_state_from_being_stored():
+    class Local(nn.Parameter):
+        pass
+
+    def scaled(model, batch):
+        return mse(model, batch) * isinstance(model[0].bias, Local)
+
+    model = mlp()
+    expected = plain(model, batches_of(DATA, 4))
+    model[0].bias = Local(model[0].bias.detach())
+    torch.save(run(training(model, DATA, 4, loss=scaled), 2).state, file := io.BytesIO())
+    with pytest.warns(UserWarning, match="Local, which cannot be imported"):
+        assert_matches(torch.load(io.BytesIO(file.getvalue()), weights_only=False), expected)
+
+
+@pytest.mark.parametrize("mark", [threading.Lock(), lambda: 1], ids=["lock", "lambda"])
+def test_a_buffer_is_sent_and_stored_without_what_pickle_refuses(mark):
+    model = mlp()
+    model.register_buffer("scale", torch.ones(2))
+    expected = plain(model, batches_of(DATA, 4))
+    model.scale.mark = mark
+    with pytest.warns(UserWarning, match="'scale' loses its class and attributes"):
+        step = training(model, DATA, 4)
+    torch.save(run(step, 2).state, file := io.BytesIO())
+    assert_matches(torch.load(io.BytesIO(file.getvalue()), weights_only=False), expected)
+    assert model.scale.mark is mark

@@ -1,0 +1,77 @@
+"""Copy a model round other tensors, with what a plain deep copy would lose or share."""
+
+import copy
+import types
+from typing import Any
+
+from torch import Tensor, nn
+
+from ddpfn.util import closures, tree
+
+
+def copy_model(model: nn.Module, data: dict[int, Tensor], memo: dict[int, Any]) -> nn.Module:
+    """A deep copy, whose parameters and buffers keep their classes and attributes.
+
+    Args:
+        model: The original.
+        data: By the id of a parameter or buffer, the tensor that is to become its copy.
+        memo: That of `copy.deepcopy`. It is filled, for copying what refers to the model.
+    """
+    # A parameter's own deep copy drops its attributes, and that of a Tensor subclass is no leaf.
+    tensors = *model.parameters(), *model.buffers()
+    memo.update({id(one): stand_in(one, data[id(one)]) for one in tensors if id(one) in data})
+    for owner in (*model.modules(), *tensors):
+        for _, value in tree.leaves(vars(owner)):
+            if isinstance(value, Tensor) and not value.is_leaf:  # As weight_norm leaves.
+                memo.setdefault(id(value), value.detach().clone())
+    copied = copy.deepcopy(model, memo)
+    stand_ins = [memo[id(one)] for one in tensors if id(one) in data]
+    for one in stand_ins:
+        vars(one).update({key: _copy_or_share(value, memo) for key, value in vars(one).items()})
+    for owner in (*copied.modules(), *stand_ins):
+        table = vars(owner)
+        for key, value in table.items():
+            if any(_is_closure(leaf) for _, leaf in tree.leaves(value)):
+                table[key] = tree.map_leaves(lambda leaf: _recapture(leaf, memo), value)
+    return copied
+
+
+def stand_in(original: Tensor, data: Tensor) -> Tensor:
+    """`data`, which it may change, with the class and attributes of a parameter or a buffer."""
+    if isinstance(original, nn.Parameter):
+        data = nn.Parameter(data, original.requires_grad)
+    data.__class__ = type(original)
+    vars(data).update(vars(original))
+    return data
+
+
+def _copy_or_share(value: Any, memo: dict[int, Any]) -> Any:
+    """torch copies a model whose parameter holds a lock or a file, so that must be no error."""
+    size = len(memo)
+    try:
+        return copy.deepcopy(value, memo)
+    except (TypeError, RuntimeError):
+        while len(memo) > size:  # These copies may be half made.
+            memo.popitem()
+        return value
+
+
+def _is_closure(value: Any) -> bool:
+    return isinstance(value, types.FunctionType) and bool(value.__closure__)
+
+
+def _recapture(fn: Any, memo: dict[int, Any]) -> Any:
+    """deepcopy keeps a function as it is, so `lambda x: self.fc(x)` would run the old model."""
+    if not _is_closure(fn):
+        return fn
+
+    def follow(cell: types.CellType) -> types.CellType:
+        if closures.is_empty(cell) or id(cell.cell_contents) not in memo:
+            return cell
+        return types.CellType(memo[id(cell.cell_contents)])
+
+    cells = tuple(map(follow, fn.__closure__ or ()))
+    new = types.FunctionType(fn.__code__, fn.__globals__, fn.__name__, fn.__defaults__, cells)
+    new.__kwdefaults__ = fn.__kwdefaults__
+    vars(new).update(vars(fn))
+    return new
