@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ddpfn.comm.group import Group
 from ddpfn.core import context
 from ddpfn.core.fused import is_fused
 from ddpfn.core.ownership import Claim
@@ -24,8 +25,7 @@ from ddpfn.util import torch_private
 class LateSharing:
     def __init__(self, replica: Replica, run: context.Run) -> None:
         self._replica, self.shared = replica, shared_update(replica.template, run)
-        #: The steps in which sharing may still begin. The first often has code that looks at it.
-        self._chances = 2
+        self._first_step = True
         #: The same on every rank.
         self._conferring = run.active and run.group.processes is run.group and run.group.size > 1
         self._given: dict[str, weakref.ref[Tensor]] = {}
@@ -83,15 +83,8 @@ class LateSharing:
 
     def _confer(self, here: context.Context) -> None:
         shared, group, offer = self.shared, here.run.group, self._offer
-        if self._chances:
-            self._chances -= 1
-            # A write to the old state must stay where `Claim.settle` will refuse it.
-            if group.agree("the end of a step", offer and not offer[0].was_written()) and offer:
-                self._chances = 0
-                shared.begin(offer[0].params, offer[0].saved, offer[1], group)
-                self._guard(offer[0], seen=False)
-            elif self._chances:
-                return None
+        if not (shared.decided or self._decide(group)):
+            return None
         self._conferring = group.agree("the end of a step", self._terms())
         if offer is None or not self._conferring:
             return shared.leave()
@@ -104,6 +97,18 @@ class LateSharing:
         for name in grads.keys() - left.keys():
             del grads[name]
         self._made = set(shared.common)
+
+    def _decide(self, group: Group) -> bool:
+        """Begin sharing if every rank can. False leaves the matter to the next step."""
+        offer, first, self._first_step = self._offer, self._first_step, False
+        # A write to the old state must stay where `Claim.settle` will refuse it.
+        if group.agree("the end of a step", offer and not offer[0].was_written()) and offer:
+            self.shared.begin(offer[0].params, offer[0].saved, offer[1], group)
+            self._guard(offer[0], seen=False)
+        elif first:  # The first step often has code that looks at its result.
+            return False
+        self.shared.decided = True
+        return True
 
     def _terms(self) -> Any:
         """What all ranks must have in common to split the update, or None if this one cannot."""

@@ -40,7 +40,8 @@ class SharedUpdate:
         self._replica = replica
         self.common: dict[str, Common] = {}
         self._splits = self._faults = 0
-        self._tried = False
+        #: Whether `begin` has been ruled out, or called. It is the same on every rank.
+        self.decided = False
 
     def is_possible(self, here: context.Context) -> bool:
         """The same on every rank."""
@@ -118,10 +119,10 @@ class SharedUpdate:
         virtual rank binds them again.
         """
         group = here.run.group.processes
-        tried, self._tried = self._tried, True
-        if not tried and self.is_possible(here):
+        if not self.decided and self.is_possible(here):
             self.begin(params, saved, grads, group)
             params = dict(params)
+        self.decided = True
         if self.common:
             params, grads = self._step(params, saved, grads, group)
         return update.updated(self._replica, params, saved, grads, True, schedule, True)
