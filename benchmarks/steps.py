@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel as DDP
 from turns import RANKS, Clock, race
-from workloads import WORKLOADS, build
+from workloads import WORKLOADS, build, loss_fn
 
 TUNED = {"gradient_as_bucket_view": True, "static_graph": True}
 #: What ddpfn's ranks set for themselves. Every contender gets it.
@@ -59,7 +59,7 @@ def alone(model):
     return model, fused(model), torch.Tensor.backward
 
 
-def peer_rank(rank, prepare, name, port):
+def peer_rank(rank, prepare, name, port, halves):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(RANKS))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
     model, data, size = build(name)
@@ -68,7 +68,10 @@ def peer_rank(rank, prepare, name, port):
     clock, share = Clock(name), size // RANKS
     for start in range(rank * share, len(data), size):
         optimizer.zero_grad()
-        backward(clock(model, data[start : start + share]))
+        middle, stop = start + share // (1 + halves), start + share
+        backward(clock(model, data[start:middle]))
+        if halves:
+            backward(loss_fn(model, data[middle:stop]))
         optimizer.step()
     if dist.is_initialized():
         dist.barrier()
@@ -76,10 +79,10 @@ def peer_rank(rank, prepare, name, port):
         time.sleep(0.2)  # gloo aborts a process that exits while its threads still hold tensors.
 
 
-def peer(prepare, name):
+def peer(prepare, name, halves=False):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    torch.multiprocessing.spawn(peer_rank, (prepare, name, port), RANKS)
+    torch.multiprocessing.spawn(peer_rank, (prepare, name, port, halves), RANKS)
 
 
 def mpi(_, name):
@@ -115,6 +118,7 @@ CONTENDERS = {
     "Fabric": (peer, fabric),
     "Accelerate": (peer, accelerate),
     "no communication": (peer, alone),
+    "no communication, 2 micro-batches": (functools.partial(peer, halves=True), alone),
     "ddpfn": (ours, lambda d: []),
     "ddpfn, with_audit(False)": (ours, lambda d: [d.with_audit(False)]),
     "ddpfn, gloo": (functools.partial(ours, backend="gloo"), lambda d: []),
