@@ -18,7 +18,7 @@ from ddpfn.core.common import PARAM, Common
 from ddpfn.core.fused import FusedAdam, first_slots, is_fused
 from ddpfn.core.replica import Replica, kept_for, replica_for
 from ddpfn.core.template import Template
-from ddpfn.util import allocator, memory_file, tree
+from ddpfn.util import memory_file, tree
 
 #: Sharing costs bookkeeping for each parameter, and more for the step. So it is for those of at
 #: least `_LARGE` bytes, and for those of at least `_LEAST` if together they reach `_TOGETHER`.
@@ -39,7 +39,7 @@ class SharedUpdate:
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
         self.common: dict[str, Common] = {}
-        self._splits = self._faults = 0
+        self._faults = 0
         #: Whether `begin` has been ruled out, or called. It is the same on every rank.
         self.decided = False
 
@@ -163,12 +163,6 @@ class SharedUpdate:
             assert call is not None
             call.step(groups)
         group.exchange("the end of an update")
-        # The weights have left holes in the heap, through which the first gradients wander. Handing
-        # back their pages costs up to half a step, so it is done ever more seldom, and only for
-        # large ones. With small ones, it would not lower a long run's peak.
-        self._splits += 1
-        if self._splits.bit_count() == 1 and any(grad.nbytes >= _LARGE for grad in flat.values()):
-            allocator.trim()
         return {name: grad for name, grad in grads.items() if name not in parts}
 
 
