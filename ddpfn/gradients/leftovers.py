@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ddpfn.core import context
 from ddpfn.core.copying import copy_model
+from ddpfn.core.filling import tensors_of
 from ddpfn.core.replica import Replica
 from ddpfn.core.state import TrainState
 from ddpfn.core.walks import template_of
@@ -81,6 +82,10 @@ class Leftovers:
             for key, value in (*tables.items(), *module.named_children()):
                 if (id(module), key) not in held and not key.startswith("__"):
                     yield f"{path}.{key}".lstrip("."), value
+        for path, tensor in tensors_of(replica.model).items():
+            for key, value in vars(tensor).items():
+                if not key.startswith(torch_private.COMPILERS_MARK):
+                    yield f"{path}.{key}", value
 
     def _marks(self) -> dict[str, Any]:
         known: dict[int, Any] = {}  # Every layer of a large model may hold one config.
@@ -93,7 +98,9 @@ class Leftovers:
     def _is_read(self, name: str) -> bool:
         """A sharded model has no room for copies, so this goes by whether its code reads `name`."""
         path, _, key = name.rpartition(".")
-        module = self._replica.model.get_submodule(path)
+        modules = dict(self._replica.model.named_modules())
+        # The attribute may be that of a module's parameter or buffer.
+        module = modules[path if path in modules else path.rpartition(".")[0]]
         code = getattr(type(module).forward, "__code__", None)
         steps = dis.get_instructions(code) if code else ()
         computed = getattr(getattr(module, key, None), "grad_fn", None) is not None

@@ -102,6 +102,8 @@ def has_module_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+#: The names of the attributes that torch.compile sets on a model's tensors begin with this.
+COMPILERS_MARK = "_dynamo"
 #: The attribute through which `intercept_calls` works. A copy of a module leaves it out.
 INTERCEPTOR = "_compiled_call_impl"
 

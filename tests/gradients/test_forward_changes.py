@@ -69,6 +69,11 @@ def in_place(self, x):
     return x + self.total.add_(x.detach().mean())
 
 
+def on_a_parameter(self, x):
+    self.codebook.uses = getattr(self.codebook, "uses", 0) + 1
+    return x * self.codebook / self.codebook.uses
+
+
 def own_noise(self, x):
     return x + torch.rand((), generator=self.rng)
 
@@ -83,6 +88,7 @@ def own_noise(self, x):
         (queue, "queue"),
         (in_place, "total"),
         (own_noise, "rng"),
+        (on_a_parameter, "codebook.uses"),
     ],
 )
 @pytest.mark.parametrize("world", [1, 3])
@@ -100,6 +106,31 @@ class WarmUp(Layer):
 def test_it_is_told_under_a_wrapper(wrapper):
     with pytest.warns(UserWarning, match=r"carries '1\.count'"):
         run(training(mlp(WarmUp(None)), DATA, 4, ddpfn.wrap_with(wrapper)), 2)
+
+
+class Used(Layer):
+    def forward(self, x):
+        self.total.uses = getattr(self.total, "uses", 0) + 1
+        return x * self.codebook / self.total.uses
+
+
+def test_a_sharded_model_is_told_of_a_buffers_attribute():
+    layer = Used(None)
+    del layer.total
+    layer.register_buffer("total", torch.zeros(()))
+    with pytest.warns(UserWarning, match=r"carries '1\.total\.uses'"):
+        run(training(mlp(layer), DATA, 4, ddpfn.wrap_with(fully_shard)), 2)
+
+
+def test_the_marks_that_compiling_leaves_cost_no_further_calls():
+    def loss(model, batch):
+        calls.append(model)
+        return compiled(model, batch)
+
+    compiled, calls = torch.compile(mse, backend="eager"), []
+    simulate(training(mlp(), DATA, 4, loss=loss), 1)
+    assert vars(calls[0][0].weight), "torch no longer marks parameters."
+    assert len(calls) == len(batches_of(DATA, 4))
 
 
 def attention_map(self, x):
