@@ -2,6 +2,7 @@
 
 import copy
 import types
+import warnings
 from typing import Any
 
 from torch import Tensor, nn
@@ -40,7 +41,14 @@ def stand_in(original: Tensor, data: Tensor) -> Tensor:
     """`data`, which it may change, with the class and attributes of a parameter or a buffer."""
     if isinstance(original, nn.Parameter):
         data = nn.Parameter(data, original.requires_grad)
-    data.__class__ = type(original)
+    try:
+        data.__class__ = type(original)
+    except TypeError:
+        warnings.warn(
+            f"A tensor of the model loses its class, {type(original).__name__}, which has "
+            "__slots__. If the model needs that class, remove them.",
+            stacklevel=2,
+        )
     vars(data).update(vars(original))
     return data
 
@@ -50,7 +58,7 @@ def _copy_or_share(value: Any, memo: dict[int, Any]) -> Any:
     size = len(memo)
     try:
         return copy.deepcopy(value, memo)
-    except (TypeError, RuntimeError):
+    except Exception:
         while len(memo) > size:  # These copies may be half made.
             memo.popitem()
         return value

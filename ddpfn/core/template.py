@@ -2,8 +2,6 @@
 
 import copy
 import functools
-import pickle
-import pkgutil
 import threading
 import types
 import warnings
@@ -14,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ddpfn.core import optim
+from ddpfn.core import markings, optim
 from ddpfn.core.context import Kept
 from ddpfn.core.copying import copy_model
 from ddpfn.util import dtensor, pickling, torch_private, tree
@@ -41,7 +39,8 @@ class Template:
                 f"{pickling.culprit((model, scheduler))} ({error}). Keep that outside them. Pass "
                 "plain objects here; a wrapper or a sharded optimizer goes in wrap_with."
             ) from error
-        _drop_what_cannot_be_stored(self._parts[0])
+        markings.drop_what_cannot_be_stored(self._parts[0])
+        markings.warn_of_aliases(model)
 
     def build(self) -> tuple[nn.Module, Any, Any]:
         """A new model, optimizer and scheduler, whose tensors are all empty."""
@@ -78,16 +77,12 @@ class Template:
         return vars(self._local).get("kept") or vars(self._local).setdefault("kept", Kept())
 
     def __getstate__(self) -> dict[str, Any]:
-        # Pickle turns a subclass of Parameter into a plain one. A name can always be stored.
-        params = self._parts[0].parameters()
-        kinds = [(param, _class_name(param)) for param in params if type(param) is not nn.Parameter]
         left_out = {"_local": None, "_originals": None}
-        return vars(self) | left_out | {"_sent": set(self._originals), "kinds": kinds}
+        marks = markings.noted(self._parts[0])
+        return vars(self) | left_out | {"_sent": set(self._originals), "markings": marks}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        for param, name in state.pop("kinds", ()):
-            if type(param) is nn.Parameter:  # What is sent to a rank arrives with its class.
-                _restore_class(param, name)
+        markings.restore(state.pop("markings", ()))
         vars(self).update(state, _local=threading.local(), _originals={})
 
     def __deepcopy__(self, memo: Any) -> "Template":
@@ -110,38 +105,6 @@ def _copy(model: nn.Module, optimizer: Any, scheduler: Any, blank: Any) -> tuple
     attributes = {k: v for k, v in vars(optimizer).items() if k not in ("step", "state")}
     vars(blank).update(copy.deepcopy(attributes, memo), state=type(optimizer.state)(dict))
     return copied, blank, copy.deepcopy(scheduler, memo)
-
-
-def _drop_what_cannot_be_stored(model: nn.Module) -> None:
-    """A `state_dict` is stored whatever its buffers carry, and so must a state be."""
-    for name, buffer in model.named_buffers():
-        try:
-            pickle.dumps((type(buffer), vars(buffer)))
-        except (pickle.PicklingError, AttributeError, TypeError) as error:
-            warnings.warn(
-                f"TrainState.create: the buffer {name!r} loses its class and attributes, since "
-                f"they cannot be pickled ({error}). If the model needs them, define the class at "
-                "the top of a module, and keep such an attribute outside the buffer.",
-                stacklevel=4,
-            )
-            buffer.__class__ = Tensor
-            vars(buffer).clear()
-
-
-def _class_name(param: Tensor) -> str:
-    return f"{type(param).__module__}:{type(param).__qualname__}"
-
-
-def _restore_class(param: Tensor, name: str) -> None:
-    try:
-        param.__class__ = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError):
-        warnings.warn(
-            f"A parameter of this TrainState was of the class {name}, which cannot be imported, "
-            "so it is now a plain Parameter. If the class matters, define it at the top of a "
-            "module that can be imported.",
-            stacklevel=2,
-        )
 
 
 def _check(model: Any, optimizer: Any, scheduler: Any) -> None:

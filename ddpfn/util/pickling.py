@@ -36,6 +36,19 @@ def sent_as(param: Tensor) -> int | None:
     return _sent_as.get(param)
 
 
+def _reduce_parameter(param: Any) -> tuple[Any, ...]:
+    """Attributes are set afterwards. As torch's last argument, a cycle would lose them all."""
+    rebuild, args = param.__reduce_ex__(5)
+    if type(attributes := args[-1]) is not dict:
+        return _parameter, (id(param), type(param), rebuild, args)
+    bare: tuple[Any, ...] = id(param), type(param), rebuild, (*args[:-1], {})
+    return _parameter, bare, attributes, None, None, _set_attributes
+
+
+def _set_attributes(param: Tensor, attributes: dict[str, Any]) -> None:
+    vars(param).update(attributes)
+
+
 def _parameter(identity: int, kind: type, rebuild: Any, args: tuple[Any, ...]) -> Tensor:
     _sent_as[param := rebuild(*args)] = identity
     param.__class__ = kind  # torch rebuilds a subclass as a plain Parameter.
@@ -79,7 +92,7 @@ class _Pickler(cloudpickle.Pickler):
             if obj.numel() and not (obj.is_quantized or obj.is_meta or obj.is_nested):
                 return self._reduce_tensor(obj)
         elif type(obj).__reduce_ex__ is torch.nn.Parameter.__reduce_ex__:
-            return _parameter, (id(obj), type(obj), *obj.__reduce_ex__(5))
+            return _reduce_parameter(obj)
         elif isinstance(obj, type | types.FunctionType):
             return self._reduce_code(obj)
         elif isinstance(obj, types.CodeType):

@@ -178,3 +178,68 @@ def test_a_buffer_is_sent_and_stored_without_what_pickle_refuses(mark):
     torch.save(run(step, 2).state, file := io.BytesIO())
     assert_matches(torch.load(io.BytesIO(file.getvalue()), weights_only=False), expected)
     assert model.scale.mark is mark
+
+
+@pytest.mark.parametrize("kind", ["attribute", "Tensor subclass"])
+def test_attributes_that_lead_back_to_their_parameter_are_sent_and_stored(kind):
+    model = marked(kind)
+    model[0].bias.partner, model[0].weight.partner = model[0].weight, model[0].bias
+    model[0].weight.rate = 2
+    torch.save(state_of(model, ByMark), file := io.BytesIO())
+    step = ddpfn.compose(
+        ddpfn.train_step(mse),
+        ddpfn.with_state(torch.load(io.BytesIO(file.getvalue()), weights_only=False)),
+        ddpfn.with_sharded_sampler(DATA, 4),
+    )
+    assert_matches(run(step, 2).state, trained(model))
+
+
+def test_a_parameter_that_a_loss_captures_keeps_such_attributes():
+    def scaled(model, batch):
+        return mse(model, batch) * getattr(other, "rate", 1)
+
+    other = nn.Parameter(torch.ones(1))
+    other.rate, other.group = 3, [other]
+    expected = plain(model := mlp(), batches_of(DATA, 4), scaled)
+    assert_matches(run(training(model, DATA, 4, loss=scaled), 2).state, expected)
+
+
+class Config(dict):
+    __getattr__ = dict.__getitem__  # So a deep copy raises KeyError.
+
+
+class Slotted(torch.Tensor):
+    __slots__ = ("unit",)
+
+
+def test_odd_marks_do_not_keep_a_model_from_training():
+    model = mlp()
+    model.register_buffer("scale", torch.ones(2))
+    expected = plain(model, [DATA[:4]])
+    model[0].bias.config, model.scale = Config(rate=1), model.scale.as_subclass(Slotted)
+    with pytest.warns(UserWarning, match="loses its class, Slotted"):
+        state = state_of(model)
+    assert_matches(ddpfn.train_step(mse)(state, DATA[:4])[0], expected)
+
+
+def test_a_view_that_would_go_stale_is_told():
+    model = mlp()
+    model[0].weight.first = model[0].weight.detach().clone()
+    model[0].weight.row = model[0].weight.data[1]
+    with pytest.warns(UserWarning, match=r"'row' of '0\.weight' is a view") as warned:
+        state_of(model)
+    assert len(warned) == 1
+
+
+class Heavy(ByMark):
+    @torch.no_grad()
+    def step(self):
+        for param in self.param_groups[0]["params"]:
+            param.velocity = 0.9 * getattr(param, "velocity", 0) + param.grad
+            param -= 0.05 * param.velocity
+
+
+def test_an_optimizer_that_keeps_its_state_on_the_parameters_is_told():
+    with pytest.warns(UserWarning, match=r"optimizer keeps '0\.weight\.velocity'") as warned:
+        run(training(mlp(), DATA, 4, optimizer=Heavy), 2)
+    assert len(warned) == 1
