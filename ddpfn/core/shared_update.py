@@ -18,7 +18,7 @@ from ddpfn.core.common import PARAM, Common
 from ddpfn.core.fused import FusedAdam, first_slots, is_fused
 from ddpfn.core.replica import Replica, kept_for, replica_for
 from ddpfn.core.template import Template
-from ddpfn.util import memory_file, tree
+from ddpfn.util import allocator, memory_file, tree
 
 #: Sharing costs bookkeeping for each parameter, and more for the step. So it is for those of at
 #: least `_LARGE` bytes, and for those of at least `_LEAST` if together they reach `_TOGETHER`.
@@ -39,7 +39,7 @@ class SharedUpdate:
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
         self.common: dict[str, Common] = {}
-        self._faults = 0
+        self._splits = self._faults = 0
         #: Whether `begin` has been ruled out, or called. It is the same on every rank.
         self.decided = False
 
@@ -139,12 +139,27 @@ class SharedUpdate:
             n: common for n, common in self.common.items() if common.is_in(params, saved)
         }
         if not group.any("the start of an update", self.was_written(moments=False)):
-            return params, self.step_parts(saved, grads, group)
+            left = self.step_parts(saved, grads, group)
+            self._trim(grads)
+            return params, left
         self._replica.let_go()
         whole = {name: _joined(grads[name], group) for name in self.common if name in grads}
         while self.common:
             self.common.popitem()[1].copy_out(params, saved)
         return dict(params), {**grads, **whole}
+
+    def _trim(self, grads: Mapping[str, Tensor]) -> None:
+        """The weights have left holes in the heap, through which large gradients wander.
+
+        Handing back their pages costs up to half a step, so it is done ever more seldom. A step of
+        the user's would pay several times as much, and goes without.
+        """
+        self._splits += 1
+        if self._splits.bit_count() == 1 and any(
+            grads[name].numel() * grads[name].itemsize >= _LARGE
+            for name in self.common.keys() & grads.keys()
+        ):
+            allocator.trim()
 
     def step_parts(
         self, saved: optim.OptState, grads: Mapping[str, Tensor], group: Group
