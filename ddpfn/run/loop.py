@@ -194,7 +194,7 @@ class _Loop:
         if saving:
             self._save(self._state, self._record())
         elif self._store is not None and nth == 1:
-            self._store.rehearse(self._state, self._record())
+            self._store.contents.rehearse(self._state, self._record())
         if flushing:
             self._tell()
         if preempted:
