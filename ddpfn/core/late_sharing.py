@@ -105,10 +105,9 @@ class LateSharing:
         if group.agree("the end of a step", offer and not offer[0].was_written()) and offer:
             self.shared.begin(offer[0].params, offer[0].saved, offer[1], group)
             self._guard(offer[0], seen=False)
-        elif first:  # The first step often has code that looks at its result.
-            return False
-        self.shared.decided = True
-        return True
+        elif not first:  # The first step often has code that looks at its result.
+            self.shared.rule_out()
+        return self.shared.decided
 
     def _terms(self) -> Any:
         """What all ranks must have in common to split the update, or None if this one cannot."""

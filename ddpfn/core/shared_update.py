@@ -40,8 +40,15 @@ class SharedUpdate:
         self._replica = replica
         self.common: dict[str, Common] = {}
         self._splits = self._faults = 0
-        #: Whether `begin` has been ruled out, or called. It is the same on every rank.
-        self.decided = False
+        self._decided = False
+
+    @property
+    def decided(self) -> bool:
+        """Whether `begin` has been called, or ruled out. It is the same on every rank."""
+        return self._decided
+
+    def rule_out(self) -> None:
+        self._decided = True
 
     def is_possible(self, here: context.Context) -> bool:
         """The same on every rank."""
@@ -61,7 +68,7 @@ class SharedUpdate:
 
         It comes before the first update, which would give every rank all of the optimizer's slots.
         """
-        slots = saved["slots"]
+        self._decided, slots = True, saved["slots"]
         groups = zip(self._replica.stepper.groups, saved["groups"], strict=True)
         new = {n: one for members, one in groups for n in members if n in grads and n not in slots}
         names = worth_sharing({name: params[name] for name in (*slots, *new)})
@@ -119,10 +126,11 @@ class SharedUpdate:
         virtual rank binds them again.
         """
         group = here.run.group.processes
-        if not self.decided and self.is_possible(here):
+        if self._decided or not self.is_possible(here):
+            self.rule_out()
+        else:
             self.begin(params, saved, grads, group)
             params = dict(params)
-        self.decided = True
         if self.common:
             params, grads = self._step(params, saved, grads, group)
         return update.updated(self._replica, params, saved, grads, True, schedule, True)

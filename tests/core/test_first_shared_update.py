@@ -116,3 +116,18 @@ def test_no_rank_ever_has_all_of_the_moments(own):
     model, seen = mlp(nn.Linear(6, 2290), nn.Linear(2290, 2290), nn.Linear(2290, 6)), []
     step = ddpfn.with_audit(False)(stepping(loss, model, fused, own, steps=3))
     assert 30 < run(step, 2).metrics["growth"] < 100
+
+
+@either_step
+def test_the_heap_is_trimmed_ever_more_seldom_and_only_by_a_built_in_step(own):
+    def loss(model, batch):
+        from ddpfn.util import allocator
+
+        trimmed, allocator.trim = len(calls), lambda: calls.append(1)
+        calls.clear()
+        return mse(model, batch), {"trimmed": ddpfn.Max(trimmed)}
+
+    model, calls = mlp(*map(nn.Linear, (6, 601, 597), (601, 597, 6))), []
+    step = ddpfn.with_audit(False)(stepping(loss, model, fused, own, steps=10))
+    after = [n for n, row in enumerate(run(step, 2).history) if row["trimmed"]]
+    assert after == ([1] if own else [1, 2, 4, 8])  # The first also begins the sharing.
