@@ -5,9 +5,16 @@ import types
 import warnings
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from ddpfn.util import closures, tree
+from ddpfn.util import closures, torch_private, tree
+
+
+def tensors_of(model: nn.Module, tied: bool = False) -> dict[str, Tensor]:
+    """Parameters and buffers by name. With `tied`, a tensor is listed under each of its names."""
+    both = model.named_parameters, model.named_buffers
+    return {name: t for named in both for name, t in named(remove_duplicate=not tied)}
 
 
 def copy_model(model: nn.Module, data: dict[int, Tensor], memo: dict[int, Any]) -> nn.Module:
@@ -19,7 +26,7 @@ def copy_model(model: nn.Module, data: dict[int, Tensor], memo: dict[int, Any]) 
         memo: That of `copy.deepcopy`. It is filled, for copying what refers to the model.
     """
     # A parameter's own deep copy drops its attributes, and that of a Tensor subclass is no leaf.
-    tensors = *model.parameters(), *model.buffers()
+    tensors = tensors_of(model).values()
     memo.update({id(one): stand_in(one, data[id(one)]) for one in tensors if id(one) in data})
     for owner in (*model.modules(), *tensors):
         for _, value in tree.leaves(vars(owner)):
@@ -61,7 +68,34 @@ def _copy_or_share(value: Any, memo: dict[int, Any]) -> Any:
     except Exception:
         while len(memo) > size:  # These copies may be half made.
             memo.popitem()
-        return value
+        return memo.setdefault(id(value), value)
+
+
+def warn_of_attributes(model: nn.Module, memo: dict[int, Any]) -> None:
+    """Of those that `copy_model`, which filled `memo`, has left tied or has untied."""
+    for name, tensor in tensors_of(model).items():
+        for key, value in vars(tensor).items():
+            if value is not None and memo.get(id(value)) is value:
+                problem = (
+                    "cannot be copied, so your model and all its copies share it. If a step "
+                    "changes it, keep that part in an attribute of its own."
+                )
+            elif _is_view_of_trained(value, tensor):
+                problem = (
+                    "is a view of that parameter, but will be a copy, which no update changes. If "
+                    "the model reads it, take the view in forward."
+                )
+            else:
+                continue
+            text = f"TrainState.create: the attribute {key!r} of {name!r} {problem}"
+            warnings.warn(text, stacklevel=4)
+
+
+def _is_view_of_trained(value: Any, param: Tensor) -> bool:
+    plain = type(value) is Tensor and type(param) is nn.Parameter and param.requires_grad
+    dense = plain and value.layout == param.layout == torch.strided
+    memory = dense and torch_private.memory_of(param)
+    return bool(memory) and memory == torch_private.memory_of(value)
 
 
 def _is_closure(value: Any) -> bool:

@@ -11,17 +11,11 @@ import safetensors
 import torch
 from torch import Tensor, nn
 
-from ddpfn.core.copying import copy_model, stand_in
+from ddpfn.core.copying import copy_model, stand_in, tensors_of
 from ddpfn.util import checks, rng, torch_private, tree, unread
 
 _WHERE = "TrainState.create"
 Init = Callable[[nn.Module], object]
-
-
-def tensors_of(model: nn.Module, tied: bool = False) -> dict[str, Tensor]:
-    """Parameters and buffers by name. With `tied`, a tensor is listed under each of its names."""
-    both = model.named_parameters, model.named_buffers
-    return {name: t for named in both for name, t in named(remove_duplicate=not tied)}
 
 
 def filled(

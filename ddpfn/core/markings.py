@@ -6,10 +6,9 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from ddpfn.util import torch_private
+from ddpfn.core.copying import tensors_of
 
 #: A tensor, the name of its class, and its attributes.
 Marking = tuple[Tensor, str, dict[str, Any]]
@@ -22,7 +21,7 @@ def noted(model: nn.Module) -> list[Marking]:
     one leads back to it.
     """
     found = []
-    for tensor in (*model.parameters(), *model.buffers()):
+    for tensor in tensors_of(model).values():
         kind = type(tensor)
         attributes = dict(vars(tensor)) if kind.__getstate__ is object.__getstate__ else {}
         if attributes or kind not in (Tensor, nn.Parameter):
@@ -59,17 +58,3 @@ def drop_what_cannot_be_stored(model: nn.Module) -> None:
             )
             buffer.__class__ = Tensor
             vars(buffer).clear()
-
-
-def warn_of_aliases(model: nn.Module) -> None:
-    for name, param in model.named_parameters():
-        for key, value in vars(param).items() if param.requires_grad else ():
-            dense = type(value) is Tensor and value.layout == param.layout == torch.strided
-            memory = dense and type(param) is nn.Parameter and torch_private.memory_of(param)
-            if memory and memory == torch_private.memory_of(value):
-                warnings.warn(
-                    f"TrainState.create: the attribute {key!r} of {name!r} is a view of that "
-                    "parameter, but will be a copy, which no update changes. If the model reads "
-                    "it, take the view in forward.",
-                    stacklevel=4,
-                )

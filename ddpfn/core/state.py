@@ -9,13 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from ddpfn.core import context, filling, metrics, optim
-from ddpfn.core.late_update import late_update
+from ddpfn.core.copying import tensors_of
+from ddpfn.core.dispatch import dispatched
 from ddpfn.core.ownership import Lease
 from ddpfn.core.replica import Replica, replica_for
 from ddpfn.core.settings import Update
-from ddpfn.core.shared_update import shared_update
 from ddpfn.core.template import Template
-from ddpfn.core.update import updated
 from ddpfn.util import checks, devices, dtensor, torch_private, tree, unread
 
 FIELDS = ("params", "buffers", "opt_state", "step", "extras", "seed", "loss_scale")
@@ -75,7 +74,7 @@ class TrainState(tree.Leaf):
         """
         seed = checks.whole("TrainState.create", "seed", seed, least=0)
         template = Template(model, optimizer, scheduler)
-        tensors, later = filling.tensors_of(model), filling.filled(model, weights, init, seed)
+        tensors, later = tensors_of(model), filling.filled(model, weights, init, seed)
         # The snapshot of a model on one device stays on the host, where a run wants it anyway.
         home, *others = {t.device for t in tensors.values() if not t.is_meta} or {devices.CPU}
         rest = None if others else devices.CPU
@@ -198,31 +197,7 @@ class TrainState(tree.Leaf):
             _check_like("apply_gradients: grads", grads, trainable, complete=False)
         if settings.spy is not None:
             grads = settings.spy(grads)
-        # With no code of the user's between updates, virtual ranks can hold one state.
-        sealed = here.call.sealed
-        alike = settings.virtual and sealed and not any(h.users_fn for h in settings.hooks)
-        if alike and replica.written:
-            old._lease.expose()  # They may have held one until now.
-            alike = False
-        in_place, lease = old._lease.for_update(here)
-        schedule = not (old._template.needs_metric or settings.schedule)
-        may_wait = here.run.active and not (in_place or lease.private)
-        if may_wait and (late := late_update(replica, here.run)).can_put_off(
-            old._params, old._lease
-        ):
-            leases = old._lease, lease
-            params, saved = late.put_off(old._params, before, grads, schedule, *leases)
-        else:
-
-            def update() -> tuple[dict[str, Tensor], optim.OptState]:
-                params = old._params
-                may_share = sealed and in_place and not replica.is_small(params)
-                if may_share and (alike or not settings.virtual):
-                    shared = shared_update(old._template, here.run)
-                    return shared.updated(params, before, grads, schedule, here)
-                return updated(replica, params, before, grads, in_place, schedule, sealed)
-
-            params, saved = here.run.group.once(update) if alike else update()
+        params, saved, lease = dispatched(replica, old._params, before, old._lease, grads, here)
         # Spelled out, since attrs.evolve is a measurable part of a small step.
         return type(old)(
             params=params,

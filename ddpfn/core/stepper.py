@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ddpfn.core import optim
+from ddpfn.core import context, optim
 from ddpfn.core.fused import FusedAdam
-from ddpfn.util import dtensor, torch_private
+from ddpfn.util import dtensor, torch_private, tree
 
 _ADAMS = (torch.optim.Adam, torch.optim.AdamW)
 
@@ -26,6 +26,7 @@ class Stepper:
         #: The optimizer that a wrapper supplied, and what to call in place of its `step`.
         self.owner: Any = None
         self.owner_step: Callable[[], Any] | None = None
+        self._steps = 0
         self._bound: optim.OptState | None = None
         #: The last call of the kernel, with the slots, gradients and parameters that it is for.
         self._prepared: tuple[FusedAdam, Any, Any, Any] | None = None
@@ -69,7 +70,12 @@ class Stepper:
     def step(self) -> None:
         """On the bound slots, and the gradients that the parameters have."""
         groups = () if self.is_plain else self.optimizer.param_groups
-        shards = [p for group in groups for p in group["params"] if dtensor.is_sharded(p)]
+        params = [param for group in groups for param in group["params"]]
+        shards = list(filter(dtensor.is_sharded, params))
+        self._steps += 1
+        # Looking reads whole tensors, so it is done ever more seldom. A wrapper has its own marks.
+        watched = params if self._steps.bit_count() == 1 and self.owner is None else []
+        marks = self._attributes(watched)
         # Assigning to a DTensor's `data` replaces only its empty storage, and the values are lost.
         before = [shard.untyped_storage() for shard in shards]
         self._step()
@@ -80,6 +86,25 @@ class Stepper:
                     f"parameter {self._names[id(shard)]!r}, which torch ignores. Write "
                     "param.data.copy_(new) instead of param.data = new, or do not shard the model."
                 )
+        if changed := self._attributes(watched) - marks:
+            context.current().run.warn_once(
+                f"The optimizer keeps {min(changed)[0]!r} as an attribute of a parameter, so it is "
+                "no part of the state, and a checkpoint or another run loses it. Keep it in "
+                "self.state[param].",
+                topic="an optimizer's attributes",
+            )
+
+    def _attributes(self, params: list[Tensor]) -> set[tuple[str, int | None]]:
+        """The names and fingerprints of the tensors and numbers that `params` carry.
+
+        An attribute that is another of the model's parameters is in the state, and is left out.
+        """
+        return {
+            (f"{self._names[id(param)]}.{key}", tree.fingerprint(dtensor.local(value)))
+            for param in params
+            for key, value in vars(param).items()
+            if isinstance(value, Tensor | int | float) and id(value) not in self._names
+        }
 
     def _step(self) -> None:
         if self.owner is None:

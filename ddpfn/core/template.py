@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from ddpfn.core import markings, optim
 from ddpfn.core.context import Kept
-from ddpfn.core.copying import copy_model
+from ddpfn.core.copying import copy_model, tensors_of, warn_of_attributes
 from ddpfn.util import dtensor, pickling, torch_private, tree
 
 
@@ -31,8 +31,9 @@ class Template:
         self._originals = weakref.WeakValueDictionary({id(p): p for p in model.parameters()})
         #: In a rank, the ids that the originals had in the caller.
         self._sent: set[int] = set()
+        memo: dict[int, Any] = {}
         try:
-            self._parts = _copy(model, optimizer, scheduler, types.SimpleNamespace())
+            self._parts = _copy(model, optimizer, scheduler, types.SimpleNamespace(), memo)
         except (TypeError, RuntimeError) as error:
             raise TypeError(
                 f"TrainState.create: cannot copy the model, optimizer or scheduler, because "
@@ -40,12 +41,12 @@ class Template:
                 "plain objects here; a wrapper or a sharded optimizer goes in wrap_with."
             ) from error
         markings.drop_what_cannot_be_stored(self._parts[0])
-        markings.warn_of_aliases(model)
+        warn_of_attributes(model, memo)
 
     def build(self) -> tuple[nn.Module, Any, Any]:
         """A new model, optimizer and scheduler, whose tensors are all empty."""
         kind = self.optimizer_class
-        model, optimizer, scheduler = _copy(*self._parts, kind and object.__new__(kind))
+        model, optimizer, scheduler = _copy(*self._parts, kind and object.__new__(kind), {})
         if optimizer is not None:
             Optimizer.__setstate__(optimizer, {})
             torch_private.mark_scheduled(optimizer)
@@ -89,15 +90,16 @@ class Template:
         return self
 
 
-def _copy(model: nn.Module, optimizer: Any, scheduler: Any, blank: Any) -> tuple[Any, Any, Any]:
+def _copy(
+    model: nn.Module, optimizer: Any, scheduler: Any, blank: Any, memo: dict[int, Any]
+) -> tuple[Any, Any, Any]:
     """Copy all three at once. The optimizer's attributes go into `blank`.
 
     An optimizer's own way of being copied keeps only its groups and state, and so loses hooks
     and the attributes of a subclass.
     """
-    tensors = *model.parameters(), *model.buffers()
+    tensors = tensors_of(model).values()
     empty = {id(one): torch.empty(0, dtype=one.dtype, device="cpu") for one in tensors}
-    memo: dict[int, Any] = {}
     copied = copy_model(model, empty, memo)
     if optimizer is None:
         return copied, None, None

@@ -14,8 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ddpfn.core import context
-from ddpfn.core.copying import copy_model
-from ddpfn.core.filling import tensors_of
+from ddpfn.core.copying import copy_model, tensors_of
 from ddpfn.core.replica import Replica
 from ddpfn.core.state import TrainState
 from ddpfn.core.walks import template_of
@@ -38,20 +37,10 @@ class Leftovers:
         self._first: dict[str, Any] | None = None
         self._passes = {True: 0, False: 0}
         self._told = False
-        #: Marks from after a pass. Until the next, only the optimizer can reach the parameters.
-        self._on_params: dict[str, Any] | None = None
 
-    def before_pass(self, run: context.Run) -> None:
+    def before_pass(self) -> None:
         if self._first is None:
             self._first = self._marks()
-        if (before := self._on_params) is not None:
-            self._on_params = None
-            if names := [name for name, mark in self._kept_on_params() if before.get(name) != mark]:
-                run.warn_once(
-                    f"The optimizer keeps {names[0]!r} as an attribute of a parameter, so it is "
-                    "no part of the state, and a checkpoint or another run loses it. Keep it in "
-                    "self.state[param]."
-                )
 
     def count_pass(self, train: bool) -> bool:
         """Returns whether `check` is due."""
@@ -62,8 +51,6 @@ class Leftovers:
         self, trial: Trial | None, state: TrainState, train: bool, here: context.Context
     ) -> None:
         """A rank without rows has no `trial`. A collective."""
-        if train and not (self._replica.stepper.is_plain or here.settings.wrap):
-            self._on_params = dict(self._kept_on_params())
         first, now, world = self._first or {}, self._marks(), here.run.world
         changed = [name for name in now | first if now.get(name) != first.get(name)]
         if not world.any("checking the model's attributes", bool(changed)):
@@ -98,12 +85,6 @@ class Leftovers:
             for key, value in vars(tensor).items():
                 if not key.startswith(torch_private.COMPILERS_MARK):
                     yield f"{path}.{key}", value
-
-    def _kept_on_params(self) -> Iterator[tuple[str, Any]]:
-        for path, param in self._replica.trainable.items():
-            for key, value in vars(param).items():
-                if isinstance(value, Tensor | int | float):
-                    yield f"{path}.{key}", _mark(value)
 
     def _marks(self) -> dict[str, Any]:
         known: dict[int, Any] = {}  # Every layer of a large model may hold one config.

@@ -161,7 +161,7 @@ def _bound_pass(
         replica.bind_buffers(state.buffers, sealed)
     worker.statistics.before_pass(here, job.train)
     replica.restore_modes()
-    worker.leftovers.before_pass(here.run)
+    worker.leftovers.before_pass()
     with _TRAINING if job.train else replica.evaluating(params):
         marks = replica.marks()
         outcome = repeat(last, job, here) if last else Pass(job, here).run(scale)

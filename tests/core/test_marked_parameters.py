@@ -119,7 +119,7 @@ def test_init_sees_the_marks_on_every_rank():
     assert_matches(run(step, 2).state, trained(model))
 
 
-def test_an_attribute_that_cannot_be_copied_is_shared():
+def test_an_attribute_that_cannot_be_copied_is_shared_and_told():
     def locking(model, batch):
         with model[0].bias.guard["lock"], model[0].weight.guard["lock"]:
             return mse(model, batch)
@@ -127,7 +127,9 @@ def test_an_attribute_that_cannot_be_copied_is_shared():
     model = mlp()
     expected = plain(model, [DATA[:4]])
     model[0].bias.guard = model[0].weight.guard = {"uses": [], "lock": threading.RLock()}
-    assert_matches(ddpfn.train_step(locking)(state_of(model), DATA[:4])[0], expected)
+    with pytest.warns(UserWarning, match="'guard' of '0.(weight|bias)' cannot be copied"):
+        state = state_of(model)
+    assert_matches(ddpfn.train_step(locking)(state, DATA[:4])[0], expected)
 
 
 def test_a_closure_on_a_parameter_follows_the_working_copy():
@@ -217,7 +219,7 @@ def test_odd_marks_do_not_keep_a_model_from_training():
     model.register_buffer("scale", torch.ones(2))
     expected = plain(model, [DATA[:4]])
     model[0].bias.config, model.scale = Config(rate=1), model.scale.as_subclass(Slotted)
-    with pytest.warns(UserWarning, match="loses its class, Slotted"):
+    with pytest.warns(UserWarning, match="loses its class, Slotted|'config' .* cannot be copied"):
         state = state_of(model)
     assert_matches(ddpfn.train_step(mse)(state, DATA[:4])[0], expected)
 
@@ -239,7 +241,9 @@ class Heavy(ByMark):
             param -= 0.05 * param.velocity
 
 
-def test_an_optimizer_that_keeps_its_state_on_the_parameters_is_told():
-    with pytest.warns(UserWarning, match=r"optimizer keeps '0\.weight\.velocity'") as warned:
-        run(training(mlp(), DATA, 4, optimizer=Heavy), 2)
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_an_optimizer_that_keeps_its_state_on_the_parameters_is_told(wrapped):
+    wrap = [ddpfn.wrap_with(nn.parallel.DistributedDataParallel)] * wrapped
+    with pytest.warns(UserWarning, match=r"optimizer keeps '0\.bias\.velocity'") as warned:
+        run(training(mlp(), DATA, 4, *wrap, optimizer=Heavy, steps=1), 2)
     assert len(warned) == 1

@@ -1,0 +1,41 @@
+"""Choose how an update is made: in place or on a copy, now or later, alone or split over ranks."""
+
+from torch import Tensor
+
+from ddpfn.core import context, optim
+from ddpfn.core.late_update import late_update
+from ddpfn.core.ownership import Lease
+from ddpfn.core.replica import Replica, Tensors
+from ddpfn.core.shared_update import shared_update
+from ddpfn.core.update import updated
+
+
+def dispatched(
+    replica: Replica,
+    params: dict[str, Tensor],
+    saved: optim.OptState,
+    old: Lease,
+    grads: Tensors,
+    here: context.Context,
+) -> tuple[dict[str, Tensor], optim.OptState, Lease]:
+    """The parameters, optimizer state and lease that follow those given."""
+    settings, sealed = here.settings, here.call.sealed
+    # With no code of the user's between updates, virtual ranks can hold one state.
+    alike = settings.virtual and sealed and not any(hook.users_fn for hook in settings.hooks)
+    if alike and replica.written:
+        old.expose()  # They may have held one until now.
+        alike = False
+    in_place, new = old.for_update(here)
+    schedule = not (replica.template.needs_metric or settings.schedule)
+    may_wait = here.run.active and not (in_place or new.private)
+    if may_wait and (late := late_update(replica, here.run)).can_put_off(params, old):
+        return *late.put_off(params, saved, grads, schedule, old, new), new
+
+    def update() -> tuple[dict[str, Tensor], optim.OptState]:
+        may_share = sealed and in_place and not replica.is_small(params)
+        if may_share and (alike or not settings.virtual):
+            shared = shared_update(replica.template, here.run)
+            return shared.updated(params, saved, grads, schedule, here)
+        return updated(replica, params, saved, grads, in_place, schedule, sealed)
+
+    return *(here.run.group.once(update) if alike else update()), new
