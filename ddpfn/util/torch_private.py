@@ -1,6 +1,7 @@
 """Every use of torch's private API, so that a new torch release has one file to break."""
 
 import contextlib
+import ctypes
 import datetime
 import functools
 import importlib
@@ -23,7 +24,6 @@ BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 LeafNode = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 #: How the names begin of what torch keeps on an optimizer for itself, and is no part of its state.
 OPTIMIZER_BOOKKEEPING = ("_optimizer_", "_zero_grad", "_warned", "_opt_called", "_step_supports")
-_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:
@@ -174,8 +174,12 @@ def fused_adam_(tensors: list[list[Tensor]], group: dict[str, Any]) -> None:
     kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
     torch._C._set_grad_enabled(False)
     try:
-        # On the CPU, a plain 1 would be made into a tensor for each step.
-        torch._foreach_add_(steps, [_ONE] * len(steps) if steps[0].is_cpu else 1)
+        if all(step.is_cpu and step.dtype is torch.float32 for step in steps):
+            # An operator for each would take as long as a small model's whole update.
+            for step in steps:
+                ctypes.c_float.from_address(step.data_ptr()).value += 1
+        else:
+            torch._foreach_add_(steps, 1)
         kernel(
             *tensors, lr=group["lr"], beta1=float(beta1), beta2=float(beta2),
             eps=group["eps"], weight_decay=group["weight_decay"], amsgrad=group["amsgrad"],
