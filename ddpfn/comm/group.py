@@ -125,6 +125,7 @@ class Group:
         """In each sum, replace this rank's terms with all ranks', added one by one in order.
 
         Of those numbered in `in_parts`, only this rank's `part` of its first term need be right.
+        All ranks must give the same numbers.
         """
         for flats in sums:
             self._pass_round(flats)

@@ -230,30 +230,35 @@ class SharedMemoryGroup(Group):
             return self._base.sum_in_order(sums)
         chunks = [c for n, flats in enumerate(sums) for c in self._chunks(flats, n in in_parts)]
         ready: list[int] = []
-        last = self.size - 1
+        rank, last = self.rank, self.size - 1
         for turn in range(len(chunks) + last):
-            if 0 <= turn - self.rank < len(chunks):
-                terms = chunks[turn - self.rank][0]
+            if 0 <= turn - rank < len(chunks):
+                terms, owner = chunks[turn - rank]
                 kind = terms[0].dtype, terms[0].numel()
-                out = self._view(self._mine(), *kind)
-                before = [self._view(ready[self.rank - 1], *kind)] if self.rank else []
+                out = terms[0] if rank == last == owner else self._view(self._mine(), *kind)
+                before = [self._view(ready[rank - 1], *kind)] if rank else []
                 _add([*before, *terms], out) if before or terms[1:] else out.copy_(terms[0])
-            wanted = chunks[turn - last][1] if turn >= last else ()
-            for chunk in wanted if self.rank == last else ():
-                chunk.copy_(out)  # Now, while no other core has it.
+                for term in terms if rank == last and owner is None else ():
+                    term.copy_(out)  # Now, while no other core has it.
             ready = self._hand_over()
-            for chunk in wanted if self.rank < last else ():
-                chunk.copy_(self._view(ready[last], chunk.dtype, chunk.numel()))
+            if turn >= last > rank:
+                terms, owner = chunks[turn - last]
+                for term in terms if owner is None else terms[: owner == rank]:
+                    term.copy_(self._view(ready[last], term.dtype, term.numel()))
 
     def _chunks(
-        self, flats: tuple[Tensor, ...], in_part: bool
-    ) -> Iterator[tuple[tuple[Tensor, ...], tuple[Tensor, ...]]]:
-        """A slot's worth of each of this rank's terms, and those of them that need the sum."""
-        most, mine = self._slot // flats[0].itemsize, self.part(len(flats[0]), self.rank)
-        for start in range(0, length := len(flats[0]), most):
-            terms = flats if length <= most else tuple(flat[start : start + most] for flat in flats)
-            overlaps = mine.start < start + most and start < mine.stop
-            yield terms, terms[:overlaps] if in_part else terms
+        self, flats: tuple[Tensor, ...], in_parts: bool
+    ) -> Iterator[tuple[tuple[Tensor, ...], int | None]]:
+        """Cuts of this rank's terms that fit a slot, each with the rank that alone needs its sum.
+
+        That is None if all do. The cuts are even, since a round lasts as long as its largest takes.
+        """
+        most, length = self._slot // flats[0].itemsize, flats[0].numel()
+        for owner in range(self.size) if in_parts else (None,):
+            part = range(length) if owner is None else range(length)[self.part(length, owner)]
+            for start, stop in even_parts(len(part), -(-len(part) // most)) if part else ():
+                cut, whole = slice(part.start + start, part.start + stop), stop - start == length
+                yield flats if whole else tuple(flat[cut] for flat in flats), owner
 
     def _takes_one_round(self, size: int) -> bool:
         return size <= self._slot and (self.size == 2 or size * self.size <= _ONE_ROUND)

@@ -50,6 +50,28 @@ def test_a_ranks_part_of_a_sum_is_added_in_rank_order(world):
     assert count_right(check, world) == len(lengths)
 
 
+@pytest.mark.parametrize("counts", [(1, 1), (2, 2), (3, 2, 2), (2, 1, 1, 1)], ids=str)
+def test_several_terms_of_each_rank_are_added_in_order_whole_or_in_parts(counts):
+    room = shared_memory._slot_bytes(len(counts)) // 4
+    lengths = [1, 0, 1025, room, room + 1, room * len(counts), 2 * room * len(counts) + 777] * 2
+    in_parts = range(0, len(lengths), 2)  # So each length is summed both ways.
+
+    def check(group):
+        seeded = torch.Generator().manual_seed(0)
+        terms = [torch.randn(sum(counts), length, generator=seeded) for length in lengths]
+        sums = [tuple(one.split(counts)[group.rank].clone()) for one in terms]
+        group.sum_in_order(sums, in_parts)
+        for number, (flats, everyones) in enumerate(zip(sums, terms, strict=True)):
+            total = functools.reduce(torch.add, everyones)
+            part = group.part(len(total), group.rank)
+            if number in in_parts:
+                yield torch.equal(flats[0][part], total[part])
+            else:
+                yield all(torch.equal(flat, total) for flat in flats)
+
+    assert count_right(check, len(counts)) == len(lengths)
+
+
 @pytest.mark.parametrize("world", [2, 3, 4])
 def test_sums_of_every_kind_may_follow_each_other_in_any_order(world):
     """Slots pass from rank to rank in a sum and not in a message, and late ranks must keep up."""
