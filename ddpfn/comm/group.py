@@ -117,7 +117,7 @@ class Group:
     def once(self, make: Callable[[], T]) -> T:
         """`make()`, which ranks that share a process call only once between them.
 
-        All must ask for the same things in the same order, with a collective between any two.
+        All must ask for the same things in the same order.
         """
         return make()
 

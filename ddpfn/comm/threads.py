@@ -5,6 +5,7 @@ global random generators to itself. With an `outer` group, each of its ranks hos
 block of these ranks, and sums still add them one by one in rank order.
 """
 
+import collections
 import inspect
 import pickle
 import threading
@@ -56,7 +57,9 @@ class ThreadGroup(Group):
         self.turn = threading.Lock()
         self.turn.acquire()
         self.mail: Any = None
-        self._hub, self._asked = hub, 0
+        #: The results of `once` that a rank before this one has made.
+        self.made: collections.deque[Any] = collections.deque()
+        self._hub = hub
         #: Each with whether only a part of its sum is needed.
         self._unsummed: list[tuple[Tensor, bool]] = []
 
@@ -86,10 +89,9 @@ class ThreadGroup(Group):
             self._hub.meet(self, flats, self._hub.sum)
 
     def once(self, make: Callable[[], T]) -> T:
-        self._asked += 1
-        if self._hub.made[0] < self._asked:
-            self._hub.made = self._asked, make()
-        return self._hub.made[1]
+        if not self.made:
+            self._hub.hand_out(make())
+        return self.made.popleft()
 
 
 class Hub:
@@ -102,8 +104,6 @@ class Hub:
         ]
         #: The one that speaks to the other blocks.
         self.last = self._groups[-1]
-        #: The number of the latest call of `once`, and its result.
-        self.made: tuple[int, Any] = 0, None
         self._failure: BaseException | None = None
         self._over = threading.Event()
 
@@ -177,6 +177,10 @@ class Hub:
             rng.restore(saved)
         result, group.mail = group.mail, None
         return result
+
+    def hand_out(self, result: Any) -> None:
+        for member in self._groups:
+            member.made.append(result)
 
     def sum(self, by_rank: list[list[tuple[Tensor, bool]]]) -> None:
         """The first rank makes the update for all, so it says which sums it needs in part."""

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from ddpfn.core import context, optim
 from ddpfn.core.late_update import late_update
+from ddpfn.core.one_state import one_state
 from ddpfn.core.ownership import Lease
 from ddpfn.core.replica import Replica, Tensors
 from ddpfn.core.shared_update import shared_update
@@ -19,12 +20,10 @@ def dispatched(
     here: context.Context,
 ) -> tuple[dict[str, Tensor], optim.OptState, Lease]:
     """The parameters, optimizer state and lease that follow those given."""
-    settings, sealed = here.settings, here.call.sealed
+    settings, sealed, group = here.settings, here.call.sealed, here.run.group
     # With no code of the user's between updates, virtual ranks can hold one state.
     alike = settings.virtual and sealed and not any(hook.users_fn for hook in settings.hooks)
-    if alike and replica.written:
-        old.expose()  # They may have held one until now.
-        alike = False
+    alike = alike and (one := one_state(replica, here.run)).may_hold(old)
     in_place, new = old.for_update(here)
     schedule = not (replica.template.needs_metric or settings.schedule)
     may_wait = here.run.active and not (in_place or new.private)
@@ -33,9 +32,9 @@ def dispatched(
 
     def update() -> tuple[dict[str, Tensor], optim.OptState]:
         may_share = sealed and in_place and not replica.is_small(params)
-        if may_share and (alike or not settings.virtual):
+        if may_share and (alike or group is group.processes):
             shared = shared_update(replica.template, here.run)
             return shared.updated(params, saved, grads, schedule, here)
         return updated(replica, params, saved, grads, in_place, schedule, sealed)
 
-    return *(here.run.group.once(update) if alike else update()), new
+    return *(one.updated(params, update, group) if alike else update()), new

@@ -58,8 +58,6 @@ class Replica:
         self.buffer_owners = {name: _place(self.model, name) for name in self.buffers}
         #: Something else relies on the parameters' memory, so states are copied in and out.
         self.pinned = False
-        #: An audit has seen a forward write to a parameter through `.data`.
-        self.written = False
         #: The dict whose values the parameters have, if that is known.
         self.bound: Tensors | None = None
         #: The dict that `house` has filled.

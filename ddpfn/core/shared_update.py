@@ -106,8 +106,6 @@ class SharedUpdate:
     ) -> Container[str]:
         """The gradients that nothing but `updated` will read, if it is to get this state."""
         settings = here.settings
-        if settings.virtual and self._replica.written:  # Each virtual rank needs its own weights.
-            self.leave()
         if settings.update_wraps or settings.loss_scaling:
             return ()
         return [name for name, common in self.common.items() if common.is_in(params, saved)]
@@ -120,19 +118,14 @@ class SharedUpdate:
         schedule: bool,
         here: context.Context,
     ) -> tuple[dict[str, Tensor], optim.OptState]:
-        """A sealed step's update, in place. A collective of the processes.
-
-        If it has moved tensors, the parameters are in a new dict, so that the working copy of every
-        virtual rank binds them again.
-        """
+        """A sealed step's update, in place. A collective of the processes."""
         group = here.run.group.processes
         if self._decided or not self.is_possible(here):
             self.rule_out()
         else:
             self.begin(params, saved, grads, group)
-            params = dict(params)
         if self.common:
-            params, grads = self._step(params, saved, grads, group)
+            grads = self._step(params, saved, grads, group)
         return update.updated(self._replica, params, saved, grads, True, schedule, True)
 
     def _step(
@@ -141,20 +134,20 @@ class SharedUpdate:
         saved: optim.OptState,
         grads: Mapping[str, Tensor],
         group: Group,
-    ) -> tuple[dict[str, Tensor], Mapping[str, Tensor]]:
-        """The shared part of the update. It returns the parameters and the other gradients."""
+    ) -> Mapping[str, Tensor]:
+        """The shared part of the update. It returns the other gradients."""
         self.common = {
             n: common for n, common in self.common.items() if common.is_in(params, saved)
         }
         if not group.any("the start of an update", self.was_written(moments=False)):
             left = self.step_parts(saved, grads, group)
             self._trim(grads)
-            return params, left
+            return left
         self._replica.let_go()
         whole = {name: _joined(grads[name], group) for name in self.common if name in grads}
         while self.common:
             self.common.popitem()[1].copy_out(params, saved)
-        return dict(params), {**grads, **whole}
+        return {**grads, **whole}
 
     def _trim(self, grads: Mapping[str, Tensor]) -> None:
         """The weights have left holes in the heap, through which large gradients wander.

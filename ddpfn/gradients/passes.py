@@ -109,13 +109,13 @@ def _learning_passes(
     def run_audit() -> None:
         if findings := audit(job(), share, state, here, worker.scratch):
             known.learn_from_audit(findings, on_mesh)
-            worker.replica.written |= any(finding.writes for finding in findings)
+            worker.one_state.note_audit(any(finding.writes for finding in findings))
 
     if audited := may_audit and known.audit_is_due:
         run_audit()
     for _ in range(_MOST_PASSES):
         outcome, made = made or _bound_pass(job(), None, state, here, worker, scale), None
-        total, steady, written = outcome.total, dict(known.rules.steady), worker.replica.written
+        total, steady = outcome.total, dict(known.rules.steady)
         split = total.slices > outcome.copies
         if total.flags & notes.UNTRACED:
             continue
@@ -130,8 +130,6 @@ def _learning_passes(
             audited = True
             run_audit()
         again = known.learn_from_pass(total, split, on_mesh) or steady != known.rules.steady
-        # Virtual ranks must now make their own updates, for which parts of the sum will not do.
-        again |= here.settings.virtual is not None and worker.replica.written != written
         known.rehearse |= outcome.grads is None
         if outcome.grads is not None and not again:
             break
@@ -156,6 +154,7 @@ def _bound_pass(
     shared = worker.shared.common and job.train and sealed and is_private(state)
     saved = state.opt_state if shared else None
     job.engine.in_parts = worker.shared.in_parts(params, saved, here) if saved else ()
+    before = worker.one_state.before_pass(params, here.run.group) if sealed else None
     replica.bind_params(params, trusted=sealed or is_unseen(state))
     if replica.buffers:
         replica.bind_buffers(state.buffers, sealed)
@@ -167,6 +166,9 @@ def _bound_pass(
         outcome = repeat(last, job, here) if last else Pass(job, here).run(scale)
         replica.check_unchanged(marks, params)
         layer = worker.statistics.local_layer()
+    if before is not None and worker.one_state.undone(params, before, here.run.group):
+        del outcome, before
+        return _bound_pass(job, None, state, here, worker, scale)
     if layer is not None and outcome.total.slices > outcome.copies:
         warn_local(here, layer)
     return outcome

@@ -1,0 +1,104 @@
+"""The virtual ranks of a process hold one state, which no forward may write to twice."""
+
+import copy
+
+import pytest
+import torch
+from support import (
+    assert_matches,
+    assert_same_bits,
+    batches_of,
+    close,
+    mlp,
+    mse,
+    plain,
+    rows,
+    run,
+    training,
+)
+from torch import nn
+
+import ddpfn
+
+DATA = rows(24)
+FIVE = ddpfn.with_virtual_ranks(5)
+
+
+def fused(params):
+    return torch.optim.AdamW(params, 0.01, fused=True)
+
+
+def counting():
+    """The processes share its one large weight, and not its other parameters."""
+    model = mlp(nn.Linear(6, 401), nn.Linear(401, 397), nn.Linear(397, 6))
+    model.register_buffer("calls", torch.tensor(0))
+    return model
+
+
+@pytest.mark.parametrize("name", ["2.weight", "2.bias"])
+@pytest.mark.parametrize("place", ["forward", "backward"])
+def test_a_write_that_no_audit_sees_is_made_once(name, place):
+    def shrinking(model, batch):
+        def shrink(*_):
+            model.get_parameter(name).data.mul_(0.9)
+
+        model.calls += 1
+        if place == "forward" and model.calls % 4 == 3:
+            shrink()
+        loss = mse(model, batch)
+        if place == "backward" and model.calls % 4 == 3:
+            loss.register_hook(shrink)
+        return loss
+
+    model, more = counting(), (FIVE, ddpfn.with_audit(False))
+    step = training(model, DATA, 12, *more, optimizer=fused, loss=shrinking, epochs=4)
+    alone, *spread = (run(step, world).state for world in (1, 2, 3))
+    assert_matches(alone, plain(model, batches_of(DATA, 12, 4), shrinking, fused))
+    for state in spread:
+        assert_same_bits(state, alone)
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_a_write_on_some_rows_is_reported(world):
+    def shrinking(model, batch):
+        if (batch[0] == DATA[23][0]).all(1).any():
+            model[2].weight.data.mul_(0.9)
+        return mse(model, batch)
+
+    with pytest.raises(RuntimeError, match=r"Replicas differ"):
+        run(training(counting(), DATA, 8, FIVE, optimizer=fused, loss=shrinking), world)
+
+
+@pytest.mark.parametrize("own", [False, True])
+def test_a_write_in_validation_is_made_once(own):
+    def shrinking(model, batch):
+        model[2].weight.data.mul_(0.9)
+        model[2].bias.data.mul_(0.9)
+        return mse(model, batch)
+
+    model, evaluate = counting(), ddpfn.eval_step(shrinking)
+    check = ddpfn.compose(
+        (lambda state, batch: evaluate(state, batch)) if own else evaluate,
+        ddpfn.with_sharded_sampler(DATA, 24),
+        ddpfn.with_audit(False),
+    )
+    step = training(model, DATA, 12, FIVE, ddpfn.with_validation(check), optimizer=fused, epochs=2)
+    optimizer = fused((model := copy.deepcopy(model)).parameters())
+    for _ in range(2):
+        for batch in batches_of(DATA, 12):
+            optimizer.zero_grad()
+            mse(model, batch).backward()
+            optimizer.step()
+        loss = shrinking(model, DATA[:])
+    result = run(step, 2)
+    assert_matches(result.state, model)
+    close(result.metrics["val_loss"], loss.item())
+
+
+def test_a_validation_may_train_where_processes_have_unequal_blocks():
+    model = counting()
+    adapting = ddpfn.compose(ddpfn.train_step(mse), ddpfn.with_sharded_sampler(DATA, 8))
+    step = training(model, DATA, 12, FIVE, ddpfn.with_validation(adapting), optimizer=fused)
+    losses = []
+    plain(model, batches_of(DATA, 12) + batches_of(DATA, 8), optimizer=fused, losses=losses)
+    close(run(step, 2).metrics["val_loss"], sum(losses[2:]) / 3)
