@@ -130,15 +130,26 @@ def checksum(leaf: Any) -> int | None:
     if isinstance(leaf, Tensor):
         if leaf.is_meta:
             return checksum(repr(leaf.shape))
-        dense = leaf if leaf.layout == torch.strided else leaf.to_dense()
+        if leaf.is_nested or leaf.layout != torch.strided:
+            return checksum(repr(list(map(checksum, _dense_parts(leaf.detach())))))
         # Handing a tensor to NumPy counts as a write, and marks its memory as shared for good.
-        raw = raw_bytes(dense).cpu()
+        raw = raw_bytes(leaf).cpu()
         return zlib.crc32((ctypes.c_char * len(raw)).from_address(torch_private.address(raw)))
     if isinstance(leaf, np.ndarray | np.generic) and not leaf.dtype.hasobject:
         return zlib.crc32(leaf.tobytes())
     if isinstance(leaf, int | float | str | bytes | None):
         return zlib.crc32(ascii(leaf).encode())
     return None
+
+
+def _dense_parts(tensor: Tensor) -> tuple[Tensor, ...]:
+    """Those that hold its values. A large graph's adjacency matrix would not fit in dense form."""
+    if tensor.is_nested:
+        return tensor.unbind()
+    if tensor.is_mkldnn:
+        return (tensor.to_dense(),)
+    sparse = tensor.to_sparse().coalesce()
+    return sparse.indices(), sparse.values()
 
 
 def fingerprint(leaf: Any, depth: int = 6) -> int | None:

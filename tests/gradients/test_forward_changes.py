@@ -163,6 +163,35 @@ def test_no_alarm_for_what_is_only_written_or_cached(act):
     assert_matches(result.state, plain(expected, batches_of(DATA, 4)))
 
 
+def graph(weight=1.0):
+    """In dense form it would take 8 TB."""
+    edges, weights = [[0, 5], [3, 0]], torch.tensor([weight, 2.0], dtype=F64)
+    return torch.sparse_coo_tensor(edges, weights, (10**6, 10**6), check_invariants=True).coalesce()
+
+
+def ragged(weight=1.0):
+    parts = [torch.tensor([weight], dtype=F64), torch.ones(2, dtype=F64)]
+    return torch.nested.nested_tensor(parts, layout=torch.jagged)
+
+
+@pytest.mark.filterwarnings("error::UserWarning", "ignore:Sparse")
+@pytest.mark.parametrize("make", [graph, ragged])
+def test_an_attribute_may_be_a_tensor_that_has_no_dense_form(make):
+    def reading(self, x):
+        return x * self.kept.values()[0]
+
+    def growing(self, x):
+        self.kept = make(float(self.kept.values()[0]) + 1)
+        return reading(self, x)
+
+    model = mlp(layer := Layer(reading))
+    layer.kept = make(3.0)
+    assert_matches(run(training(model, DATA, 4), 2).state, plain(model, batches_of(DATA, 4)))
+    layer.act = growing
+    with pytest.warns(UserWarning, match=r"carries '1\.kept'"):
+        simulate(training(model, DATA, 4), 1)
+
+
 def test_a_parameter_that_a_forward_replaces_is_refused():
     def replace(self, x):
         self.codebook = nn.Parameter(0.9 * self.codebook.detach() + x.detach().mean(0))
