@@ -10,6 +10,9 @@ from torch import Tensor, nn
 
 from ddpfn.util import closures, torch_private, tree
 
+#: Where a memo lists the ids of the attributes that could not be copied. No object has this id.
+_SHARED = 0
+
 
 def tensors_of(model: nn.Module, tied: bool = False) -> dict[str, Tensor]:
     """Parameters and buffers by name. With `tied`, a tensor is listed under each of its names."""
@@ -68,14 +71,16 @@ def _copy_or_share(value: Any, memo: dict[int, Any]) -> Any:
     except Exception:
         while len(memo) > size:  # These copies may be half made.
             memo.popitem()
-        return memo.setdefault(id(value), value)
+        memo.setdefault(_SHARED, set()).add(id(value))
+        return value
 
 
 def warn_of_attributes(model: nn.Module, memo: dict[int, Any]) -> None:
     """Of those that `copy_model`, which filled `memo`, has left tied or has untied."""
+    told = set()  # A library may give every parameter the same attribute.
     for name, tensor in tensors_of(model).items():
         for key, value in vars(tensor).items():
-            if value is not None and memo.get(id(value)) is value:
+            if id(value) in memo.get(_SHARED, ()):
                 problem = (
                     "cannot be copied, so your model and all its copies share it. If a step "
                     "changes it, keep that part in an attribute of its own."
@@ -87,8 +92,10 @@ def warn_of_attributes(model: nn.Module, memo: dict[int, Any]) -> None:
                 )
             else:
                 continue
-            text = f"TrainState.create: the attribute {key!r} of {name!r} {problem}"
-            warnings.warn(text, stacklevel=4)
+            if (key, problem) not in told:
+                told.add((key, problem))
+                text = f"TrainState.create: the attribute {key!r} of {name!r} {problem}"
+                warnings.warn(text, stacklevel=4)
 
 
 def _is_view_of_trained(value: Any, param: Tensor) -> bool:

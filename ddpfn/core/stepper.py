@@ -98,10 +98,12 @@ class Stepper:
         """The names and fingerprints of the tensors and numbers that `params` carry.
 
         An attribute that is another of the model's parameters is in the state, and is left out.
+        So are those of a tensor that the optimizer has added to its groups for itself.
         """
         return {
             (f"{self._names[id(param)]}.{key}", tree.fingerprint(dtensor.local(value)))
             for param in params
+            if id(param) in self._names
             for key, value in vars(param).items()
             if isinstance(value, Tensor | int | float) and id(value) not in self._names
         }

@@ -1,6 +1,7 @@
 """Parameters with attributes or a class of their own, which optimizers and models go by."""
 
 import io
+import logging
 import threading
 
 import pytest
@@ -127,8 +128,10 @@ def test_an_attribute_that_cannot_be_copied_is_shared_and_told():
     model = mlp()
     expected = plain(model, [DATA[:4]])
     model[0].bias.guard = model[0].weight.guard = {"uses": [], "lock": threading.RLock()}
-    with pytest.warns(UserWarning, match="'guard' of '0.(weight|bias)' cannot be copied"):
+    model[0].bias.log, model[0].bias.kind = logging.getLogger("biases"), torch.strided
+    with pytest.warns(UserWarning, match="'guard' of '0.weight' cannot be copied") as warned:
         state = state_of(model)
+    assert len(warned) == 1
     assert_matches(ddpfn.train_step(locking)(state, DATA[:4])[0], expected)
 
 
@@ -247,3 +250,17 @@ def test_an_optimizer_that_keeps_its_state_on_the_parameters_is_told(wrapped):
     with pytest.warns(UserWarning, match=r"optimizer keeps '0\.bias\.velocity'") as warned:
         run(training(mlp(), DATA, 4, *wrap, optimizer=Heavy, steps=1), 2)
     assert len(warned) == 1
+
+
+class WithSpare(torch.optim.SGD):
+    def step(self):
+        if len(self.param_groups) == 1:
+            (spare := torch.zeros(1)).scale = 1.0
+            self.add_param_group({"params": [spare]})
+        super().step()
+
+
+def test_an_optimizer_may_mark_a_tensor_of_its_own():
+    model, optimizer = mlp(), lambda params: WithSpare(params, 0.1)
+    state = run(training(model, DATA, 4, optimizer=optimizer, steps=1), 1).state
+    assert_matches(state, plain(model, [DATA[:4]], optimizer=optimizer))
