@@ -34,6 +34,7 @@ ELEMENTWISE = tuple(
 #: Their slots that hold one number for a whole parameter.
 COUNTERS = ("step", "mu_product")
 _DATA = (numbers.Number, str, Tensor, type(None))
+_IN_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 
 
 def _data(owner: Any) -> dict[str, Any]:
@@ -44,6 +45,13 @@ def _data(owner: Any) -> dict[str, Any]:
         and not key.startswith(torch_private.OPTIMIZER_BOOKKEEPING)
         and all(_is_data(leaf) for _, leaf in tree.leaves(value))
     }
+
+
+def _but_the_model(owner: Any, values: dict[str, Any]) -> dict[str, Any]:
+    """A scheduler may hold the model or a layer, whose buffers and hooks are not its to restore."""
+    if isinstance(owner, torch.nn.Module) and next(owner.parameters(), None) is not None:
+        return {key: value for key, value in values.items() if key not in _IN_EVERY_MODULE}
+    return values
 
 
 def _is_data(leaf: Any) -> bool:
@@ -76,7 +84,7 @@ def read(optimizer: Any, holder: Any, chain: list[Any], names: Mapping[int, str]
         "groups": [hyperparameters(group) for group in optimizer.param_groups],
         "shared": {key: value for key, value in state if isinstance(key, str)},
         "attributes": _data(optimizer),
-        "schedulers": [_data(scheduler) for scheduler in chain],
+        "schedulers": [_but_the_model(one, _data(one)) for one in chain],
     }
 
 
@@ -93,7 +101,7 @@ def write(
         group.update(values)
     vars(optimizer).update(saved["attributes"])
     for scheduler, values in zip(chain, saved["schedulers"], strict=True):
-        vars(scheduler).update(values)
+        vars(scheduler).update(_but_the_model(scheduler, values))
 
 
 def switched(
