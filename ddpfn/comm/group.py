@@ -60,6 +60,8 @@ class Group:
 
     rank = 0
     size = 1
+    #: How many of the ranks are in this process.
+    hosted = 1
     #: The loop's step. It is part of each call, so that calls of different steps never pair up.
     step = 0
     #: Since when this rank's host has been waiting for the others.
@@ -110,7 +112,7 @@ class Group:
         """As `start_sum`, but only this process's `part`, in its first rank, need be right."""
         return self.start_sum(flat)
 
-    def common_memory(self, like: Tensor) -> tuple[Tensor, Tensor] | None:
+    def common_memory(self, like: Tensor, views: int) -> list[Tensor] | None:
         """New memory that all ranks have, if they can: see `memory_file.views`. A collective."""
         return None
 

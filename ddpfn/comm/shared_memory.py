@@ -185,7 +185,7 @@ class SharedMemoryGroup(Group):
                 self._sum_in_parts(chunk)
         return done
 
-    def common_memory(self, like: Tensor) -> tuple[Tensor, Tensor] | None:
+    def common_memory(self, like: Tensor, views: int) -> list[Tensor] | None:
         memory, path = None, None
         with memory_file.create() as file:
             with contextlib.suppress(OSError):
@@ -193,7 +193,7 @@ class SharedMemoryGroup(Group):
                 path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
             if (path := self.gather_objects("offering memory", path)[0]) is not None:
                 with contextlib.suppress(OSError, RuntimeError):
-                    memory = memory_file.views(path, like)
+                    memory = memory_file.views(path, like, views)
             return None if self.any("mapping memory", memory is None) else memory
 
     def start_part_sum(self, flat: Tensor) -> Wait:

@@ -49,8 +49,8 @@ class RankThread(threading.Thread):
 
 
 class ThreadGroup(Group):
-    def __init__(self, hub: "Hub", rank: int) -> None:
-        self.rank, self.size = rank, hub.size
+    def __init__(self, hub: "Hub", rank: int, hosted: int) -> None:
+        self.rank, self.size, self.hosted = rank, hub.size, hosted
         # Threads that take turns gain nothing by it, but `simulate` must run a network's path.
         self.overlaps = self.size > 1 and hub.log is not None
         #: The rank before it releases this. A semaphore would take several times as long.
@@ -99,9 +99,8 @@ class Hub:
 
     def __init__(self, size: int, outer: Group, log: list[Collective] | None = None) -> None:
         self.size, self.log, self.outer = size, log, outer
-        self._groups = [
-            ThreadGroup(self, r) for r in range(*even_parts(size, outer.size)[outer.rank])
-        ]
+        block = range(*even_parts(size, outer.size)[outer.rank])
+        self._groups = [ThreadGroup(self, rank, len(block)) for rank in block]
         #: The one that speaks to the other blocks.
         self.last = self._groups[-1]
         self._failure: BaseException | None = None

@@ -36,24 +36,29 @@ class Common:
     #: The common memory itself, and this rank's part of it, flat. Writes reach every rank.
     wholes: dict[str, Tensor]
     parts: dict[str, Tensor]
+    #: Further views of the parameter, one for each other virtual rank of this process.
+    spares: list[Tensor]
     #: Those of the views, which `share_memory_()` would move.
     _addresses: list[int]
 
     @classmethod
     def of(
-        cls, name: str, params: dict[str, Tensor], saved: optim.OptState, group: Group
+        cls, name: str, params: dict[str, Tensor], saved: optim.OptState, group: Group, spares: int
     ) -> "Common | None":
         """Move the tensors there, changing the dicts. None if there is no room. A collective."""
-        views, wholes, parts = {}, {}, {}
+        views, wholes, parts, more = {}, {}, {}, {}
         for key, table, place in _places(name, params, saved):
-            if (memory := group.common_memory(table[place])) is None:
+            count = 1 + spares * (key == PARAM)
+            if (memory := group.common_memory(table[place], count)) is None:
                 return None
-            (wholes[key], views[key]), mine = memory, group.part(table[place].numel(), group.rank)
+            wholes[key], views[key], *more[key] = memory
+            mine = group.part(table[place].numel(), group.rank)
             parts[key] = wholes[key].view(-1)[mine].copy_(table[place].reshape(-1)[mine])
             group.exchange("having shared a tensor")
             table[place] = views[key].detach()
             allocator.trim()
-        return cls(name, views, wholes, parts, list(map(Tensor.data_ptr, views.values())))
+        addresses = list(map(Tensor.data_ptr, views.values()))
+        return cls(name, views, wholes, parts, more[PARAM], addresses)
 
     def is_in(self, params: dict[str, Tensor], saved: optim.OptState) -> bool:
         """Whether a state still has the views, rather than copies or other tensors."""
@@ -79,7 +84,7 @@ class Common:
 
     def copy_out(self, params: dict[str, Tensor], saved: optim.OptState) -> None:
         """Put tensors of this rank's own into the dicts, and let go of the common ones."""
-        for held in (self.views, self.wholes, self.parts):
+        for held in (self.views, self.wholes, self.parts, self.spares):
             held.clear()
         for _, table, place in _places(self.name, params, saved):
             table[place] = table[place].clone()

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from ddpfn.core import context, optim
 from ddpfn.core.late_update import late_update
-from ddpfn.core.one_state import one_state
+from ddpfn.core.one_update import one_update
 from ddpfn.core.ownership import Lease
 from ddpfn.core.replica import Replica, Tensors
 from ddpfn.core.shared_update import shared_update
@@ -21,10 +21,8 @@ def dispatched(
 ) -> tuple[dict[str, Tensor], optim.OptState, Lease]:
     """The parameters, optimizer state and lease that follow those given."""
     settings, sealed, group = here.settings, here.call.sealed, here.run.group
-    # With no code of the user's between updates, virtual ranks can hold one state.
-    alike = settings.virtual and sealed and not any(hook.users_fn for hook in settings.hooks)
-    alike = alike and (one := one_state(replica, here.run)).may_hold(old)
     in_place, new = old.for_update(here)
+    alike = settings.virtual and in_place and (one := one_update(replica, here.run)).applies(here)
     schedule = not (replica.template.needs_metric or settings.schedule)
     may_wait = here.run.active and not (in_place or new.private)
     if may_wait and (late := late_update(replica, here.run)).can_put_off(params, old):
@@ -37,4 +35,4 @@ def dispatched(
             return shared.updated(params, saved, grads, schedule, here)
         return updated(replica, params, saved, grads, in_place, schedule, sealed)
 
-    return *(one.updated(params, update, group) if alike else update()), new
+    return *(one.updated(update, group) if alike else update()), new

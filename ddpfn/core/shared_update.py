@@ -63,6 +63,7 @@ class SharedUpdate:
         saved: optim.OptState,
         grads: Mapping[str, Tensor],
         group: Group,
+        spares: int = 0,
     ) -> None:
         """Move what can be shared into common memory, changing the dicts. A collective.
 
@@ -82,7 +83,7 @@ class SharedUpdate:
         self._replica.let_go()
         slots.update({name: first_slots(params[name], one) for name, one in new.items()})
         for name in names:
-            if (common := Common.of(name, params, saved, group)) is None:
+            if (common := Common.of(name, params, saved, group, spares)) is None:
                 break
             self.common[name] = common
         for name in new:  # The moments that are not shared need memory too.
@@ -95,11 +96,15 @@ class SharedUpdate:
     def was_written(self, moments: bool) -> bool:
         """Looking takes time, so it looks at the `moments` only if some code could reach them."""
         # A first write to a view is a page fault, so with none there is no need to look again.
-        before, self._faults, common = self._faults, memory_file.page_faults(), self.common.values()
-        if before == self._faults:
+        faults, common = memory_file.page_faults(), self.common.values()
+        if faults == self._faults:
             return False
         views = [v for one in common for key, v in one.views.items() if moments or key == PARAM]
-        return any(one.has_moved() for one in common) or memory_file.has_copied(*views)
+        views += [view for one in common for view in one.spares]
+        if any(one.has_moved() for one in common) or memory_file.has_copied(*views):
+            return True
+        self._faults = faults
+        return False
 
     def in_parts(
         self, params: dict[str, Tensor], saved: optim.OptState, here: context.Context
@@ -123,7 +128,7 @@ class SharedUpdate:
         if self._decided or not self.is_possible(here):
             self.rule_out()
         else:
-            self.begin(params, saved, grads, group)
+            self.begin(params, saved, grads, group, here.run.group.hosted - 1)
         if self.common:
             grads = self._step(params, saved, grads, group)
         return update.updated(self._replica, params, saved, grads, True, schedule, True)

@@ -50,6 +50,11 @@ class Stepper:
         """Whether it is one of torch's element-wise optimizers, and runs no code of the user's."""
         return self._is_elementwise and not torch_private.has_step_hooks(self.optimizer)
 
+    @property
+    def schedules_plainly(self) -> bool:
+        """Whether its schedulers, if it has any, are all torch's own."""
+        return all(type(one).__module__ == "torch.optim.lr_scheduler" for one in self._chain)
+
     def forget(self) -> None:
         self._bound = self._prepared = None
 

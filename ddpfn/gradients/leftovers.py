@@ -18,7 +18,7 @@ from ddpfn.core.copying import copy_model, tensors_of
 from ddpfn.core.replica import Replica
 from ddpfn.core.state import TrainState
 from ddpfn.core.walks import template_of
-from ddpfn.gradients import probe
+from ddpfn.gradients import probe, writes
 from ddpfn.util import dtensor, rng, torch_private, tree
 
 _TORCHS_OWN = {*vars(nn.Module()), torch_private.INTERCEPTOR}
@@ -141,7 +141,11 @@ def _outcome(
     model = copy_model(replica.model, params | buffers, {})
     if not train:
         model.eval()
-    with context.Context(here.settings, context.Run()), rng.preserved():
+    with (
+        context.Context(here.settings, context.Run()),
+        rng.preserved(),
+        writes.undone(state.params),
+    ):
         rng.reseed("trial")
         loss, values = trial(model)
         parts = [

@@ -48,6 +48,8 @@ def run_pass(
         state = adopted(state, replica)
         if train and here.call.sealed and is_private(state):
             replica.house(state.params)
+    if train and settings.virtual:
+        worker.one_update.before_pass(params_of(state), here)
     # An optimizer or a step hook of the user's may keep a gradient, or give it other memory.
     engine.fleeting = here.call.sealed and settings.spy is None and replica.stepper.is_plain
     cut = Cut.of(share, settings.micro_batches if train and not settings.plain else 1, here)
@@ -109,7 +111,8 @@ def _learning_passes(
     def run_audit() -> None:
         if findings := audit(job(), share, state, here, worker.scratch):
             known.learn_from_audit(findings, on_mesh)
-            worker.one_state.note_audit(any(finding.writes for finding in findings))
+            if written := {name for finding in findings for name in finding.writes}:
+                _expect_writes(written, state, here, worker)
 
     if audited := may_audit and known.audit_is_due:
         run_audit()
@@ -146,6 +149,15 @@ def _learning_passes(
     return outcome
 
 
+def _expect_writes(names: set[str], state: TrainState, here: Context, worker: Worker) -> None:
+    """Ranks that share a process have one copy of a frozen weight, unless a forward changes it."""
+    worker.one_update.expect_writes()
+    if here.run.group.hosted > 1:
+        params, frozen = params_of(state), names - worker.replica.trainable.keys()
+        params.update({name: params[name].clone() for name in frozen})
+        worker.replica.forget()
+
+
 def _bound_pass(
     job: Job, last: Routine | None, state: TrainState, here: Context, worker: Worker, scale: float
 ) -> Outcome:
@@ -154,7 +166,6 @@ def _bound_pass(
     shared = worker.shared.common and job.train and sealed and is_private(state)
     saved = state.opt_state if shared else None
     job.engine.in_parts = worker.shared.in_parts(params, saved, here) if saved else ()
-    before = worker.one_state.before_pass(params, here.run.group) if sealed else None
     replica.bind_params(params, trusted=sealed or is_unseen(state))
     if replica.buffers:
         replica.bind_buffers(state.buffers, sealed)
@@ -166,9 +177,6 @@ def _bound_pass(
         outcome = repeat(last, job, here) if last else Pass(job, here).run(scale)
         replica.check_unchanged(marks, params)
         layer = worker.statistics.local_layer()
-    if before is not None and worker.one_state.undone(params, before, here.run.group):
-        del outcome, before
-        return _bound_pass(job, None, state, here, worker, scale)
     if layer is not None and outcome.total.slices > outcome.copies:
         warn_local(here, layer)
     return outcome

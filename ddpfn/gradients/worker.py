@@ -5,7 +5,7 @@ from typing import Any
 
 from ddpfn.core.context import Context
 from ddpfn.core.late_sharing import late_sharing
-from ddpfn.core.one_state import one_state
+from ddpfn.core.one_update import one_update
 from ddpfn.core.replica import kept_for, replica_for
 from ddpfn.core.settings import LossFn
 from ddpfn.core.shared_update import shared_update
@@ -40,7 +40,7 @@ class Worker:
         skip_plain_layers(replica.model)
         self.statistics, self.leftovers = Statistics(replica), Leftovers(replica)
         self._native, self.shared = Engine(replica, run), shared_update(template, run)
-        self.sharing, self.one_state = late_sharing(replica, run), one_state(replica, run)
+        self.sharing, self.one_update = late_sharing(replica, run), one_update(replica, run)
         self._wrapped: WrappedEngine | None = None
         self._knowledge: dict[Any, Knowledge] = {}
         self._losses: dict[Any, tuple[Any, LossFn]] = {}

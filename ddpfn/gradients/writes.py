@@ -1,10 +1,11 @@
-"""Undo what an audited forward writes to its weights through `.data`, which autograd never sees.
+"""Undo what a trial forward writes to its weights through `.data`, which autograd never sees.
 
 A clamp or a pruning mask gives the same weights however often it is applied. A momentum teacher
 does not, so it depends on how often a step calls the loss.
 """
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,8 +16,8 @@ from ddpfn.util import torch_private, tree
 
 class Writes:
     def __init__(self) -> None:
-        #: Whether any weight was written, and the name of one that a second call changed again.
-        self.seen = False
+        #: The names of the weights that were written, and of one that a second call changed again.
+        self.seen: set[str] = set()
         self.repeated: str | None = None
         self._names: dict[int, str] = {}
         #: For each call of the loss, the tensors that it wrote to and their values before.
@@ -32,7 +33,7 @@ class Writes:
         for _, target in tree.leaves(argument):
             if self._calls and _memory(target) in self._names:
                 self._calls[-1].append((target.data, target.data.clone()))
-                self.seen = True
+                self.seen.add(self._names[_memory(target)])
 
     def undo(self) -> None:
         while self._calls:
@@ -44,6 +45,31 @@ class Writes:
                 eps = torch.finfo(target.dtype).eps if target.is_floating_point() else 0
                 if not torch.allclose(target, value, rtol=8 * eps, atol=0, equal_nan=True):
                     self.repeated = self._names[_memory(target)]
+
+
+class _Watching(torch_private.DispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, writes: Writes) -> None:
+        super().__init__()
+        self._writes = writes
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._writes.before_write(torch_private.written_arguments(func, args, kwargs or {}))
+        return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def undone(params: Mapping[str, Tensor]) -> Iterator[None]:
+    """Leave `params` as they were, with no copy of what is not written."""
+    writes = Writes()
+    writes.watch(params)
+    writes.before_call()
+    try:
+        with torch.compiler.set_stance("force_eager"), _Watching(writes):
+            yield
+    finally:
+        writes.undo()
 
 
 def _memory(value: Any) -> int:

@@ -8,10 +8,7 @@ from torch import Tensor
 from ddpfn.comm.group import Group, name_ranks
 from ddpfn.core import walks
 from ddpfn.util import tree
-
-
-class Drift(RuntimeError):
-    """Ranks hold different states."""
+from ddpfn.util.exceptions import Drift
 
 
 def is_due(step: int) -> bool:

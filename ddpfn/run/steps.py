@@ -9,7 +9,6 @@ import attrs
 from ddpfn.checkpoint.record import Position, Record
 from ddpfn.core import metrics, walks
 from ddpfn.core.context import Call, Context, Run, Usage
-from ddpfn.core.one_state import OneState
 from ddpfn.core.replica import Replica
 from ddpfn.core.rows import to_device
 from ddpfn.core.source import Share
@@ -102,12 +101,8 @@ def evaluate(run: Run, timed: bool, step: StepFn, state: Any) -> dict[str, Any]:
         step = attrs.evolve(step, settings=once)
     if step.trains is False:  # Once, and not for each batch.
         state = walks.map_states(lambda one: in_mode(one, "eval"), state)
-    if step.trains or not step.sealed:
-        for one in run.kept.all(OneState):
-            if one.held:  # Only `train_step` leads to that, so the state is a single one.
-                one.part(params := walks.params_of(state), params)
-        walks.exposed(state)
-    held, steps = [state], Steps(step, run, Record(), timed)
+    held = [state if step.sealed and not step.trains else walks.exposed(state)]
+    steps = Steps(step, run, Record(), timed)
     while not steps.finished:
         for new, ended in steps.epoch(held.pop):
             held.append(new)

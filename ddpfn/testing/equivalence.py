@@ -12,7 +12,7 @@ from ddpfn.core import context
 from ddpfn.core.rows import Rows
 from ddpfn.core.step import Step, StepFn, as_step
 from ddpfn.data.self_sharded import Batches, Shard
-from ddpfn.run import drift, plan
+from ddpfn.run import plan
 from ddpfn.run.api import run_distributed
 from ddpfn.run.result import Result
 from ddpfn.testing import causes
@@ -20,7 +20,7 @@ from ddpfn.testing.simulation import simulate
 from ddpfn.testing.trace import Frame, Mismatch, Tolerance, traced
 from ddpfn.transforms.run import with_state
 from ddpfn.util import checks, tree
-from ddpfn.util.exceptions import SplitWarning
+from ddpfn.util.exceptions import Drift, SplitWarning
 
 _WHERE = "assert_equivalent"
 
@@ -90,7 +90,7 @@ def assert_equivalent(
                 continue
             except Mismatch as error:
                 found = error
-            except drift.Drift as error:
+            except Drift as error:
                 found = Mismatch(len(frames), "replicas", str(error))
             cause = causes.explain(found, plain, subject, frames[found.step - 1], size, tolerance)
             raise AssertionError(

@@ -16,6 +16,10 @@ class SplitWarning(UserWarning):
     """
 
 
+class Drift(RuntimeError):
+    """Ranks hold different states."""
+
+
 class Packed(NamedTuple):
     #: Its pickles, the most faithful first.
     forms: list[bytes]

@@ -22,8 +22,8 @@ def create() -> IO[bytes]:
     return open(fd, "w+b") if fd >= 0 else tempfile.TemporaryFile()
 
 
-def views(path: str, like: Tensor) -> tuple[Tensor, Tensor] | None:
-    """One that writes to the file, and one that follows the file but copies a page to write to it.
+def views(path: str, like: Tensor, count: int) -> list[Tensor] | None:
+    """One that writes to the file, then `count` that follow it but copy a page to write to it.
 
     None where `has_copied` or `page_faults` would not tell, as in some sandboxes. Linux only.
     """
@@ -34,7 +34,8 @@ def views(path: str, like: Tensor) -> tuple[Tensor, Tensor] | None:
         return torch.from_numpy(flat.view(like.shape).numpy())
 
     faults, trial = page_faults(), mapped(False).view(-1)[:1].fill_(1)
-    return (mapped(True), mapped(False)) if has_copied(trial) and page_faults() > faults else None
+    tells = has_copied(trial) and page_faults() > faults
+    return [mapped(True), *(mapped(False) for _ in range(count))] if tells else None
 
 
 def page_faults() -> int:

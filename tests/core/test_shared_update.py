@@ -146,7 +146,7 @@ def test_virtual_ranks_follow_a_write_that_ends_the_sharing():
 
 
 def test_virtual_ranks_follow_a_write_that_comes_with_a_new_term():
-    """The pass that finds the write has summed only parts, and has not traced the new term."""
+    """The new term brings an audit, which finds the write only after the pass has summed parts."""
 
     def clamping(model, batch):
         model.calls += 1
@@ -161,7 +161,7 @@ def test_virtual_ranks_follow_a_write_that_comes_with_a_new_term():
     more = ddpfn.with_virtual_ranks(4)
     result = run(training(model, DATA, 12, more, optimizer=fused, loss=clamping, epochs=5), 2)
     expected = plain(model, batches_of(DATA, 12, 5), lambda *both: clamping(*both)[0], fused)
-    assert shared_steps(result) == [2, 3, 4, 5, 6, 7]
+    assert shared_steps(result) == [2, 3, 4, 5, 6, 7, 8]
     assert_matches(result.state, expected)
 
 

@@ -53,7 +53,10 @@ def test_any_other_is_told_and_only_micro_batches_repeat_it(split):
         assert_matches(state, plain(model, batches_of(DATA, 8), loss))
 
 
-def test_a_momentum_teacher_comes_back_from_real_ranks():
+@pytest.mark.parametrize(
+    ("runner", "more"), [(run, []), (run, [ddpfn.with_virtual_ranks(5)]), (simulate, [])]
+)
+def test_a_momentum_teacher_moves_once_a_step(runner, more):
     def loss(model, batch):
         model["teacher"].weight.data.lerp_(model["student"][0].weight.data.mean(), 0.1)
         return mse(model["student"], batch) * model["teacher"].weight.mean()
@@ -61,5 +64,24 @@ def test_a_momentum_teacher_comes_back_from_real_ranks():
     teacher = nn.Linear(600, 600).double().requires_grad_(False)
     model = nn.ModuleDict({"student": mlp(), "teacher": teacher})
     with pytest.warns(ddpfn.SplitWarning, match=r"'teacher\.weight' through \.data"):
-        state = run(training(model, DATA, 8, loss=loss), 2).state
+        state = runner(step := training(model, DATA, 8, *more, loss=loss), 2).state
     assert_matches(state, plain(model, batches_of(DATA, 8), loss))
+    assert_matches(step.settings.state, model)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_weights_that_the_first_forward_sets_are_set_once(frozen):
+    """The check of the model's attributes runs a fresh copy, whose forward is a first one too."""
+
+    def centring(model, batch):
+        if not model.ready:
+            model.ready = True
+            model[0].bias.data.copy_(-(batch[0] @ model[0].weight.data.T).mean(0))
+        return mse(model, batch)
+
+    model = mlp()
+    model.ready = False
+    model[0].bias.requires_grad_(not frozen)
+    with pytest.warns(UserWarning, match="carries 'ready'"):
+        state = run(training(model, DATA, 4, loss=centring), 1).state
+    assert_matches(state, plain(model, batches_of(DATA, 4), centring))

@@ -1,4 +1,4 @@
-"""The virtual ranks of a process hold one state, which no forward may write to twice."""
+"""The virtual ranks of a process make one update, and must get what separate updates would give."""
 
 import copy
 
@@ -31,10 +31,11 @@ def fused(params):
 def counting():
     """The processes share its one large weight, and not its other parameters."""
     model = mlp(nn.Linear(6, 401), nn.Linear(401, 397), nn.Linear(397, 6))
-    model.register_buffer("calls", torch.tensor(0))
+    model.calls = 0
     return model
 
 
+@pytest.mark.filterwarnings("ignore:The model carries")
 @pytest.mark.parametrize("name", ["2.weight", "2.bias"])
 @pytest.mark.parametrize("place", ["forward", "backward"])
 def test_a_write_that_no_audit_sees_is_made_once(name, place):
@@ -42,7 +43,7 @@ def test_a_write_that_no_audit_sees_is_made_once(name, place):
         def shrink(*_):
             model.get_parameter(name).data.mul_(0.9)
 
-        model.calls += 1
+        model.calls += 1  # A plain attribute, so a second call of the loss would not write again.
         if place == "forward" and model.calls % 4 == 3:
             shrink()
         loss = mse(model, batch)
@@ -58,14 +59,29 @@ def test_a_write_that_no_audit_sees_is_made_once(name, place):
         assert_same_bits(state, alone)
 
 
+@pytest.mark.parametrize("name", ["2.weight", "2.bias"])
+def test_a_write_that_is_undone_after_a_collective_stays_on_its_rank(name):
+    def doubling(model, batch):
+        model.get_parameter(name).data.mul_(2)
+        out = model(batch[0]).detach()
+        ddpfn.all_sum(torch.ones(()))
+        model.get_parameter(name).data.div_(2)
+        return mse(model, (batch[0], batch[1] + out))
+
+    model, more = counting(), (FIVE, ddpfn.with_audit(False))
+    state = run(training(model, DATA, 8, *more, optimizer=fused, loss=doubling), 2).state
+    assert_matches(state, plain(model, batches_of(DATA, 8), doubling, fused))
+
+
 @pytest.mark.parametrize("world", [1, 2])
-def test_a_write_on_some_rows_is_reported(world):
+@pytest.mark.parametrize("name", ["2.weight", "2.bias"])
+def test_a_write_on_some_rows_is_reported(name, world):
     def shrinking(model, batch):
         if (batch[0] == DATA[23][0]).all(1).any():
-            model[2].weight.data.mul_(0.9)
+            model.get_parameter(name).data.mul_(0.9)
         return mse(model, batch)
 
-    with pytest.raises(RuntimeError, match=r"Replicas differ"):
+    with pytest.raises(RuntimeError, match=rf"Replicas differ in step 3.*'{name}' on rank 4"):
         run(training(counting(), DATA, 8, FIVE, optimizer=fused, loss=shrinking), world)
 
 
@@ -102,3 +118,54 @@ def test_a_validation_may_train_where_processes_have_unequal_blocks():
     losses = []
     plain(model, batches_of(DATA, 12) + batches_of(DATA, 8), optimizer=fused, losses=losses)
     close(run(step, 2).metrics["val_loss"], sum(losses[2:]) / 3)
+
+
+def test_weights_that_are_not_numbers_are_no_difference():
+    step = training(mlp(), DATA, 8, FIVE, loss=lambda *both: mse(*both) * torch.nan)
+    assert all(param.isnan().all() for param in run(step, 2).state.params.values())
+
+
+def test_a_step_hook_may_make_a_collective():
+    def hooked(params):
+        def count(optimizer, *_):
+            assert ddpfn.all_sum(torch.ones(())) == ddpfn.world_size()
+
+        (optimizer := fused(params)).register_step_post_hook(count)
+        return optimizer
+
+    model = mlp()
+    state = run(training(model, DATA, 8, FIVE, optimizer=hooked), 2).state
+    assert_matches(state, plain(model, batches_of(DATA, 8), optimizer=fused))
+
+
+class Cooling(torch.optim.lr_scheduler.LRScheduler):
+    def __init__(self, optimizer, model):
+        self.model = model
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        self.model.temperature = 0.9**self.last_epoch
+        return self.base_lrs
+
+
+@pytest.mark.filterwarnings("ignore:The model carries")
+def test_a_scheduler_that_holds_the_model_reaches_every_rank_and_leaves_its_buffers(tmp_path):
+    def cooled(model, batch):
+        model.calls += 1
+        return mse(model, batch) / model.temperature
+
+    def job(epochs):
+        data = ddpfn.with_sharded_sampler(DATA, 8, epochs=epochs)
+        saving = ddpfn.with_checkpoints(tmp_path, every=3)
+        return ddpfn.compose(ddpfn.train_step(cooled), ddpfn.with_state(state), data, saving, FIVE)
+
+    (model := mlp()).register_buffer("calls", torch.tensor(0))
+    scheduler = Cooling(optimizer := fused(model.parameters()), model)
+    state = ddpfn.TrainState.create(model, optimizer, scheduler)
+    for batch in batches_of(DATA, 8):
+        optimizer.zero_grad()
+        cooled(model, batch).backward()
+        optimizer.step()
+        scheduler.step()
+    assert_matches(run(job(1), 2).state, model)
+    assert run(job(2), 1).state.buffers["calls"] == 6
