@@ -353,7 +353,8 @@ def _set_data(tensor, new):
     if _is_here(tensor) == _is_here(new):
         torch._C.TensorBase.data.__set__(tensor, new)
     else:
-        moved = Tensor._make_subclass(type(tensor), new.detach(), tensor.requires_grad)
+        # As in torch, the two do not share a version counter, which `detach` would make them do.
+        moved = Tensor._make_subclass(type(tensor), new.data, tensor.requires_grad)
         torch._C._swap_tensor_impl(tensor, moved)
 
 
