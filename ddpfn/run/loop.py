@@ -21,6 +21,7 @@ from ddpfn.core.source import total_steps
 from ddpfn.core.step import Step
 from ddpfn.launch.process import Preempted
 from ddpfn.run import companions, drift, placement, plan, result
+from ddpfn.run.frozen import SharedFrozen
 from ddpfn.run.history import numbers
 from ddpfn.run.hooks import Hooks
 from ddpfn.run.originals import Originals
@@ -121,7 +122,7 @@ class _Loop:
         self._history = self._steps.history
         self._hooks = Hooks(step, run, start, functools.partial(evaluate, run, host.timed))
         code = [hook.users_fn for hook in self._hooks.all] + [None if step.sealed else step.fn]
-        self._originals = Originals(code, state)
+        self._originals, self._frozen = Originals(code, state), SharedFrozen(state, run)
         self._first, self._told = start.position.step + 1, 0
 
     def run(self) -> Result | None:
@@ -189,6 +190,7 @@ class _Loop:
         if saving or self._over or drift.is_due(nth):
             drift.check(self._state, world, step)
             self._originals.check(self._state, "The step", self._run)
+            self._frozen.check()
         if self._over:
             return
         if saving:

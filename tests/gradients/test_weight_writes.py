@@ -53,9 +53,26 @@ def test_any_other_is_told_and_only_micro_batches_repeat_it(split):
         assert_matches(state, plain(model, batches_of(DATA, 8), loss))
 
 
-@pytest.mark.parametrize(
-    ("runner", "more"), [(run, []), (run, [ddpfn.with_virtual_ranks(5)]), (simulate, [])]
-)
+IN_ONE_PROCESS = [(run, [ddpfn.with_virtual_ranks(4)]), (simulate, [])]
+
+
+@pytest.mark.parametrize(("runner", "more"), IN_ONE_PROCESS)
+def test_a_late_write_to_a_frozen_weight_that_ranks_share_is_told(runner, more):
+    def loss(model, batch):
+        model.calls += 1
+        if model.calls == 3:
+            shrink(model[0].weight)
+        return mse(model, batch)
+
+    model = mlp()
+    model.register_buffer("calls", torch.tensor(0))
+    model[0].requires_grad_(False)
+    step = training(model, DATA, 8, *more, ddpfn.with_audit(False), loss=loss)
+    with pytest.warns(UserWarning, match=r"frozen weight '0\.weight' was changed"):
+        runner(step, 2)
+
+
+@pytest.mark.parametrize(("runner", "more"), [(run, []), *IN_ONE_PROCESS])
 def test_a_momentum_teacher_moves_once_a_step(runner, more):
     def loss(model, batch):
         model["teacher"].weight.data.lerp_(model["student"][0].weight.data.mean(), 0.1)
@@ -63,10 +80,11 @@ def test_a_momentum_teacher_moves_once_a_step(runner, more):
 
     teacher = nn.Linear(600, 600).double().requires_grad_(False)
     model = nn.ModuleDict({"student": mlp(), "teacher": teacher})
-    with pytest.warns(ddpfn.SplitWarning, match=r"'teacher\.weight' through \.data"):
+    with pytest.warns(ddpfn.SplitWarning, match=r"'teacher\.weight' through \.data") as warned:
         state = runner(step := training(model, DATA, 8, *more, loss=loss), 2).state
     assert_matches(state, plain(model, batches_of(DATA, 8), loss))
     assert_matches(step.settings.state, model)
+    assert not [one for one in warned if "frozen weight" in str(one.message)]
 
 
 @pytest.mark.parametrize("frozen", [False, True])
