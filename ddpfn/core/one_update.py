@@ -76,17 +76,13 @@ class OneUpdate:
         equal = common if common and not self._shared.was_written(moments=False) else ()
         for rank, params in enumerate(others, group.rank + 1):
             for name in self._replica.trainable:
-                if name not in equal and not _same(params[name], first[name]):
+                if name not in equal and not tree.same_bits(params[name], first[name]):
                     raise Drift(
                         f"Replicas differ in step {group.step}: the loss has left other values in "
                         f"{name!r} on rank {rank} than on rank {group.rank}. A write through .data "
                         "must be the same on every rank, even one without rows. Make it in the "
                         "step, with state.replace(params=...)."
                     )
-
-
-def _same(a: Tensor, b: Tensor) -> bool:
-    return torch.equal(a, b) or tree.checksum(a) == tree.checksum(b)  # They may hold a NaN.
 
 
 def one_update(replica: Replica, run: context.Run) -> OneUpdate:

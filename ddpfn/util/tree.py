@@ -5,6 +5,7 @@ import contextlib
 import copy
 import ctypes
 import dataclasses
+import os
 import types
 import zlib
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
@@ -19,6 +20,7 @@ from ddpfn.util import torch_private
 
 #: Values of these types hold nothing, and cannot change.
 FIXED = {int, float, bool, str, type(None)}
+_LIBC = ctypes.CDLL(None) if os.name == "posix" else None
 
 
 class Leaf:
@@ -123,6 +125,16 @@ def raw_bytes(tensor: Tensor) -> Tensor:
     """A dense tensor's values as a flat uint8 tensor, without a copy where that is possible."""
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous()
     return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
+
+
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    """For dense tensors of one shape, dtype and device."""
+    plain = type(a) is Tensor and a.is_cpu and a.is_contiguous() and b.is_contiguous()
+    if not (plain and _LIBC):
+        return torch.equal(raw_bytes(a), raw_bytes(b))
+    # On the CPU, torch.equal takes as long as a fused update of the same weights.
+    first, second = (ctypes.c_void_p(torch_private.address(one)) for one in (a, b))
+    return not _LIBC.memcmp(first, second, ctypes.c_size_t(a.nbytes))
 
 
 def checksum(leaf: Any) -> int | None:
