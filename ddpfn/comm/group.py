@@ -119,7 +119,8 @@ class Group:
     def once(self, make: Callable[[], T]) -> T:
         """`make()`, which ranks that share a process call only once between them.
 
-        All must ask for the same things in the same order.
+        All must ask for the same things in the same order. `make` may make collectives only on
+        `processes`, since the ranks that share this one are waiting.
         """
         return make()
 

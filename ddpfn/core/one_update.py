@@ -40,7 +40,11 @@ class OneUpdate:
         return wanted and not any(hook.users_fn for hook in settings.hooks)
 
     def expect_writes(self) -> None:
-        """A rank without rows makes none, and may then differ from the others until it has some."""
+        """Keep to separate updates, unless the ranks already share their slots.
+
+        A rank without rows runs no forward, and so misses a write. The next forward may make up for
+        that, as a pruning mask does, but `_check_equal` would have refused it by then.
+        """
         self._possible &= self._begun
 
     def before_pass(self, params: Params, here: context.Context) -> None:
@@ -58,7 +62,8 @@ class OneUpdate:
     def _for_all(self, update: Update, group: Group) -> tuple[list[Params], optim.OptState]:
         if others := self._weights[1:]:
             self._check_equal(group)
-        was_common, (new, saved) = set(self._shared.common), update()
+        was_common = set(self._shared.common)
+        new, saved = update()
         common = self._shared.common
         own = [name for name in self._replica.trainable if name not in common]
         for place, params in enumerate(others):

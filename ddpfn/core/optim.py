@@ -34,7 +34,6 @@ ELEMENTWISE = tuple(
 #: Their slots that hold one number for a whole parameter.
 COUNTERS = ("step", "mu_product")
 _DATA = (numbers.Number, str, Tensor, type(None))
-_IN_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 
 
 def _data(owner: Any) -> dict[str, Any]:
@@ -50,7 +49,7 @@ def _data(owner: Any) -> dict[str, Any]:
 def _but_the_model(owner: Any, values: dict[str, Any]) -> dict[str, Any]:
     """A scheduler may hold the model or a layer, whose buffers and hooks are not its to restore."""
     if isinstance(owner, torch.nn.Module) and next(owner.parameters(), None) is not None:
-        return {key: value for key, value in values.items() if key not in _IN_EVERY_MODULE}
+        return {k: v for k, v in values.items() if k not in torch_private.MODULE_BOOKKEEPING}
     return values
 
 

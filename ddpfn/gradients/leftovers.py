@@ -21,7 +21,7 @@ from ddpfn.core.walks import template_of
 from ddpfn.gradients import probe, writes
 from ddpfn.util import dtensor, rng, torch_private, tree
 
-_TORCHS_OWN = {*vars(nn.Module()), torch_private.INTERCEPTOR}
+_TORCHS_OWN = {*torch_private.MODULE_BOOKKEEPING, torch_private.INTERCEPTOR}
 #: From a model, its loss on one slice and the metrics that go with it.
 Trial = Callable[[nn.Module], tuple[Tensor | None, Any]]
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ddpfn.util import torch_private, tree
+from ddpfn.util.watching import Watching
 
 
 class Writes:
@@ -47,18 +48,6 @@ class Writes:
                     self.repeated = self._names[_memory(target)]
 
 
-class _Watching(torch_private.DispatchMode):
-    supports_higher_order_operators = True
-
-    def __init__(self, writes: Writes) -> None:
-        super().__init__()
-        self._writes = writes
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._writes.before_write(torch_private.written_arguments(func, args, kwargs or {}))
-        return func(*args, **(kwargs or {}))
-
-
 @contextlib.contextmanager
 def undone(params: Mapping[str, Tensor]) -> Iterator[None]:
     """Leave `params` as they were, with no copy of what is not written."""
@@ -66,7 +55,7 @@ def undone(params: Mapping[str, Tensor]) -> Iterator[None]:
     writes.watch(params)
     writes.before_call()
     try:
-        with torch.compiler.set_stance("force_eager"), _Watching(writes):
+        with torch.compiler.set_stance("force_eager"), Watching(writes.before_write):
             yield
     finally:
         writes.undo()

@@ -1,23 +1,21 @@
 """Hold torch's random draws still, so that a row gets the same numbers in a batch of any size."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ddpfn.util import torch_private
+from ddpfn.util.watching import Watching
 
 _NORMAL = 0.3
 
 
-class Still(torch_private.DispatchMode):
+class Still(Watching):
     """Each draw gives a constant: dropout keeps everything, and a uniform number is `level`.
 
     With `alone`, a collective raises, since the other ranks are not making it.
     """
-
-    supports_higher_order_operators = True
 
     def __init__(self, level: float = 0.03, alone: bool = False) -> None:
         super().__init__()
@@ -25,15 +23,12 @@ class Still(torch_private.DispatchMode):
         #: Whether anything was drawn; whether `level` decided a draw; whether a collective raised.
         self.drew = self.levelled = self.blocked = False
         self.dtypes: set[torch.dtype] = set()
-        #: It is told of each argument that an operator is about to write to.
-        self.before_write: Callable[[Any], None] = lambda _: None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._alone and "c10d" in func.namespace:
             self.blocked = True
             raise RuntimeError("A collective of torch.distributed cannot run on one rank alone.")
-        for target in torch_private.written_arguments(func, args, kwargs or {}):
-            self.before_write(target)
+        self._tell_of_writes(func, args, kwargs or {})
         if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
             return self._held(func, torch_private.named_arguments(func, args, kwargs or {}))
         out = func(*args, **(kwargs or {}))

@@ -22,6 +22,8 @@ DispatchMode = _python_dispatch.TorchDispatchMode
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 #: The graph node that adds to a leaf's gradient.
 LeafNode = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+#: The attributes that torch gives every module: its mode, and its tables of tensors and hooks.
+MODULE_BOOKKEEPING = frozenset(vars(nn.Module()))
 #: How the names begin of what torch keeps on an optimizer for itself, and is no part of its state.
 OPTIMIZER_BOOKKEEPING = ("_optimizer_", "_zero_grad", "_warned", "_opt_called", "_step_supports")
 

@@ -1,0 +1,23 @@
+"""Tell of what torch's operators write to, which includes writes through `.data`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ddpfn.util import torch_private
+
+
+class Watching(torch_private.DispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, before_write: Callable[[Any], None] = lambda _: None) -> None:
+        super().__init__()
+        #: It is told of each argument that an operator is about to write to.
+        self.before_write = before_write
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._tell_of_writes(func, args, kwargs or {})
+        return func(*args, **(kwargs or {}))
+
+    def _tell_of_writes(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        for target in torch_private.written_arguments(func, args, kwargs):
+            self.before_write(target)
