@@ -10,13 +10,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ddpfn.util import frames, pickling, torch_private, tree
+from ddpfn.util import frames, pickling, tree
 from ddpfn.util.cuts import even_parts
 
 T = TypeVar("T")
 Wait = Callable[[], object]
-#: It takes this rank's terms, a flat tensor for their sums end to end, and the views of those.
-PackedSum = Callable[[list[Tensor], Tensor, list[Tensor]], None]
 _NARROW_TERMS, _VECTOR = 8, 1024
 
 
@@ -93,15 +91,6 @@ class Group:
             return self.start_sum(flat)
         wait = self.start_sum(wide := flat.float())
         return lambda: (wait(), flat.copy_(wide))
-
-    def packed_sum(self, like: list[Tensor]) -> PackedSum:
-        """As `start_wide_sum`, for tensors of these shapes and one dtype, at step after step."""
-
-        def total(terms: list[Tensor], flat: Tensor, views: list[Tensor]) -> None:
-            torch_private.copy_(views, terms)
-            self.start_wide_sum(flat)()
-
-        return total
 
     def part(self, length: int, rank: int) -> slice:
         """A rank's part of a flat tensor. Its ends fall between a kernel's vectors."""

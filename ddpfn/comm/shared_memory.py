@@ -23,8 +23,8 @@ import torch
 from torch import Tensor
 
 from ddpfn.comm.distributed import DistributedGroup
-from ddpfn.comm.group import Group, PackedSum, PeerLost, Stalled, Wait, done
-from ddpfn.util import memory_file, torch_private
+from ddpfn.comm.group import Group, PeerLost, Stalled, Wait, done
+from ddpfn.util import memory_file
 from ddpfn.util.cuts import even_parts
 
 _FOLDER = "/dev/shm"
@@ -177,9 +177,9 @@ class SharedMemoryGroup(Group):
     def start_sum(self, flat: Tensor) -> Wait:
         if not flat.is_cpu:
             return self._base.start_sum(flat)
-        most = self._slot // flat.itemsize
-        for chunk in (flat,) if len(flat) <= most else flat.split(most):
-            if self._takes_one_round(chunk.nbytes):
+        fits = flat.nbytes <= self._slot
+        for chunk in (flat,) if fits else flat.split(self._slot // flat.itemsize):
+            if self.size == 2 or chunk.nbytes * self.size <= _ONE_ROUND:
                 self._sum_everywhere(chunk)
             else:
                 self._sum_in_parts(chunk)
@@ -260,31 +260,13 @@ class SharedMemoryGroup(Group):
                 cut, whole = slice(part.start + start, part.start + stop), stop - start == length
                 yield flats if whole else tuple(flat[cut] for flat in flats), owner
 
-    def _takes_one_round(self, size: int) -> bool:
-        return size <= self._slot and (self.size == 2 or size * self.size <= _ONE_ROUND)
-
-    def packed_sum(self, like: list[Tensor]) -> PackedSum:
-        first, length = like[0], sum(tensor.numel() for tensor in like)
-        direct = first.is_cpu and first.itemsize >= 4
-        if not (direct and self._takes_one_round(length * first.itemsize)):
-            return super().packed_sum(like)
-
-        slots = [self._view(slot, first.dtype, length) for slot in range(2 * self.size)]
-        places = [torch_private.unflatten(slot, like) for slot in slots]
-
-        def total(terms: list[Tensor], flat: Tensor, _: list[Tensor]) -> None:
-            torch_private.copy_(places[self._mine()], terms)
-            _add([slots[slot] for slot in self._hand_over()], flat)
-
-        return total
-
     def _sum_everywhere(self, chunk: Tensor) -> None:
-        kind = chunk.dtype, chunk.numel()
-        self._view(self._mine(), *kind).copy_(chunk)
-        terms = [self._view(slot, *kind) for slot in self._hand_over()]
-        if self.rank < 2:
-            terms[self.rank] = chunk  # The same values, in memory that is about to be written.
-        _add(terms, chunk)
+        kind, mine = (chunk.dtype, chunk.numel()), self._mine()
+        self._view(mine, *kind).copy_(chunk)
+        # A slot that two cores read is slow to write again, so `chunk` stands in for this rank's.
+        # That works only for the first two terms, since their sum overwrites it.
+        own, slots = mine if self.rank < 2 else None, self._hand_over()
+        _add([chunk if slot == own else self._view(slot, *kind) for slot in slots], chunk)
 
     def _sum_in_parts(self, chunk: Tensor) -> None:
         dtype, bounds = chunk.dtype, even_parts(len(chunk), self.size)

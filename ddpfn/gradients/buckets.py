@@ -86,8 +86,6 @@ class Buckets:
         #: All the gradients fit in one small bucket.
         self.is_small = packed and not self._loose and self._bytes < _SMALL
         self._kept: tuple[Tensor, list[Tensor], dict[str, Tensor]] | None = None
-        if self.is_small:
-            self._packed_sum = group.packed_sum(self._members[0])
 
     def _send_next(self, in_parts: Container[str], own: Container[int] = ()) -> None:
         params = self._members[len(self._sent)]
@@ -164,7 +162,8 @@ class Buckets:
             by_name = dict(zip(names, views, strict=True))
             grads = {name: by_name[name] for name in order if name in by_name}
             self._kept = (flat, views, grads) if reuse else None
-        self._packed_sum(_dense_grads(params), flat, views)
+        torch_private.copy_(views, _dense_grads(params))
+        group.start_wide_sum(flat)()
         return grads
 
     def _sharded(self, param: Any) -> Tensor:

@@ -89,11 +89,6 @@ def test_sums_of_every_kind_may_follow_each_other_in_any_order(world):
         group.sum_in_order([(flat := terms[group.rank].clone(),)])
         return flat, slice(None)
 
-    def packed(group, terms):
-        mine, flat = list(terms[group.rank].tensor_split(3)), torch.empty_like(terms[0])
-        group.packed_sum(mine)(mine, flat, list(flat.tensor_split(3)))
-        return flat, slice(None)
-
     def check(group):
         common, own = random.Random(0), random.Random(group.rank)
         for seed in range(rounds):
@@ -102,7 +97,7 @@ def test_sums_of_every_kind_may_follow_each_other_in_any_order(world):
             time.sleep(own.choice([0, 0, 0.003]))
             for _ in range(common.randrange(3)):
                 assert group.swap(bytes([group.rank])) == [bytes([r]) for r in range(world)]
-            flat, right = common.choice([whole, in_part, in_order, packed])(group, terms)
+            flat, right = common.choice([whole, in_part, in_order])(group, terms)
             yield torch.equal(flat[right], functools.reduce(torch.add, terms)[right])
 
     assert count_right(check, world) == rounds
