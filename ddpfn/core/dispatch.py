@@ -21,18 +21,24 @@ def dispatched(
 ) -> tuple[dict[str, Tensor], optim.OptState, Lease]:
     """The parameters, optimizer state and lease that follow those given."""
     settings, sealed, group = here.settings, here.call.sealed, here.run.group
+    stepper, scheduled = replica.stepper, {}
+    schedule = stepper.scheduler is not None
+    schedule = schedule and not (replica.template.needs_metric or settings.schedule)
+    if schedule and stepper.schedules_apart:
+        # It may raise, or call a lambda of the user's. So every rank steps its own, and at once.
+        scheduled, schedule = stepper.next_schedule(saved), False
     in_place, new = old.for_update(here)
     alike = settings.virtual and in_place and (one := one_update(replica, here.run)).applies(here)
-    schedule = not (replica.template.needs_metric or settings.schedule)
     may_wait = here.run.active and not (in_place or new.private)
     if may_wait and (late := late_update(replica, here.run)).can_put_off(params, old):
-        return *late.put_off(params, saved, grads, schedule, old, new), new
+        return *late.put_off(params, saved, grads, scheduled, old, new), new
 
     def update() -> tuple[dict[str, Tensor], optim.OptState]:
-        may_share = sealed and in_place and not replica.is_small(params)
+        may_share = sealed and in_place and not (schedule or replica.is_small(params))
         if may_share and (alike or group is group.processes):
             shared = shared_update(replica.template, here.run)
-            return shared.updated(params, saved, grads, schedule, here)
-        return updated(replica, params, saved, grads, in_place, schedule, sealed)
+            return shared.updated(params, saved, grads, here)
+        return updated(replica, params, saved, grads, in_place, sealed, schedule)
 
-    return *(one.updated(update, group) if alike else update()), new
+    params, saved = one.updated(update, group) if alike else update()
+    return params, saved | scheduled if scheduled else saved, new

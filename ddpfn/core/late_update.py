@@ -40,11 +40,14 @@ class LateUpdate:
         params: dict[str, Tensor],
         saved: optim.OptState,
         grads: Tensors,
-        schedule: bool,
+        scheduled: optim.OptState,
         old: Lease,
         new: Lease,
     ) -> tuple[dict[str, Tensor], optim.OptState]:
-        """As `updated`, but the results are empty until a lease or the replica finishes."""
+        """As `updated`, but the results are empty until a lease or the replica finishes.
+
+        `scheduled` is what its scheduler has changed.
+        """
         results: tuple[dict[str, Tensor], optim.OptState] = {}, {}
         replica, claim, watched = self._replica, None, weakref.ref(old)
         if replica.is_small(params):
@@ -53,15 +56,17 @@ class LateUpdate:
             claim = Claim(params, saved, params.keys() - replica.trainable.keys())
             params, saved = claim.params, claim.saved
             grads = self._sharing.offer(claim, grads, old.seen)
+            if old.seen:
+                claim.copy_aliases(but=self._sharing.shared.common)
 
         def make() -> None:
             if claim is not None:
                 replica.let_go()
                 claim.settle(self._sharing.withdraw())
             free = claim is not None or (watched() is None and replica.alone_holds(params))
-            made = updated(replica, params, saved, grads, free, schedule, True)
-            for result, values in zip(results, made, strict=True):
-                result.update(values)
+            made = updated(replica, params, saved, grads, in_place=free, sealed=True)
+            results[0].update(made[0])
+            results[1].update(made[1], **scheduled)
             if replica.bound is made[0]:  # The next pass then need not bind the same tensors.
                 replica.bound = results[0]
 

@@ -27,7 +27,7 @@ class OneUpdate:
     def __init__(self, replica: Replica, shared: SharedUpdate) -> None:
         self._replica, self._shared = replica, shared
         # An optimizer or a scheduler of the user's may do things that every rank needs done.
-        self._possible = replica.stepper.is_plain and replica.stepper.schedules_plainly
+        self._possible = replica.stepper.is_plain
         self._begun = False
         #: The weights of this process's virtual ranks in the last pass, and this one's place there.
         self._weights: list[Params] = []

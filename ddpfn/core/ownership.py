@@ -81,6 +81,11 @@ class Claim:
         live = ((alias(), version) for alias, version in self._aliases)
         return any(t is not None and torch_private.version(t) != version for t, version in live)
 
+    def copy_aliases(self, but: Container[str]) -> None:
+        """Copy those on the CPU now. A write through NumPy leaves no mark for `settle` to find."""
+        lazy = torch_private.is_snapshot
+        self._replace(but, lambda one: one.clone() if one.is_cpu and not lazy(one) else one)
+
     def settle(self, but: Container[str] = ()) -> None:
         """Copy what has another holder. One at a time, so that a copy frees its original."""
         if self.was_written():
@@ -88,13 +93,16 @@ class Claim:
                 "A tensor of a state was changed in place after apply_gradients, which had yet to "
                 "read it. Clone the tensor, and change the clone."
             )
+        self._replace(but, _own)
+
+    def _replace(self, but: Container[str], new: Callable[[Tensor], Tensor]) -> None:
         params, slots = self.params, self.saved["slots"]
         for name in self._trained:
             if name not in but:
-                params[name] = _own(params[name])
+                params[name] = new(params[name])
         for name in slots:
             if name not in but:
-                slots[name] = tree.map_tensors(_own, slots[name])
+                slots[name] = tree.map_tensors(new, slots[name])
 
 
 def _own(tensor: Tensor) -> Tensor:

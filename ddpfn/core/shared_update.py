@@ -120,7 +120,6 @@ class SharedUpdate:
         params: dict[str, Tensor],
         saved: optim.OptState,
         grads: Mapping[str, Tensor],
-        schedule: bool,
         here: context.Context,
     ) -> tuple[dict[str, Tensor], optim.OptState]:
         """A sealed step's update, in place. A collective of the processes."""
@@ -131,7 +130,7 @@ class SharedUpdate:
             self.begin(params, saved, grads, group, here.run.group.hosted - 1)
         if self.common:
             grads = self._step(params, saved, grads, group)
-        return update.updated(self._replica, params, saved, grads, True, schedule, True)
+        return update.updated(self._replica, params, saved, grads, in_place=True, sealed=True)
 
     def _step(
         self,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ddpfn.core import context, optim
 from ddpfn.core.fused import FusedAdam
-from ddpfn.util import dtensor, torch_private, tree
+from ddpfn.util import captured, dtensor, torch_private, tree
 
 _ADAMS = (torch.optim.Adam, torch.optim.AdamW)
 
@@ -19,8 +19,10 @@ class Stepper:
         """`names` has the model's parameters by id. Its owner keeps it up to date."""
         self.optimizer, self.scheduler, self._names = optimizer, scheduler, names
         self.is_adam = type(optimizer) in _ADAMS
-        self._is_elementwise = type(optimizer) in optim.ELEMENTWISE
         self._chain = optim.schedulers(scheduler)
+        bare = type(optimizer) in optim.ELEMENTWISE and not torch_private.has_step_hooks(optimizer)
+        #: The scheduler and the update cannot tell which of them comes first.
+        self.schedules_apart = bare and _sees_no_tensor(self._chain)
         groups = getattr(optimizer, "param_groups", ())
         self.groups = [[names[id(param)] for param in group["params"]] for group in groups]
         #: The optimizer that a wrapper supplied, and what to call in place of its `step`.
@@ -47,13 +49,8 @@ class Stepper:
 
     @property
     def is_plain(self) -> bool:
-        """Whether it is one of torch's element-wise optimizers, and runs no code of the user's."""
-        return self._is_elementwise and not torch_private.has_step_hooks(self.optimizer)
-
-    @property
-    def schedules_plainly(self) -> bool:
-        """Whether its schedulers, if it has any, are all torch's own."""
-        return all(type(one).__module__ == "torch.optim.lr_scheduler" for one in self._chain)
+        """Whether it is element-wise, and shows its weights and slots to no code of the user's."""
+        return self.schedules_apart and not torch_private.has_step_hooks(self.optimizer)
 
     def forget(self) -> None:
         self._bound = self._prepared = None
@@ -127,32 +124,41 @@ class Stepper:
         params: Mapping[str, Tensor],
         saved: optim.OptState,
         grads: Mapping[str, Tensor],
-        schedule: bool,
         keep: bool,
-    ) -> optim.OptState | None:
-        """Step in place with torch's kernel, or return None if that cannot stand for `step`.
+    ) -> bool:
+        """Step in place with torch's kernel, or return False if that cannot stand for `step`.
 
         With `keep`, the tensors are small and no code of the user's can change the dicts. So the
         call is kept, for a next step that brings the same ones.
         """
         if not (self.is_adam and self.is_plain):
-            return None
+            return False
         last, self._prepared = self._prepared, None
         same = keep and last and last[1] is saved["slots"] and last[2] is grads
         same = same and last and all(map(operator.is_, last[3], params.values()))
         call = last[0] if last and same else FusedAdam.of(saved, self.groups, params, grads)
         if call is None:
-            return None
+            return False
         call.step(saved["groups"])
-        if schedule:
-            self.bind(saved)
-            self.scheduler.step()
-            saved = self.read()
         keep = keep and call.lasting
         self._prepared = (call, saved["slots"], grads, [*params.values()]) if keep else None
-        return saved
+        return True
 
     def step_scheduler(self, saved: optim.OptState, *metric: float) -> optim.OptState:
         self.bind({**optim.copied({**saved, "slots": {}}, {}, None), "slots": saved["slots"]})
         self.scheduler.step(*metric)
         return self.read()
+
+    def next_schedule(self, saved: optim.OptState) -> optim.OptState:
+        """What a step of the scheduler changes in `saved`, if it `schedules_apart`."""
+        after = self.step_scheduler({**saved, "slots": {}})
+        return {key: after[key] for key in ("groups", "schedulers")}
+
+
+def _sees_no_tensor(chain: list[Any]) -> bool:
+    """Whether the schedulers are torch's, and have no function that holds a model or optimizer."""
+    if any(type(one).__module__ != "torch.optim.lr_scheduler" for one in chain):
+        return False
+    functions = (leaf for one in chain for _, leaf in tree.leaves(vars(one)) if callable(leaf))
+    ways_in = torch.nn.Module, torch.nn.Parameter, torch.optim.Optimizer
+    return not list(captured.held_by(functions, ways_in, {}))

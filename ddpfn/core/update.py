@@ -12,12 +12,13 @@ def updated(
     saved: optim.OptState,
     grads: Tensors,
     in_place: bool,
-    schedule: bool,
     sealed: bool,
+    schedule: bool = False,
 ) -> tuple[dict[str, Tensor], optim.OptState]:
     """The new parameters and optimizer state. Without `in_place`, no tensor given is changed.
 
-    `sealed` says that no user code has seen the arguments since the last step.
+    `sealed` says that no user code has seen the arguments since the last step. With `schedule`,
+    the scheduler steps too, and finds the new weights and slots in its optimizer.
     """
     if not in_place:
         replica.evict()
@@ -27,11 +28,10 @@ def updated(
     stepper = replica.stepper
     if not sealed:
         stepper.forget()
-    schedule = schedule and stepper.scheduler is not None
     if not replica.pinned:
         keep = sealed and in_place and replica.is_small(params)
-        if (stepped := stepper.step_fused(params, saved, grads, schedule, keep)) is not None:
-            return params, stepped
+        if stepper.step_fused(params, saved, grads, keep):
+            return params, saved
     replica.bind_params(params, trusted=sealed)
     stepper.bind(saved)
     # Some optimizers use the gradient as scratch space.

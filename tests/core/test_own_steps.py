@@ -22,6 +22,7 @@ from torch import nn
 from torch.multiprocessing.reductions import reduce_storage, shared_cache
 
 import ddpfn
+from ddpfn.core.ownership import Claim
 from ddpfn.testing import simulate
 
 DATA = rows(23)
@@ -75,15 +76,24 @@ def test_tensors_given_to_replace_may_be_used_again_after_the_update(model):
     assert_matches(result.state, plain(model, batches_of(DATA, 5)))
 
 
-def test_a_write_that_an_update_cannot_be_kept_from_is_refused():
+def test_a_write_through_numpy_to_the_old_weights_does_not_reach_the_update():
     def step(state, batch):
         mine = {name: torch.from_numpy(p.clone().numpy()) for name, p in state.params.items()}
         new, values = train(state.replace(params=mine), batch)
-        mine["2.weight"].zero_()
+        mine["2.weight"].numpy().fill(0)
         return new, values
 
+    result = simulate(job(step, model := large(), sgd), 1)
+    assert_matches(result.state, plain(model, batches_of(DATA, 5)))
+
+
+def test_a_write_that_an_update_cannot_be_kept_from_is_refused():
+    weight = torch.ones(3, device="meta")  # It stands for a device that has no lazy copies.
+    claim = Claim({"weight": weight}, {"slots": {}, "groups": []}, set())
+    claim.copy_aliases(but=())
+    weight.zero_()
     with pytest.raises(RuntimeError, match="changed in place after apply_gradients"):
-        simulate(job(step, large(), sgd), 1)
+        claim.settle()
 
 
 @pytest.mark.parametrize("more", [[], [ddpfn.with_donation()]], ids=["pure", "donating"])

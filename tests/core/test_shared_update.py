@@ -271,14 +271,14 @@ def test_a_look_at_the_first_new_state_only_delays_the_sharing():
     assert_matches(result.state, plain(model, batches_of(DATA, 5), optimizer=fused))
 
 
-def test_a_write_that_would_reach_the_first_update_is_refused():
+def test_a_write_to_the_old_weights_does_not_reach_the_first_update():
     def keep(state, grads):
         old.append(state.params["2.weight"])
         old[0].numpy()  # After this, torch can make no lazy copy of it.
 
     old = []
-    with pytest.raises(RuntimeError, match="changed in place after apply_gradients"):
-        run(own(wide(), keep, lambda new: old.pop().zero_(), at=1), 2)
+    result = run(own(model := wide(), keep, lambda new: old.pop().zero_(), at=1), 2)
+    assert_matches(result.state, plain(model, batches_of(DATA, 5), optimizer=fused))
 
 
 @pytest.mark.parametrize("what", ["weight", "moment", "gradient"])
