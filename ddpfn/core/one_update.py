@@ -29,8 +29,8 @@ class OneUpdate:
         # An optimizer or a scheduler of the user's may do things that every rank needs done.
         self._possible = replica.stepper.is_plain
         self._begun = False
-        #: The weights of this process's virtual ranks in the last pass, and this one's place there.
-        self._weights: list[Params] = []
+        #: This process's virtual ranks, with their weights in the last pass, and this one's place.
+        self._hosted: list[tuple[Replica, Params]] = []
         self._place = 0
 
     def applies(self, here: context.Context) -> bool:
@@ -49,18 +49,21 @@ class OneUpdate:
 
     def before_pass(self, params: Params, here: context.Context) -> None:
         if self.applies(here):
-            self._weights = here.run.group.once(list)
-            self._place = len(self._weights)
-            self._weights.append(params)
+            self._hosted = here.run.group.once(list)
+            self._place = len(self._hosted)
+            self._hosted.append((self._replica, params))
 
     def updated(self, update: Update, group: Group) -> tuple[Params, optim.OptState]:
         """This rank's share in the first rank's `update`, which works in place."""
         every, saved = group.once(lambda: self._for_all(update, group))
-        self._begun, self._weights = True, []
+        self._begun, self._hosted = True, []
         return every[self._place], saved
 
     def _for_all(self, update: Update, group: Group) -> tuple[list[Params], optim.OptState]:
-        if others := self._weights[1:]:
+        # The other ranks are still inside their passes, and would compare with updated weights.
+        for replica, _ in self._hosted:
+            replica.check_unchanged()
+        if others := [params for _, params in self._hosted[1:]]:
             self._check_equal(group)
         was_common = set(self._shared.common)
         new, saved = update()
@@ -76,7 +79,7 @@ class OneUpdate:
         return [new, *others], saved
 
     def _check_equal(self, group: Group) -> None:
-        first, *others = self._weights
+        first, *others = (params for _, params in self._hosted)
         common = self._shared.common
         equal = common if common and not self._shared.was_written(moments=False) else ()
         for rank, params in enumerate(others, group.rank + 1):

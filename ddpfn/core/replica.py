@@ -63,6 +63,7 @@ class Replica:
         #: The dict that `house` has filled.
         self.housed: dict[str, Tensor] | None = None
         self._buffers_from: dict[str, Tensor] = {}
+        self._watched: tuple[list[Any], Tensors] | None = None
         self._trained_bytes = 0
         #: It makes the update that has been put off.
         self.unfinished: Callable[[], None] | None = None
@@ -187,16 +188,22 @@ class Replica:
                     param.copy_(params[name])
         self.bound = params
 
-    def marks(self) -> list[Any]:
-        """What `check_unchanged` compares: the parameters' flags and versions, and addresses."""
+    def watch(self, params: Tensors) -> None:
+        """Note the parameters, which have the values of `params`, for one `check_unchanged`."""
+        self._watched = self._marks(), params
+
+    def _marks(self) -> list[Any]:
         params = self.params.values()
         places = () if self.pinned else map(Tensor.data_ptr, params)
         return [list(map(torch_private.flag_and_version, params)), list(places)]
 
-    def check_unchanged(self, before: list[Any], params: Tensors) -> None:
+    def check_unchanged(self) -> None:
         """Refuse a loss function that changes a parameter. A move, as by cuDNN, is no change."""
+        if self._watched is None:
+            return
+        (before, params), self._watched = self._watched, None
         self._check_still_held()
-        if (after := self.marks()) == before:
+        if (after := self._marks()) == before:
             return
         self.bound = None
         for at, (name, param) in enumerate(self.params.items()):

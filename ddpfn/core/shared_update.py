@@ -18,7 +18,7 @@ from ddpfn.core.common import PARAM, Common
 from ddpfn.core.fused import FusedAdam, first_slots, is_fused
 from ddpfn.core.replica import Replica, kept_for, replica_for
 from ddpfn.core.template import Template
-from ddpfn.util import allocator, memory_file, tree
+from ddpfn.util import allocator, memory_file, torch_private, tree
 
 #: Sharing costs bookkeeping for each parameter, and more for the step. So it is for those of at
 #: least `_LARGE` bytes, and for those of at least `_LEAST` if together they reach `_TOGETHER`.
@@ -72,7 +72,10 @@ class SharedUpdate:
         self._decided, slots = True, saved["slots"]
         groups = zip(self._replica.stepper.groups, saved["groups"], strict=True)
         new = {n: one for members, one in groups for n in members if n in grads and n not in slots}
+        self._replica.let_go()
         names = worth_sharing({name: params[name] for name in (*slots, *new)})
+        # A view that the model has kept of a weight would not follow it to the common memory.
+        names = [name for name in names if torch_private.is_sole_holder(params[name])]
         refused = any(grad.is_sparse or grad.is_complex() for grad in grads.values())
         if refused or not is_fused(saved) or len({params[name].dtype for name in names}) != 1:
             names = []
@@ -80,7 +83,6 @@ class SharedUpdate:
         tensors = (t for name in names for t in (params[name], *slots.get(name, {}).values()))
         if not group.agree("sharing the update", names and [names, *map(tree.checksum, tensors)]):
             return
-        self._replica.let_go()
         slots.update({name: first_slots(params[name], one) for name, one in new.items()})
         for name in names:
             if (common := Common.of(name, params, saved, group, spares)) is None:

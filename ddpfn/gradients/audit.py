@@ -54,8 +54,8 @@ class Finding:
     calls_distributed: bool = False
     #: Why the experiment could not be made.
     obstacle: str | None = None
-    #: The names of the weights that the loss writes to, and of one that each call changes again.
-    writes: set[str] = attrs.Factory(set)
+    #: Whether the loss writes to a weight, and the name of one that each call changes again.
+    writes: bool = False
     rewrites: str | None = None
     #: In how many of the two slices each term was not zero. Zeros fit any rule.
     live: dict[Key, int] = attrs.Factory(dict)

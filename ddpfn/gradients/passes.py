@@ -111,8 +111,8 @@ def _learning_passes(
     def run_audit() -> None:
         if findings := audit(job(), share, state, here, worker.scratch):
             known.learn_from_audit(findings, on_mesh)
-            if written := {name for finding in findings for name in finding.writes}:
-                _expect_writes(written, state, here, worker)
+            if any(finding.writes for finding in findings):
+                worker.one_update.expect_writes()
 
     if audited := may_audit and known.audit_is_due:
         run_audit()
@@ -149,15 +149,6 @@ def _learning_passes(
     return outcome
 
 
-def _expect_writes(names: set[str], state: TrainState, here: Context, worker: Worker) -> None:
-    """Ranks that share a process have one copy of a frozen weight, unless a forward changes it."""
-    worker.one_update.expect_writes()
-    if here.run.group.hosted > 1:
-        params, frozen = params_of(state), names - worker.replica.trainable.keys()
-        params.update({name: params[name].clone() for name in frozen})
-        worker.replica.forget()
-
-
 def _bound_pass(
     job: Job, last: Routine | None, state: TrainState, here: Context, worker: Worker, scale: float
 ) -> Outcome:
@@ -173,9 +164,9 @@ def _bound_pass(
     replica.restore_modes()
     worker.leftovers.before_pass()
     with _TRAINING if job.train else replica.evaluating(params):
-        marks = replica.marks()
+        replica.watch(params)
         outcome = repeat(last, job, here) if last else Pass(job, here).run(scale)
-        replica.check_unchanged(marks, params)
+        replica.check_unchanged()
         layer = worker.statistics.local_layer()
     if layer is not None and outcome.total.slices > outcome.copies:
         warn_local(here, layer)

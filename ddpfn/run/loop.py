@@ -20,8 +20,7 @@ from ddpfn.core.shared_update import SharedUpdate
 from ddpfn.core.source import total_steps
 from ddpfn.core.step import Step
 from ddpfn.launch.process import Preempted
-from ddpfn.run import companions, drift, placement, plan, result
-from ddpfn.run.frozen import SharedFrozen
+from ddpfn.run import companions, drift, frozen, placement, plan, result
 from ddpfn.run.history import numbers
 from ddpfn.run.hooks import Hooks
 from ddpfn.run.originals import Originals
@@ -93,7 +92,11 @@ def _start(
                 "the end of this run. Raise epochs or steps, or use another folder."
             )
     run.wait_for_all()
-    state, memory = placement.placed(state, record.memory, step, run)
+    placed, memory = placement.placed(state, record.memory, step, run)
+    # A launched rank that is a whole process has its own copy-on-write view of the given state.
+    if run.group is not run.group.processes or (run.separate and not callable(given)):
+        placed = frozen.separated(placed, state, run.group, stack)
+    state = placed
     walks.map_tensors(host.let_go, given)
     stack.enter_context(companions.following(step, run.device))
     run.wait_for_all()
@@ -122,7 +125,7 @@ class _Loop:
         self._history = self._steps.history
         self._hooks = Hooks(step, run, start, functools.partial(evaluate, run, host.timed))
         code = [hook.users_fn for hook in self._hooks.all] + [None if step.sealed else step.fn]
-        self._originals, self._frozen = Originals(code, state), SharedFrozen(state, run)
+        self._originals = Originals(code, state)
         self._first, self._told = start.position.step + 1, 0
 
     def run(self) -> Result | None:
@@ -190,7 +193,6 @@ class _Loop:
         if saving or self._over or drift.is_due(nth):
             drift.check(self._state, world, step)
             self._originals.check(self._state, "The step", self._run)
-            self._frozen.check()
         if self._over:
             return
         if saving:

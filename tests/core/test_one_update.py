@@ -125,6 +125,32 @@ def test_weights_that_are_not_numbers_are_no_difference():
     assert all(param.isnan().all() for param in run(step, 2).state.params.values())
 
 
+def replacing(bound):
+    """`bound` gives the largest weight that each rank allows."""
+
+    def loss(model, batch):
+        model.calls += 1
+        model[2].weight.data = model[2].weight.data.clamp(max=bound(model))
+        return mse(model, batch)
+
+    return loss
+
+
+@pytest.mark.filterwarnings("ignore:The model carries")
+@pytest.mark.parametrize("world", [1, 2])
+def test_a_forward_may_put_equal_values_in_place_of_a_weight(world):
+    model, loss = counting(), replacing(lambda _: 5)
+    state = run(training(model, DATA, 5, FIVE, loss=loss, optimizer=fused), world).state
+    assert_matches(state, plain(model, batches_of(DATA, 5), loss, fused))
+
+
+@pytest.mark.filterwarnings("ignore:The model carries")
+def test_other_values_are_refused_on_any_rank():
+    loss = replacing(lambda model: 0 if (model.calls, ddpfn.rank()) == (3, 1) else 5)
+    with pytest.raises(RuntimeError, match=r"changed a parameter in place \('2\.weight'\)"):
+        run(training(counting(), DATA, 5, FIVE, ddpfn.with_audit(False), loss=loss), 1)
+
+
 def test_a_step_hook_may_make_a_collective():
     def hooked(params):
         def count(optimizer, *_):

@@ -58,6 +58,18 @@ def test_it_gives_the_bits_of_separate_updates(world, clip, tmp_path):
     assert_matches(result.state, plain(model, batches_of(DATA, 5, 2), optimizer=fused, clip=clip))
 
 
+@pytest.mark.filterwarnings("ignore:The model carries")
+def test_a_view_that_the_model_keeps_of_a_weight_follows_its_updates():
+    def loss(model, batch):
+        if model.row is None:
+            model.row = model[2].weight.detach()[0]
+        return mse(model, batch) * model.row.square().sum()
+
+    (model := wide()).row = None
+    state = run(training(model, DATA, 5, loss=loss, optimizer=fused), 2).state
+    assert_matches(state, plain(model, batches_of(DATA, 5), loss, fused))
+
+
 def test_a_validation_step_of_ones_own_may_keep_the_state():
     def keeping(step):
         def kept(state, batch):

@@ -1,8 +1,23 @@
 """A forward that writes to its weights through `.data`."""
 
+import re
+import sys
+from pathlib import Path
+
 import pytest
 import torch
-from support import assert_matches, batches_of, mlp, mse, plain, rows, run, training
+from support import (
+    assert_matches,
+    batches_of,
+    close,
+    mlp,
+    mse,
+    plain,
+    rows,
+    run,
+    state_of,
+    training,
+)
 from torch import nn
 
 import ddpfn
@@ -56,20 +71,55 @@ def test_any_other_is_told_and_only_micro_batches_repeat_it(split):
 IN_ONE_PROCESS = [(run, [ddpfn.with_virtual_ranks(4)]), (simulate, [])]
 
 
+def with_teacher(width):
+    teacher = nn.Linear(width, width).double().requires_grad_(False)
+    return nn.ModuleDict({"student": mlp(), "teacher": teacher})
+
+
+@pytest.mark.parametrize("width", [5, 1500], ids=["copied", "mapped"])
 @pytest.mark.parametrize(("runner", "more"), IN_ONE_PROCESS)
-def test_a_late_write_to_a_frozen_weight_that_ranks_share_is_told(runner, more):
+@pytest.mark.parametrize("world", [1, 2])
+def test_a_write_to_a_frozen_weight_that_no_audit_sees_is_made_once(world, runner, more, width):
     def loss(model, batch):
         model.calls += 1
         if model.calls == 3:
-            shrink(model[0].weight)
-        return mse(model, batch)
+            model["teacher"].weight.data.numpy()[:] += 1
+        return mse(model["student"], batch) * model["teacher"].weight.mean()
 
-    model = mlp()
-    model.register_buffer("calls", torch.tensor(0))
-    model[0].requires_grad_(False)
+    (model := with_teacher(width)).register_buffer("calls", torch.tensor(0))
     step = training(model, DATA, 8, *more, ddpfn.with_audit(False), loss=loss)
-    with pytest.warns(UserWarning, match=r"frozen weight '0\.weight' was changed"):
-        runner(step, 2)
+    assert_matches(runner(step, world).state, plain(model, batches_of(DATA, 8), loss))
+    assert_matches(step.settings.state, model)
+
+
+@pytest.mark.parametrize(("runner", "more"), IN_ONE_PROCESS)
+@pytest.mark.parametrize("made_on_ranks", [False, True])
+def test_a_step_may_write_to_a_frozen_state(made_on_ranks, runner, more):
+    def step(states, batch):
+        states[1].params["0.bias"].add_(1)
+        state, metrics = ddpfn.train_step(mse)(states[0], batch)
+        return [state, states[1]], metrics
+
+    states = [state_of(mlp()), ddpfn.TrainState.create(frozen := mlp().requires_grad_(False))]
+    start = ddpfn.with_state((lambda: states) if made_on_ranks else states)
+    result = runner(ddpfn.compose(step, start, ddpfn.with_sharded_sampler(DATA, 8), *more), 2)
+    close(result.state[1].params["0.bias"], frozen[0].bias + 3)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+def test_ranks_in_one_process_do_not_each_hold_large_frozen_weights():
+    def loss(model, batch):
+        value = mse(model["student"], batch) * model["teacher"].weight.mean()
+        text = Path("/proc/self/smaps_rollup").read_text()
+        sizes = re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", text)
+        return value, {"kB": ddpfn.Max(sum(map(int, sizes)))}
+
+    def held(count):
+        step = training(model, DATA, 8, ddpfn.with_virtual_ranks(count), loss=loss)
+        return run(step, 1).metrics["kB"] << 10
+
+    model = with_teacher(3000)
+    assert held(8) - held(1) < model["teacher"].weight.nbytes
 
 
 @pytest.mark.parametrize(("runner", "more"), [(run, []), *IN_ONE_PROCESS])
@@ -78,13 +128,11 @@ def test_a_momentum_teacher_moves_once_a_step(runner, more):
         model["teacher"].weight.data.lerp_(model["student"][0].weight.data.mean(), 0.1)
         return mse(model["student"], batch) * model["teacher"].weight.mean()
 
-    teacher = nn.Linear(600, 600).double().requires_grad_(False)
-    model = nn.ModuleDict({"student": mlp(), "teacher": teacher})
-    with pytest.warns(ddpfn.SplitWarning, match=r"'teacher\.weight' through \.data") as warned:
+    model = with_teacher(600)
+    with pytest.warns(ddpfn.SplitWarning, match=r"'teacher\.weight' through \.data"):
         state = runner(step := training(model, DATA, 8, *more, loss=loss), 2).state
     assert_matches(state, plain(model, batches_of(DATA, 8), loss))
     assert_matches(step.settings.state, model)
-    assert not [one for one in warned if "frozen weight" in str(one.message)]
 
 
 @pytest.mark.parametrize("frozen", [False, True])
