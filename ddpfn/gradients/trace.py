@@ -142,6 +142,7 @@ class Trace(TorchFunctionMode):
             shape = shape[1:] if name == "ctc_loss" else shape  # Time comes first there.
             count = _count_of_loss(name, given) if op == "mean" else None
             shape = shape if count is None else tuple(given["target"].shape)
+            name = op + " " + name  # A call that changes its reduction needs another rule.
         elif name == "nanmean":
             count = (~source.isnan()).sum()
         site = name, None if torch.compiler.is_compiling() else _place_in_code()

@@ -104,6 +104,14 @@ def test_a_term_that_is_switched_on_later_is_audited_then():
         train(warming_up, [0] * 16 + [1] * 8, 2, 1)
 
 
+@pytest.mark.parametrize("reductions", [("mean", "sum"), ("sum", "mean")])
+def test_a_call_may_change_its_reduction_between_audits(reductions):
+    def changing(m, b):
+        return F.mse_loss(m(b[0]), b[0][:, :3], reduction=reductions[int(b[1][0])])
+
+    assert_exact(changing, [0] * 16 + [1] * 16)
+
+
 def test_a_count_that_starts_at_zero_is_still_added_up():
     def counting(m, b):
         return rows(m, b).mean(), {"found": (b[1] > 0).sum().item()}
