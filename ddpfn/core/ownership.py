@@ -83,8 +83,7 @@ class Claim:
 
     def copy_aliases(self, but: Container[str]) -> None:
         """Copy those on the CPU now. A write through NumPy leaves no mark for `settle` to find."""
-        lazy = torch_private.is_snapshot
-        self._replace(but, lambda one: one.clone() if one.is_cpu and not lazy(one) else one)
+        self._replace(but, _unaliased)
 
     def settle(self, but: Container[str] = ()) -> None:
         """Copy what has another holder. One at a time, so that a copy frees its original."""
@@ -103,6 +102,11 @@ class Claim:
         for name in slots:
             if name not in but:
                 slots[name] = tree.map_tensors(new, slots[name])
+
+
+def _unaliased(tensor: Tensor) -> Tensor:
+    lazy = tensor.layout == torch.strided and torch_private.is_snapshot(tensor)
+    return tensor.clone() if tensor.is_cpu and not lazy else tensor
 
 
 def _own(tensor: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ Large copies are mapped from one file for each process, and take more memory onl
 """
 
 import contextlib
+import sys
 from typing import IO, Any
 
 from torch import Tensor
@@ -23,23 +24,28 @@ def separated(placed: Any, start: Any, group: Group, stack: contextlib.ExitStack
     def store() -> tuple[dict[int, Tensor], IO[bytes] | None]:
         before = _weights(start)
         shared = {key: weight for key, weight in _weights(placed).items() if key in before}
-        large = {key: w for key, w in shared.items() if type(w) is Tensor and w.is_cpu}
-        if sum(map(shelf.room_for, large.values())) < shelf.WORTH_IT:
+        plain = {key: w for key, w in shared.items() if type(w) is Tensor and w.is_cpu}
+        large = {key: weight for key, weight in plain.items() if shelf.room_for(weight)}
+        if sys.platform != "linux" or sum(w.nbytes for w in large.values()) < shelf.WORTH_IT:
             return shared, None
         pickling.write(large, file := stack.enter_context(memory_file.create()))
         return shared, file
 
     shared, file = group.once(store)
-    mapped = {} if file is None else pickling.read(file.fileno(), mapped=True)
+    mapped = pickling.read_from(memory_file.private_bytes(file), mapped=True) if file else {}
     mine = shared.keys() & _weights(placed).keys()
     copies = {key: mapped[key] if key in mapped else shared[key].clone() for key in mine}
 
     def visit(state: TrainState) -> TrainState:
-        params = walks.params_of(state)
-        return walks.evolved(state, params={n: copies.get(id(p), p) for n, p in params.items()})
+        params = {name: copies.get(id(p), p) for name, p in walks.params_of(state).items()}
+        return walks.evolved(state, params=params, extras=walks.map_states(visit, state.extras))
 
     return walks.map_states(visit, placed) if copies else placed
 
 
 def _weights(value: Any) -> dict[int, Tensor]:
-    return {id(p): p for state in walks.states_in(value) for p in walks.params_of(state).values()}
+    """By id, those of the states in `value` and in their extras."""
+    found: dict[int, Tensor] = {}
+    for state in walks.states_in(value):
+        found |= {id(p): p for p in walks.params_of(state).values()} | _weights(state.extras)
+    return found

@@ -38,6 +38,12 @@ def views(path: str, like: Tensor, count: int) -> list[Tensor] | None:
     return [mapped(True), *(mapped(False) for _ in range(count))] if tells else None
 
 
+def private_bytes(file: IO[bytes]) -> memoryview:
+    """A copy-on-write view that, unlike `mmap`, keeps no file descriptor open. Linux only."""
+    path, size = f"/proc/self/fd/{file.fileno()}", os.fstat(file.fileno()).st_size
+    return torch.from_file(path, False, size, dtype=torch.uint8, device="cpu").numpy().data
+
+
 def page_faults() -> int:
     import resource  # Windows has none.
 

@@ -212,7 +212,11 @@ def _find(address: int) -> tuple[_Mapping, int] | None:
 
 def read(fd: int, *, mapped: bool) -> Any:
     """Load what `write` wrote. With `mapped`, its large buffers stay in a `mapping` of the file."""
-    view = mapping(fd)
+    return read_from(mapping(fd), mapped=mapped)
+
+
+def read_from(view: memoryview, *, mapped: bool) -> Any:
+    """As `read`, from the bytes of the file."""
     body = io.BytesIO(view[struct.unpack("q", view[-8:])[0] :])
     buffers: list[Any] = [view[start : start + size] for start, size in pickle.load(body)]
     if not mapped:

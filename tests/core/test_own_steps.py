@@ -87,6 +87,19 @@ def test_a_write_through_numpy_to_the_old_weights_does_not_reach_the_update():
     assert_matches(result.state, plain(model, batches_of(DATA, 5)))
 
 
+def test_an_update_that_is_put_off_may_have_sparse_slots():
+    def loss(model, batch):
+        return model((batch[0].abs() * 100).long()).square().mean()
+
+    def step(state, batch):
+        return ddpfn.train_step(loss)(state, batch)
+
+    momentum = functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9)
+    model = nn.Embedding(5000, 64, sparse=True).double()
+    result = run(job(step, model, momentum), 2)
+    assert_matches(result.state, plain(model, batches_of(DATA, 5), loss, momentum))
+
+
 def test_a_write_that_an_update_cannot_be_kept_from_is_refused():
     weight = torch.ones(3, device="meta")  # It stands for a device that has no lazy copies.
     claim = Claim({"weight": weight}, {"slots": {}, "groups": []}, set())

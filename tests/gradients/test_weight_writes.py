@@ -1,5 +1,6 @@
 """A forward that writes to its weights through `.data`."""
 
+import os
 import re
 import sys
 from pathlib import Path
@@ -104,6 +105,27 @@ def test_a_step_may_write_to_a_frozen_state(made_on_ranks, runner, more):
     start = ddpfn.with_state((lambda: states) if made_on_ranks else states)
     result = runner(ddpfn.compose(step, start, ddpfn.with_sharded_sampler(DATA, 8), *more), 2)
     close(result.state[1].params["0.bias"], frozen[0].bias + 3)
+
+
+def test_a_state_in_extras_has_frozen_weights_of_its_own_too():
+    def step(state, batch):
+        state.extras["teacher"].params["0.bias"].add_(1)
+        return ddpfn.train_step(mse)(state, batch)
+
+    teacher = ddpfn.TrainState.create(frozen := mlp().requires_grad_(False))
+    start = ddpfn.with_state(state_of(mlp()).replace(extras={"teacher": teacher}))
+    state = simulate(ddpfn.compose(step, start, ddpfn.with_sharded_sampler(DATA, 8)), 2).state
+    close(state.extras["teacher"].params["0.bias"], frozen[0].bias + 3)
+    assert_matches(teacher, frozen)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+def test_a_rank_keeps_no_file_open_for_its_frozen_weights():
+    def loss(model, batch):
+        return mse(model["student"], batch), {"open": ddpfn.Max(len(os.listdir("/proc/self/fd")))}
+
+    step, before = training(with_teacher(1500), DATA, 24, loss=loss), os.listdir("/proc/self/fd")
+    assert simulate(step, 12).metrics["open"] < len(before) + 6
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
