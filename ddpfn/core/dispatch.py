@@ -22,8 +22,8 @@ def dispatched(
     """The parameters, optimizer state and lease that follow those given."""
     settings, sealed, group = here.settings, here.call.sealed, here.run.group
     stepper, scheduled = replica.stepper, {}
-    schedule = stepper.scheduler is not None
-    schedule = schedule and not (replica.template.needs_metric or settings.schedule)
+    stepped_elsewhere = replica.template.needs_metric or settings.schedule
+    schedule = stepper.scheduler is not None and not stepped_elsewhere
     if schedule and stepper.schedules_apart:
         # It may raise, or call a lambda of the user's. So every rank steps its own, and at once.
         scheduled, schedule = stepper.next_schedule(saved), False

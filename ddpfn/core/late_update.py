@@ -46,7 +46,7 @@ class LateUpdate:
     ) -> tuple[dict[str, Tensor], optim.OptState]:
         """As `updated`, but the results are empty until a lease or the replica finishes.
 
-        `scheduled` is what its scheduler has changed.
+        `scheduled` is what the scheduler, which has stepped already, changes in `saved`.
         """
         results: tuple[dict[str, Tensor], optim.OptState] = {}, {}
         replica, claim, watched = self._replica, None, weakref.ref(old)
