@@ -52,6 +52,11 @@ def mse(model, batch):
     return F.mse_loss(model(batch[0]), batch[1])
 
 
+def two_lines(state, batch):
+    state, grads, metrics = ddpfn.grad(mse)(state, batch)
+    return state.apply_gradients(grads), metrics
+
+
 def sgd(params):
     return torch.optim.SGD(params, lr=0.1, momentum=0.9)
 

@@ -261,12 +261,14 @@ class SharedMemoryGroup(Group):
                 yield flats if whole else tuple(flat[cut] for flat in flats), owner
 
     def _sum_everywhere(self, chunk: Tensor) -> None:
-        kind, mine = (chunk.dtype, chunk.numel()), self._mine()
-        self._view(mine, *kind).copy_(chunk)
+        kind = chunk.dtype, chunk.numel()
+        self._view(self._mine(), *kind).copy_(chunk)
+        terms = [self._view(slot, *kind) for slot in self._hand_over()]
         # A slot that two cores read is slow to write again, so `chunk` stands in for this rank's.
         # That works only for the first two terms, since their sum overwrites it.
-        own, slots = mine if self.rank < 2 else None, self._hand_over()
-        _add([chunk if slot == own else self._view(slot, *kind) for slot in slots], chunk)
+        if self.rank < 2:
+            terms[self.rank] = chunk
+        _add(terms, chunk)
 
     def _sum_in_parts(self, chunk: Tensor) -> None:
         dtype, bounds = chunk.dtype, even_parts(len(chunk), self.size)

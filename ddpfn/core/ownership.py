@@ -61,7 +61,7 @@ class Claim:
     """A hold on a state's tensors, which copies only those that something else still holds.
 
     It has lazy copies where torch can make them, so that a later write to an original cannot reach
-    it. Elsewhere it has aliases, and `settle` refuses such a write.
+    it. Elsewhere it has aliases. `settle` refuses a write to any that `copy_aliases` has left.
     """
 
     def __init__(self, params: dict[str, Tensor], saved: optim.OptState, frozen: Set[str]) -> None:

@@ -20,6 +20,7 @@ from support import (
     rows,
     run,
     training,
+    two_lines,
     validating,
 )
 from torch import nn
@@ -136,10 +137,6 @@ def test_kept_states_share_a_wrappers_frozen_weights_until_those_change(
             shards = [getattr(one, "_local_tensor", one) for one in kept]
             places = [torch._C._data_address(one) for one in shards]
             moment.log({"copies": len(set(places[:3])), "ratio": (shards[0] / shards[4]).mean()})
-
-    def two_lines(state, batch):
-        state, grads, metrics = ddpfn.grad(mse)(state, batch)
-        return state.apply_gradients(grads), metrics
 
     model = adapted(3001)  # Its rows do not divide among the ranks.
     # ZeroRedundancyOptimizer writes to every parameter that it is given.

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_matches, batches_of, close, mlp, mse, rows, run
+from support import assert_matches, batches_of, close, mlp, mse, rows, run, two_lines
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, OneCycleLR
 
@@ -10,11 +10,6 @@ import ddpfn
 
 DATA = rows(23)
 VIRTUAL = ddpfn.with_virtual_ranks(4)
-
-
-def two_lines(state, batch):
-    state, grads, metrics = ddpfn.grad(mse)(state, batch)
-    return state.apply_gradients(grads), metrics
 
 
 def parts(schedule):
