@@ -113,6 +113,12 @@ class Group:
         """
         return make()
 
+    def keep_turn(self) -> None:
+        """Let the last of the ranks that share a process go on first from the next `exchange`.
+
+        That spares two changes of thread. Their order must not matter until the next collective.
+        """
+
     def sum_in_order(self, sums: list[tuple[Tensor, ...]], in_parts: Container[int] = ()) -> None:
         """In each sum, replace this rank's terms with all ranks', added one by one in order.
 

@@ -225,26 +225,34 @@ class SharedMemoryGroup(Group):
         return done
 
     def sum_in_order(self, sums: list[tuple[Tensor, ...]], in_parts: Container[int] = ()) -> None:
-        """A pipeline: in each round a rank adds to the chunk that the rank before it just left."""
+        """A pipeline: in each round a rank adds to the chunk that the rank before it just left.
+
+        A chunk's running total stays in one slot, and the chunks take the slots of both banks in
+        turn. So it ends with a barrier, after which no rank still reads either bank.
+        """
         if not all(flats[0].is_cpu for flats in sums):
             return self._base.sum_in_order(sums)
         chunks = [c for n, flats in enumerate(sums) for c in self._chunks(flats, n in in_parts)]
-        ready: list[int] = []
+        slots = (n % (2 * self.size) for n in itertools.count(self._bank * self.size))
+        totals = [self._view(next(slots), first.dtype, first.numel()) for (first, *_), _ in chunks]
         rank, last = self.rank, self.size - 1
         for turn in range(len(chunks) + last):
             if 0 <= turn - rank < len(chunks):
-                terms, owner = chunks[turn - rank]
-                kind = terms[0].dtype, terms[0].numel()
-                out = terms[0] if rank == last == owner else self._view(self._mine(), *kind)
-                before = [self._view(ready[rank - 1], *kind)] if rank else []
-                _add([*before, *terms], out) if before or terms[1:] else out.copy_(terms[0])
+                (terms, owner), total = chunks[turn - rank], totals[turn - rank]
+                if rank == last == owner:
+                    _add([total, *terms], terms[0])
+                elif rank or terms[1:]:
+                    _add([total, *terms] if rank else [*terms], total)
+                else:
+                    total.copy_(terms[0])
                 for term in terms if rank == last and owner is None else ():
-                    term.copy_(out)  # Now, while no other core has it.
-            ready = self._hand_over()
+                    term.copy_(total)  # Now, while no other core has it.
+            self._barrier()
             if turn >= last > rank:
                 terms, owner = chunks[turn - last]
                 for term in terms if owner is None else terms[: owner == rank]:
-                    term.copy_(self._view(ready[last], term.dtype, term.numel()))
+                    term.copy_(totals[turn - last])
+        self._barrier()
 
     def _chunks(
         self, flats: tuple[Tensor, ...], in_parts: bool
@@ -253,12 +261,15 @@ class SharedMemoryGroup(Group):
 
         That is None if all do. The cuts are even, since a round lasts as long as its largest takes.
         """
-        most, length = self._slot // flats[0].itemsize, flats[0].numel()
+        most, whole = self._slot // flats[0].itemsize, range(flats[0].numel())
+        sizes, owners = [], []
         for owner in range(self.size) if in_parts else (None,):
-            part = range(length) if owner is None else range(length)[self.part(length, owner)]
-            for start, stop in even_parts(len(part), -(-len(part) // most)) if part else ():
-                cut, whole = slice(part.start + start, part.start + stop), stop - start == length
-                yield flats if whole else tuple(flat[cut] for flat in flats), owner
+            length = len(whole if owner is None else whole[self.part(len(whole), owner)])
+            for start, stop in even_parts(length, -(-length // most)) if length else ():
+                sizes.append(stop - start)
+                owners.append(owner)
+        cuts = zip(*[flat.split_with_sizes(sizes) for flat in flats], strict=True)
+        return zip(cuts, owners, strict=True)
 
     def _sum_everywhere(self, chunk: Tensor) -> None:
         kind = chunk.dtype, chunk.numel()

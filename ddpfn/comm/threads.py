@@ -2,7 +2,8 @@
 
 One thread runs at a time, in rank order, so a run is deterministic and each rank can have the
 global random generators to itself. With an `outer` group, each of its ranks hosts a contiguous
-block of these ranks, and sums still add them one by one in rank order.
+block of these ranks, and sums still add them one by one in rank order. Only `keep_turn` lets the
+last of a block run ahead of the others.
 """
 
 import collections
@@ -62,6 +63,7 @@ class ThreadGroup(Group):
         self._hub = hub
         #: Each with whether only a part of its sum is needed.
         self._unsummed: list[tuple[Tensor, bool]] = []
+        self._keeps_turn = False
 
     @property
     def processes(self) -> Group:
@@ -72,7 +74,11 @@ class ThreadGroup(Group):
             self._hub.log.append(Collective(kind, self.step, size))
 
     def swap(self, message: bytes) -> list[bytes]:
-        return self._hub.meet(self, message, self._hub.swap)
+        stay, self._keeps_turn = self._keeps_turn, False
+        return self._hub.meet(self, message, self._hub.swap, stay)
+
+    def keep_turn(self) -> None:
+        self._keeps_turn = self is self._hub.last
 
     def start_sum(self, flat: Tensor) -> Wait:
         self._unsummed.append((flat, False))
@@ -89,6 +95,8 @@ class ThreadGroup(Group):
             self._hub.meet(self, flats, self._hub.sum)
 
     def once(self, make: Callable[[], T]) -> T:
+        if not self.made:  # The first rank makes it, even if this one has run ahead.
+            self._hub.switch(self, self._hub.first)
         if not self.made:
             self._hub.hand_out(make())
         return self.made.popleft()
@@ -101,8 +109,8 @@ class Hub:
         self.size, self.log, self.outer = size, log, outer
         block = range(*even_parts(size, outer.size)[outer.rank])
         self._groups = [ThreadGroup(self, rank, len(block)) for rank in block]
-        #: The one that speaks to the other blocks.
-        self.last = self._groups[-1]
+        self.first, self.last = self._groups[0], self._groups[-1]
+        self._arrived = 0
         self._failure: BaseException | None = None
         self._over = threading.Event()
 
@@ -121,11 +129,11 @@ class Hub:
                     with torch.autograd.set_multithreading_enabled(False):
                         result = main(group)
                     group.exchange("the end of the run")
-                    results.append(result) if group is self._groups[0] else None
+                    results.append(result) if group is self.first else None
             except BaseException as error:
                 self._failure = self._failure or error
             finally:
-                self._pass_on(group, leaving=True)
+                self._leave(group)
 
         threads = [
             RankThread(target=work, name=f"ddpfn rank {g.rank}", args=(g,), daemon=True)
@@ -136,7 +144,7 @@ class Hub:
         with rng.preserved(), torch_private.keeping_mode_flags():
             for thread in threads:
                 thread.start()
-            self._groups[0].turn.release()
+            self.first.turn.release()
             try:
                 self._over.wait()
             except BaseException as interrupt:
@@ -148,32 +156,43 @@ class Hub:
             raise self._failure
         return results[0]
 
-    def _pass_on(self, group: ThreadGroup, leaving: bool = False) -> None:
-        following = self._live[(self._live.index(group) + 1) % len(self._live)]
-        if leaving:
-            self._live.remove(group)
+    def _after(self, group: ThreadGroup) -> ThreadGroup:
+        return self._live[(self._live.index(group) + 1) % len(self._live)]
+
+    def _leave(self, group: ThreadGroup) -> None:
+        following = self._after(group)
+        self._live.remove(group)
         if self._live:
             following.turn.release()
         else:
             self._over.set()
 
-    def meet(self, group: ThreadGroup, item: Any, combine: Callable[[list[Any]], Any]) -> Any:
-        if self._failure is not None:
-            raise _Abandoned
-        _refuse_inside_functional_call()
-        group.mail = item
-        if group is self.last:
-            self.outer.step, self.outer.call = group.step, group.call
-            result = combine([member.mail for member in self._groups])
-            for member in self._groups:
-                member.mail = result
-        if len(self._groups) > 1:
+    def switch(self, group: ThreadGroup, to: ThreadGroup) -> None:
+        """Give up the turn, and wait until it comes back."""
+        if to is not group:
             saved = rng.save()
-            self._pass_on(group)
+            to.turn.release()
             group.turn.acquire()
             if self._failure is not None:
                 raise _Abandoned
             rng.restore(saved)
+
+    def meet(
+        self, group: ThreadGroup, item: Any, combine: Callable[[list[Any]], Any], stay: bool = False
+    ) -> Any:
+        """The rank that arrives last combines the items. With `stay`, it is the first to go on."""
+        if self._failure is not None:
+            raise _Abandoned
+        _refuse_inside_functional_call()
+        group.mail, self._arrived = item, (self._arrived + 1) % len(self._groups)
+        if self._arrived:
+            self.switch(group, self._after(group))
+        else:
+            self.outer.step, self.outer.call = group.step, group.call
+            result = combine([member.mail for member in self._groups])
+            for member in self._groups:
+                member.mail = result
+            self.switch(group, group if stay else self.first)
         result, group.mail = group.mail, None
         return result
 

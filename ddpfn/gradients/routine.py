@@ -47,6 +47,7 @@ def repeat(last: Routine, job: Job, here: Context) -> Outcome:
             alike = used.bit_count() == len(found.leaves) and not found.opaque
             alike = alike and used == last.note.used and graph.top(value, found) == last.top
             if alike and job.changed_buffers() == last.note.changed:
+                group.keep_turn()
                 heard = notes.exchanged(last.note, group, job.name, last.packed)
         if same := heard is last.heard or heard == last.heard:
             total, values = last.heard.total, {LOSS: last.report(value)}
