@@ -3,6 +3,7 @@
 That gives the bits of `optimizer.step()`, whose bookkeeping takes longer than a small update.
 """
 
+import ctypes
 import functools
 import operator
 from collections.abc import Mapping
@@ -36,6 +37,8 @@ class FusedAdam:
     tensors: dict[int, list[list[Tensor]]]
     #: It holds the gradients themselves, and no copy in another layout, so it may be made again.
     lasting: bool
+    #: The step counters are float32 and on the CPU.
+    _counts_on_host: bool
 
     @classmethod
     def of(
@@ -64,8 +67,16 @@ class FusedAdam:
                     [one["max_exp_avg_sq"] for one in mine] if group["amsgrad"] else [],
                     [one["step"] for one in mine],
                 ]
-        return cls(tensors, all(map(operator.is_, grads.values(), laid_out.values())))
+        steps = (slots[name]["step"] for name in grads)
+        on_host = all(step.is_cpu and step.dtype is torch.float32 for step in steps)
+        return cls(tensors, all(map(operator.is_, grads.values(), laid_out.values())), on_host)
 
     def step(self, groups: list[dict[str, Any]]) -> None:
         for number, tensors in self.tensors.items():
+            if self._counts_on_host:
+                # An operator for each would take as long as a small model's whole update.
+                for step in tensors[-1]:
+                    ctypes.c_float.from_address(step.data_ptr()).value += 1
+            else:
+                torch_private.add_(tensors[-1], 1)
             torch_private.fused_adam_(tensors, groups[number])

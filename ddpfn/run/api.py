@@ -82,8 +82,10 @@ def run_distributed(
         join.warn_of_copies(size)
     options = choose(size, existing is not None, device, backend, timeout)
     options = attrs.evolve(options, handles_sigterm=composed.settings.checkpoints is not None)
-    job = functools.partial(world.run_rank, composed, rng.save(), return_state)
     with Reporter(composed.settings, progress) as reporter:
+        job = functools.partial(
+            world.run_rank, composed, rng.save(), return_state, reporter.listens
+        )
         if options.joined:
             return join.join(job, options, reporter)
         try:

@@ -37,7 +37,8 @@ _CHECK_USAGE_AT = 100
 class Host:
     """What the loop needs from whatever started it."""
 
-    tell: Callable[[Progress], object]
+    #: None if nothing shows or keeps what it would be told.
+    tell: Callable[[Progress], object] | None
     #: The caller's random state, in which `with_state` calls its function.
     random: tuple[Any, ...]
     terminated: Callable[[], bool] = lambda: False
@@ -250,7 +251,7 @@ class _Loop:
         self._history.close(last, step, is_open)
 
     def _tell(self) -> None:
-        if self._run.world.rank == 0:
+        if self._run.world.rank == 0 and self._host.tell is not None:
             values, logging, steps = self._history.values, self._settings.logging, self._steps
             rows = self._history.rows(self._told, logging.every) if logging else []
             self._told = len(values.history)

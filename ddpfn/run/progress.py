@@ -45,6 +45,11 @@ class Reporter:
         self._unprinted: Progress | None = None
         self._began = self._printed = 0.0
 
+    @property
+    def listens(self) -> bool:
+        """Whether it has any use for a `Progress`. Waking it takes a core from a rank."""
+        return self._shown or bool(self._sinks) or self._take is not None
+
     def __enter__(self) -> "Reporter":
         return self
 

@@ -21,7 +21,7 @@ from ddpfn.util import cores, pickling, torch_private
 
 
 def run_rank(
-    step: Step, random: tuple[Any, ...], return_state: bool, process: Process
+    step: Step, random: tuple[Any, ...], return_state: bool, heard: bool, process: Process
 ) -> Result | None:
     settings, options, watchdog = step.settings, process.options, process.watchdog
     world = _group(process.messages, dist.group.WORLD, process)
@@ -33,7 +33,8 @@ def run_rank(
     def shelf(size: int) -> Shelf | None:
         return None if settings.virtual else process.shelf(world, size)
 
-    host = Host(process.tell, random, process.terminated, shelf=shelf if return_state else None)
+    tell = process.tell if heard else None
+    host = Host(tell, random, process.terminated, shelf=shelf if return_state else None)
     if not options.joined:  # The state then lies in a file that the ranks share.
         host = attrs.evolve(host, let_go=pickling.let_go)
 

@@ -1,7 +1,6 @@
 """Every use of torch's private API, so that a new torch release has one file to break."""
 
 import contextlib
-import ctypes
 import datetime
 import functools
 import importlib
@@ -171,17 +170,11 @@ def set_autograd(recording: bool, threads: bool) -> tuple[bool, bool]:
 
 
 def fused_adam_(tensors: list[list[Tensor]], group: dict[str, Any]) -> None:
-    """Step Adam on its six lists, the last of which is the steps. All have one device and dtype."""
-    steps, (beta1, beta2), recording = tensors[-1], group["betas"], torch.is_grad_enabled()
+    """Adam's kernel, on its six lists. The last is the steps, which must count this one already."""
+    (beta1, beta2), recording = group["betas"], torch.is_grad_enabled()
     kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
     torch._C._set_grad_enabled(False)
     try:
-        if all(step.is_cpu and step.dtype is torch.float32 for step in steps):
-            # An operator for each would take as long as a small model's whole update.
-            for step in steps:
-                ctypes.c_float.from_address(step.data_ptr()).value += 1
-        else:
-            torch._foreach_add_(steps, 1)
         kernel(
             *tensors, lr=group["lr"], beta1=float(beta1), beta2=float(beta2),
             eps=group["eps"], weight_decay=group["weight_decay"], amsgrad=group["amsgrad"],
@@ -259,6 +252,10 @@ def unflatten(flat: Tensor, like: list[Tensor]) -> list[Tensor]:
 
 def copy_(targets: list[Tensor], sources: list[Any]) -> None:
     torch._foreach_copy_(targets, sources)
+
+
+def add_(tensors: list[Tensor], number: float) -> None:
+    torch._foreach_add_(tensors, number)
 
 
 def scale_(tensors: list[Tensor], factor: float | Tensor) -> None:
