@@ -12,17 +12,13 @@ from typing import Any
 import attrs
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ddpfn.comm.group import Group
 from ddpfn.core import optim
 from ddpfn.core.ownership import Claim, Lease
 from ddpfn.core.state import FIELDS, TrainState
 from ddpfn.core.template import Template
-from ddpfn.util import devices, dtensor, torch_private, tree, unread
-
-#: For a frozen tensor on a device, its version and its copy, which all best states share.
-_on_host = WeakIdKeyDictionary()
+from ddpfn.util import devices, dtensor, tree, unread
 
 
 def template_of(state: TrainState) -> Template:
@@ -114,22 +110,13 @@ def private_copy(value: Any, device: torch.device, keep_shards: bool = False) ->
             tensor.to(to) if keep_shards and dtensor.is_sharded(tensor) else unread.copy(tensor, to)
         )
 
-    def shared(param: Tensor) -> Tensor:
-        if param.device == device:
-            return param
-        if device != devices.CPU or param.is_meta:
-            return own(param, device)
-        if _on_host.get(param, [None])[0] != (version := torch_private.version(param)):
-            _on_host[param] = version, own(param, device)
-        return _on_host[param][1]
-
     def visit(leaf: Any) -> Any:
         if not isinstance(leaf, TrainState):
             return own(leaf, device) if isinstance(leaf, Tensor) else leaf
         frozen = leaf._template.frozen()
         fields = tree.map_leaves(visit, {**fields_of(leaf), "params": None, "opt_state": None})
         fields["params"] = {
-            name: shared(param) if name in frozen else visit(param)
+            name: param if name in frozen and param.device == device else visit(param)
             for name, param in leaf.params.items()
         }
         if leaf.opt_state is not None:

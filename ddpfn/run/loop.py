@@ -95,9 +95,8 @@ def _start(
     run.wait_for_all()
     placed, memory = placement.placed(state, record.memory, step, run)
     # A launched rank that is a whole process has its own copy-on-write view of the given state.
-    if run.group is not run.group.processes or (run.separate and not callable(given)):
-        placed = frozen.separated(placed, state, run.group, stack)
-    state = placed
+    own = run.group is run.group.processes and (callable(given) or not run.separate)
+    state = frozen.separated(placed, state, run.group, stack, own)
     walks.map_tensors(host.let_go, given)
     stack.enter_context(companions.following(step, run.device))
     run.wait_for_all()
@@ -124,7 +123,7 @@ class _Loop:
         self._closing = start.closing
         self._steps = Steps(step, run, start, host.timed)
         self._history = self._steps.history
-        self._hooks = Hooks(step, run, start, functools.partial(evaluate, run, host.timed))
+        self._hooks = Hooks(step, run, state, start, functools.partial(evaluate, run, host.timed))
         code = [hook.users_fn for hook in self._hooks.all] + [None if step.sealed else step.fn]
         self._originals = Originals(code, state)
         self._first, self._told = start.position.step + 1, 0
@@ -144,6 +143,7 @@ class _Loop:
                         break
                     run.group.step = run.world.step = steps.position.step + 1
         self._close()
+        self._hooks.check_best(self._state)
         if steps.position.step >= self._first and (complaint := self._hooks.unheard(at_end=True)):
             run.warn_once(complaint)
         if self._settings.outputs and not self._history.had_outputs:
@@ -197,6 +197,7 @@ class _Loop:
         if self._over:
             return
         if saving:
+            hooks.check_best(self._state)
             self._save(self._state, self._record())
         elif self._store is not None and nth == 1:
             self._store.contents.rehearse(self._state, self._record())
