@@ -30,7 +30,8 @@ def dispatched(
     in_place, new = old.for_update(here)
     alike = settings.virtual and in_place and (one := one_update(replica, here.run)).applies(here)
     may_wait = here.run.active and not (in_place or new.private)
-    if may_wait and (late := late_update(replica, here.run)).can_put_off(params, old):
+    late = late_update(replica, here.run) if may_wait else None
+    if late and late.can_put_off(params, grads, old):
         return *late.put_off(params, saved, grads, scheduled, old, new), new
 
     def update() -> tuple[dict[str, Tensor], optim.OptState]:
@@ -41,4 +42,6 @@ def dispatched(
         return updated(replica, params, saved, grads, in_place, sealed, schedule)
 
     params, saved = one.updated(update, group) if alike else update()
+    if late:
+        late.accept(grads)
     return params, saved | scheduled if scheduled else saved, new

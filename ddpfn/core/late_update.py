@@ -21,19 +21,37 @@ from ddpfn.core.replica import Replica, Tensors, kept_for
 from ddpfn.core.update import updated
 from ddpfn.util import torch_private
 
+_FORM = operator.attrgetter("dtype", "device", "layout")
 _KIND = operator.attrgetter("dtype", "device", "layout", "requires_grad")
 
 
 class LateUpdate:
     def __init__(self, replica: Replica, sharing: LateSharing) -> None:
         self._replica, self._sharing = replica, sharing
-        self._grads: tuple[list[Any], Tensors] = [], {}
+        #: The names and kinds of the last gradients that were fit for the optimizer.
+        self._kinds: list[Any] = []
+        #: Memory that copies of such gradients may use again.
+        self._copies: Tensors = {}
 
-    def can_put_off(self, params: Tensors, lease: Lease) -> bool:
-        """Whether an update is worth it, and runs no code that could tell when it is made."""
+    def can_put_off(self, params: Tensors, grads: Tensors, lease: Lease) -> bool:
+        """Whether an update is worth it, and runs no code that could tell when it is made.
+
+        The optimizer may refuse gradients that are unlike their parameters, such as sparse ones,
+        and a step may catch that. So the first update with those is made at once.
+        """
         replica = self._replica
         useless = replica.pinned or (lease.seen and replica.is_small(params))
-        return not useless and replica.stepper.is_plain
+        if useless or not replica.stepper.is_plain:
+            return False
+        if _kinds(grads) != self._kinds:
+            if any(_FORM(grad) != _FORM(params[name]) for name, grad in grads.items()):
+                return False
+            self.accept(grads)
+        return True
+
+    def accept(self, grads: Tensors) -> None:
+        """The optimizer takes gradients like these."""
+        self._kinds, self._copies = _kinds(grads), {}
 
     def put_off(
         self,
@@ -88,15 +106,18 @@ class LateUpdate:
 
     def _copied_grads(self, grads: Tensors) -> Tensors:
         """Copies, in the same memory as last time if they fit."""
-        kinds = [*grads, *map(_KIND, grads.values())]
-        if kinds and kinds == self._grads[0]:
-            torch_private.copy_(list(self._grads[1].values()), list(grads.values()))
-            return self._grads[1]
+        if self._copies:
+            torch_private.copy_(list(self._copies.values()), list(grads.values()))
+            return self._copies
         with torch.inference_mode(False):
             copies = {name: grad.detach().clone() for name, grad in grads.items()}
         plain = (type(g) is Tensor and not (g.is_sparse or g.requires_grad) for g in grads.values())
-        self._grads = (kinds, copies) if all(plain) else ([], {})
+        self._copies = copies if all(plain) else {}
         return copies
+
+
+def _kinds(grads: Tensors) -> list[Any]:
+    return [*grads, *map(_KIND, grads.values())]
 
 
 def _outside_inference_mode() -> contextlib.AbstractContextManager[Any]:

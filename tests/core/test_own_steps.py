@@ -100,6 +100,20 @@ def test_an_update_that_is_put_off_may_have_sparse_slots():
     assert_matches(result.state, plain(model, batches_of(DATA, 5), loss, momentum))
 
 
+@pytest.mark.parametrize("spoil", [torch.Tensor.to_sparse, torch.Tensor.float])
+@pytest.mark.parametrize(("make", "runner"), [(mlp, simulate), (large, run)])
+def test_a_step_may_catch_the_optimizers_refusal_of_a_gradient(make, runner, spoil):
+    def step(state, batch):
+        state, grads, values = ddpfn.grad(mse)(state, batch)
+        for _ in range(2 * (state.step in (0, 3))):
+            with pytest.raises(RuntimeError, match=r"sparse|dtype"):
+                state.apply_gradients({name: spoil(grad) for name, grad in grads.items()})
+        return state.apply_gradients(grads), values
+
+    result = runner(job(step, model := make(), fused), 2)
+    assert_matches(result.state, plain(model, batches_of(DATA, 5), optimizer=fused))
+
+
 def test_a_write_that_an_update_cannot_be_kept_from_is_refused():
     weight = torch.ones(3, device="meta")  # It stands for a device that has no lazy copies.
     claim = Claim({"weight": weight}, {"slots": {}, "groups": []}, set())
