@@ -36,6 +36,14 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"rank{'s' * (len(listed) > 1)} {', '.join(listed[:8])}{more}"
 
 
+def met_a_sum(call: str, step: int, summing: Iterable[int]) -> RuntimeError:
+    return RuntimeError(
+        f"Ranks disagree on a collective: {call}, in step {step}, has met the gradient sum of "
+        f"{name_ranks(summing)}. A collective in backward must be made on every rank, even one "
+        "without rows. After an error in backward, every rank must skip or repeat the pass."
+    )
+
+
 @functools.lru_cache(maxsize=256)
 def _digest(call: str) -> int:
     """It leaves room in 8 bytes to add a step."""

@@ -23,8 +23,8 @@ import torch
 from torch import Tensor
 
 from ddpfn.comm.distributed import DistributedGroup
-from ddpfn.comm.group import Group, PeerLost, Stalled, Wait, done
-from ddpfn.util import memory_file
+from ddpfn.comm.group import Group, PeerLost, Stalled, Wait, done, met_a_sum
+from ddpfn.util import frames, memory_file
 from ddpfn.util.cuts import even_parts
 
 _FOLDER = "/dev/shm"
@@ -35,6 +35,8 @@ _ONE_ROUND = 512 << 10  # Below this, summing it all on every rank beats a secon
 #: slow to wake a virtual machine's idle core.
 _POLL = 0.1
 _NAP = 0.1
+#: A message begins with 8 bytes: its round times this, plus its length. A sum's slot does not.
+_LONGEST, _ROUNDS = 1 << 40, 1 << 24
 
 
 def host() -> tuple[Any, ...]:
@@ -81,7 +83,7 @@ class SharedMemoryGroup(Group):
         self.rank, self.size = base.rank, base.size
         self._base, self._fd, self._poll = base, fd, _POLL * spin
         self._libc = ctypes.CDLL(None)
-        self._bank = 0
+        self._bank = self._round = 0
         self._slot = _slot_bytes(self.size)
         memory = mmap.mmap(fd, _file_bytes(self.size))
         whole = torch.frombuffer(memory, dtype=torch.uint8)
@@ -158,19 +160,25 @@ class SharedMemoryGroup(Group):
         return True
 
     def swap(self, message: bytes) -> list[bytes]:
-        room, slots = self._slot - 8, self._post(message, 0)
-        firsts = [slot[8 : 8 + int.from_bytes(slot[:8])].tobytes() for slot in slots]
+        self._round = self._round % (_ROUNDS - 1) + 1
+        tag = self._round * _LONGEST
+        room, slots = self._slot - 8, self._post(tag, message, 0)
+        firsts = [slot[8 : 8 + (int.from_bytes(slot[:8]) ^ tag)].tobytes() for slot in slots]
         if max(map(len, firsts)) < room:
             return firsts
-        parts, sizes = [[first] for first in firsts], [int.from_bytes(slot[:8]) for slot in slots]
+        sizes = [int.from_bytes(slot[:8]) ^ tag for slot in slots]
+        if summing := [rank for rank, size in enumerate(sizes) if size >= _LONGEST]:
+            self._round += 1000  # Their sum is spoilt, so no later message may pair up.
+            raise met_a_sum(f"{self.call}{frames.innermost_user_line()}", self.step, summing)
+        parts = [[first] for first in firsts]
         for sent in range(room, max(sizes), room):
-            for part, slot, size in zip(parts, self._post(message, sent), sizes, strict=True):
+            for part, slot, size in zip(parts, self._post(tag, message, sent), sizes, strict=True):
                 part.append(slot[8 : 8 + max(0, size - sent)].tobytes())
         return list(map(b"".join, parts))
 
-    def _post(self, message: bytes, start: int) -> list[memoryview]:
+    def _post(self, tag: int, message: bytes, start: int) -> list[memoryview]:
         """Write the message's length and what fits of it, and return all the ranks' slots."""
-        chunk = len(message).to_bytes(8) + message[start : start + self._slot - 8]
+        chunk = (tag + len(message)).to_bytes(8) + message[start : start + self._slot - 8]
         self._bytes[self._bank][self.rank][: len(chunk)] = chunk
         return self._bytes[self._barrier()]
 

@@ -17,7 +17,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from ddpfn.comm.group import Group, Wait
+from ddpfn.comm.group import Group, Wait, met_a_sum
 from ddpfn.util import devices, rng, torch_private
 from ddpfn.util.cuts import even_parts
 
@@ -188,13 +188,24 @@ class Hub:
         if self._arrived:
             self.switch(group, self._after(group))
         else:
-            self.outer.step, self.outer.call = group.step, group.call
-            result = combine([member.mail for member in self._groups])
-            for member in self._groups:
-                member.mail = result
+            try:
+                self._combine(group, combine)
+            except BaseException as error:
+                self._failure = error  # The others have no result, even if this rank catches it.
+                raise
             self.switch(group, group if stay else self.first)
         result, group.mail = group.mail, None
         return result
+
+    def _combine(self, group: ThreadGroup, combine: Callable[[list[Any]], Any]) -> None:
+        summing = [member.rank for member in self._groups if type(member.mail) is list]
+        if 0 < len(summing) < len(self._groups):
+            other = next(member for member in self._groups if member.rank not in summing)
+            raise met_a_sum(other.call, other.step, summing)
+        self.outer.step, self.outer.call = group.step, group.call
+        result = combine([member.mail for member in self._groups])
+        for member in self._groups:
+            member.mail = result
 
     def hand_out(self, result: Any) -> None:
         for member in self._groups:

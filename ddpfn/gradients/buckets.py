@@ -144,7 +144,6 @@ class Buckets:
                 grads[names[0]] = flat.as_strided(params[0].shape, params[0].stride())
             else:
                 grads.update(zip(names, torch_private.unflatten(flat, params), strict=True))
-        aliases.separate(self._params[name] for name in self._loose)
         for name in self._loose:
             param = self._params[name]
             grads[name] = self._sharded(param) if dtensor.is_sharded(param) else self._sparse(param)

@@ -189,6 +189,7 @@ class Engine:
             if plan.is_small:
                 grads = plan.finish_small(self.params, self.fleeting)
             else:
+                aliases.separate(self.params.values())
                 grads = plan.finish(self.in_parts)
                 grads = {name: grads[name] for name in self.params if name in grads}
         else:

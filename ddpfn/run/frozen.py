@@ -9,7 +9,7 @@ only where written.
 import collections
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from typing import IO, Any
 
 import torch
@@ -68,40 +68,50 @@ def _copied(value: Any, weights: dict[int, Tensor], file: IO[bytes] | None) -> A
 class BestWeights:
     """The best state shares a frozen weight with the run only if that is large and is as it began.
 
-    A write through `.data` leaves no mark, so it goes by checksums.
+    A write through `.data` leaves no mark, so it goes by checksums. A rank may have only its shard
+    of a weight, so each method is a collective.
     """
 
-    def __init__(self, start: Any) -> None:
-        frozen = _weights(start, only_frozen=True)
-        large = [(name, w) for name, w in frozen if w.is_cpu and shelf.room_for(w)]
+    def __init__(self, state: Any, changed: Set[str], run: Run) -> None:
+        """`changed` has the names of the weights that a run before a resume may have changed."""
+        frozen = _weights(state, only_frozen=True)
+        large = [(n, w) for n, w in frozen if w.is_cpu and shelf.room_for(w) and n not in changed]
         worth_it = sum(shelf.room_for(weight) for _, weight in large) >= shelf.WORTH_IT
         #: By name, the digests with which they began. Several states may have one name.
         self._first: dict[str, set[int]] = {}
         for name, weight in large if worth_it else ():
             self._first.setdefault(name, set()).add(_digest(weight))
+        self._run = run
+        self._shared: list[tuple[str, Tensor]] = []
 
     def separated(self, best: Any, state: Any) -> Any:
         """A new best state, with copies of the weights that the run's `state` may yet write to."""
-        changed = {id(weight) for _, weight in self._changed(best, state)}
-        return _replaced(lambda ws: {n: w.clone() for n, w in ws.items() if id(w) in changed}, best)
+        live = {_memory(weight) for _, weight in _weights(state, only_frozen=True)}
+        shared = [(n, w) for n, w in _weights(best, only_frozen=True) if _memory(w) in live]
+        names = self._changed(shared)
+        self._shared = [pair for pair in shared if pair[0] not in names]
+        return _replaced(lambda params: {n: params[n].clone() for n in names & params.keys()}, best)
 
-    def check(self, best: Any, state: Any, run: Run) -> None:
-        """A collective, since a rank may have only its shard of a weight."""
-        mine = next((name for name, _ in self._changed(best, state)), None)
-        if name := next(filter(None, run.world.gather_objects("the best state", mine)), None):
-            run.warn_once(
-                f"with_best_state: the frozen weight {name!r} was first changed in place after the "
-                "best state was kept, which shares it and so has its later values. At the best "
-                "step it was as in the starting state. Change it with state.replace(params=...).",
+    def check(self) -> None:
+        """Tell the user if a write has reached the best state."""
+        if names := self._changed(self._shared):
+            self._run.warn_once(
+                f"with_best_state: the frozen weight {min(names)!r} was first changed in place "
+                "after the best state was kept, which shares it and so has its later values. At "
+                "the best step it was as in the starting state. Change it with state.replace.",
                 topic="the best state's frozen weights",
             )
 
-    def _changed(self, best: Any, state: Any) -> Iterator[tuple[str, Tensor]]:
-        live = {_memory(weight) for _, weight in _weights(state, only_frozen=True)}
-        for name, weight in _weights(best, only_frozen=True):
-            first = self._first.get(name)
-            if _memory(weight) in live and not (first and _digest(weight) in first):
-                yield name, weight
+    def _changed(self, weights: list[tuple[str, Tensor]]) -> set[str]:
+        first = self._first
+        mine = {n for n, weight in weights if n not in first or _digest(weight) not in first[n]}
+        return set().union(*self._run.world.gather_objects("the best state's weights", mine))
+
+
+def loaded_anew(resumed: Any, start: Any) -> set[str]:
+    """The names of the frozen weights that a checkpoint has not taken from the starting state."""
+    before = {id(weight) for _, weight in _weights(start)}
+    return {name for name, w in _weights(resumed, only_frozen=True) if id(w) not in before}
 
 
 def _weights(value: Any, only_frozen: bool = False) -> Iterator[tuple[str, Tensor]]:

@@ -10,19 +10,13 @@ from ddpfn.core.context import Run
 from ddpfn.core.hook import BEST, Hook, Moment, Requests
 from ddpfn.core.replica import Replica
 from ddpfn.core.step import Step, StepFn
-from ddpfn.run.frozen import BestWeights
 
 
 class Hooks:
     """One rank's hooks, in an order that does not depend on where built-in ones were composed."""
 
     def __init__(
-        self,
-        step: Step,
-        run: Run,
-        state: Any,
-        start: Record,
-        evaluate: Callable[[StepFn, Any], Any],
+        self, step: Step, run: Run, start: Record, evaluate: Callable[[StepFn, Any], Any]
     ) -> None:
         keys = [hook.key for hook in step.settings.hooks]
         distinct = (
@@ -37,20 +31,10 @@ class Hooks:
         #: The hook that ended the run for good. Without that hook, a resumed run goes on.
         self.stopped_by = next((h.text for h in self.all if h.text == start.stopped_by), None)
         self.stopped = self.stopped_by is not None
-        self._best_weights = run.kept.get(
-            BestWeights, BEST, lambda: BestWeights(state if BEST in keys else None)
-        )
-        if (best := self.best_state) is not None:  # A checkpoint's, with the same base model.
-            self.memory[BEST]["state"] = self._best_weights.separated(best, state)
 
     @property
     def best_state(self) -> Any:
         return self.memory.get(BEST, {}).get("state")
-
-    def check_best(self, state: Any) -> None:
-        """Tell the user if a write to `state` has reached the best state. A collective."""
-        if (best := self.best_state) is not None:
-            self._best_weights.check(best, state, self._run)
 
     def owed_at_the_end(self, step: int, epoch_is_open: bool) -> tuple[list[Hook], list[Hook]]:
         """The hooks that have yet to see a run's last step: those that measure, and the others."""

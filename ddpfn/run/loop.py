@@ -14,13 +14,14 @@ from ddpfn.checkpoint.store import Store
 from ddpfn.comm.shelf import Shelf
 from ddpfn.core import walks
 from ddpfn.core.context import Call, Context, Run
-from ddpfn.core.hook import Hook, is_due
+from ddpfn.core.hook import BEST, Hook, is_due
 from ddpfn.core.replica import Replica
 from ddpfn.core.shared_update import SharedUpdate
 from ddpfn.core.source import total_steps
 from ddpfn.core.step import Step
 from ddpfn.launch.process import Preempted
 from ddpfn.run import companions, drift, frozen, placement, plan, result
+from ddpfn.run.frozen import BestWeights
 from ddpfn.run.history import numbers
 from ddpfn.run.hooks import Hooks
 from ddpfn.run.originals import Originals
@@ -83,6 +84,7 @@ def _start(
     if settings.checkpoints is not None:
         store = Store(settings.checkpoints, run, state, source.identity(run.group.size))
         resumed = store.resume(state, stack)
+    changed = frozen.loaded_anew(resumed[0], state) if resumed else set()
     if resumed is not None:
         state, record = resumed
         at = record.position
@@ -97,6 +99,10 @@ def _start(
     # A launched rank that is a whole process has its own copy-on-write view of the given state.
     own = run.group is run.group.processes and (callable(given) or not run.separate)
     state = frozen.separated(placed, state, run.group, stack, own)
+    if any(hook.key == BEST for hook in settings.hooks):
+        weights = run.kept.get(BestWeights, BEST, lambda: BestWeights(state, changed, run))
+        if "state" in memory.get(BEST, ()):  # It may have the same base model as the last state.
+            memory[BEST]["state"] = weights.separated(memory[BEST]["state"], state)
     walks.map_tensors(host.let_go, given)
     stack.enter_context(companions.following(step, run.device))
     run.wait_for_all()
@@ -123,7 +129,7 @@ class _Loop:
         self._closing = start.closing
         self._steps = Steps(step, run, start, host.timed)
         self._history = self._steps.history
-        self._hooks = Hooks(step, run, state, start, functools.partial(evaluate, run, host.timed))
+        self._hooks = Hooks(step, run, start, functools.partial(evaluate, run, host.timed))
         code = [hook.users_fn for hook in self._hooks.all] + [None if step.sealed else step.fn]
         self._originals = Originals(code, state)
         self._first, self._told = start.position.step + 1, 0
@@ -143,7 +149,7 @@ class _Loop:
                         break
                     run.group.step = run.world.step = steps.position.step + 1
         self._close()
-        self._hooks.check_best(self._state)
+        self._check_best()
         if steps.position.step >= self._first and (complaint := self._hooks.unheard(at_end=True)):
             run.warn_once(complaint)
         if self._settings.outputs and not self._history.had_outputs:
@@ -197,7 +203,7 @@ class _Loop:
         if self._over:
             return
         if saving:
-            hooks.check_best(self._state)
+            self._check_best()
             self._save(self._state, self._record())
         elif self._store is not None and nth == 1:
             self._store.contents.rehearse(self._state, self._record())
@@ -217,6 +223,10 @@ class _Loop:
         if any(hook.users_fn for hook in self._hooks.all):
             self._originals.check(self._state, "A hook", self._run)
         return logged
+
+    def _check_best(self) -> None:
+        for weights in self._run.kept.all(BestWeights):
+            weights.check()
 
     def _record(self) -> Record:
         hooks, values = self._hooks, self._history.values

@@ -37,6 +37,20 @@ def test_they_are_summed_over_ranks_once(transport, length):
     assert_exact(RUNNERS[transport], 3, length)
 
 
+def test_backward_may_give_two_large_parameters_the_very_same_tensor():
+    def loss(model, batch):
+        def tie():
+            model.b.grad = model.a.grad
+
+        value = mse(model, batch)
+        value.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(tie))
+        return value
+
+    model, data = TwoOffsets(1024), rows(8)
+    result = run(training(model, data, 4, loss=loss), 2)
+    assert_matches(result.state, plain(model, batches_of(data, 4), loss))
+
+
 @pytest.mark.parametrize("length", [3, 1024])
 @pytest.mark.parametrize("world", [1, 2])
 def test_a_later_slice_is_added_once(world, length):

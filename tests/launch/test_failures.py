@@ -1,5 +1,6 @@
 """Every failure explains itself, and leaves no process behind."""
 
+import contextlib
 import ctypes
 import os
 import re
@@ -26,6 +27,7 @@ from support import (
     rows,
     run,
     script,
+    state_of,
     training,
     wait_until,
 )
@@ -33,6 +35,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader
 
 import ddpfn
+from ddpfn.testing import simulate
 
 both_backends = pytest.mark.parametrize("backend", ["shm", "gloo"])
 
@@ -313,6 +316,28 @@ def test_ranks_that_disagree_name_each_side(runner, other, text):
     sides = rf"ranks 0, 2: all_sum\(.*float32 \(2,\).*test_failures.py.*\n.*rank 1: .*{text}"
     with pytest.raises(RuntimeError, match=sides):
         runner(ddpfn.with_sharded_sampler(range(3), 3)(step), 3)
+
+
+@pytest.mark.parametrize("caught", [False, True])
+@pytest.mark.parametrize(
+    ("runner", "more"), [(run, []), (simulate, []), (run, [ddpfn.with_virtual_ranks(4)])]
+)
+def test_a_collective_in_backward_that_meets_the_gradient_sum(runner, more, caught):
+    def loss(model, batch):
+        out = model(batch[0])
+        if len(out) == 1 and ddpfn.rank() == 0:  # Only the last batch is so small.
+            out.register_hook(lambda grad: grad * ddpfn.all_sum(grad.sum()))
+        return out.square().mean()
+
+    def step(state, batch):
+        with contextlib.suppress(*[RuntimeError] * caught):
+            return ddpfn.train_step(loss)(state, batch)
+        return state, {}
+
+    data = ddpfn.with_sharded_sampler(rows(8 * 7 + 2), 8)
+    job = ddpfn.compose(step, ddpfn.with_state(state_of(mlp())), data, *more)
+    with pytest.raises(RuntimeError, match=r"in step 8, has met the gradient sum of rank"):
+        runner(job, 2)
 
 
 @every_transport
