@@ -74,6 +74,7 @@ class ThreadGroup(Group):
             self._hub.log.append(Collective(kind, self.step, size))
 
     def swap(self, message: bytes) -> list[bytes]:
+        _refuse_inside_functional_call()  # A sum always follows a message.
         stay, self._keeps_turn = self._keeps_turn, False
         return self._hub.meet(self, message, self._hub.swap, stay)
 
@@ -183,7 +184,6 @@ class Hub:
         """The rank that arrives last combines the items. With `stay`, it is the first to go on."""
         if self._failure is not None:
             raise _Abandoned
-        _refuse_inside_functional_call()
         group.mail, self._arrived = item, (self._arrived + 1) % len(self._groups)
         if self._arrived:
             self.switch(group, self._after(group))

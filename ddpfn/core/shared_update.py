@@ -7,6 +7,7 @@ and only a forward that writes to a weight through `.data` ends the sharing. `la
 conditions for any other step.
 """
 
+import operator
 from collections.abc import Container, Mapping
 
 import torch
@@ -41,6 +42,8 @@ class SharedUpdate:
         self.common: dict[str, Common] = {}
         self._splits = self._faults = 0
         self._decided = False
+        #: The last `common`, with the parameters and slots in which all of it was found.
+        self._all_in: tuple[object, ...] = (None,)
 
     @property
     def decided(self) -> bool:
@@ -93,7 +96,7 @@ class SharedUpdate:
 
     def leave(self) -> None:
         """Write to the common memory no more. A state's views then act as ordinary tensors."""
-        self.common = {}
+        self.common, self._all_in = {}, (None,)
 
     def was_written(self, moments: bool) -> bool:
         """Looking takes time, so it looks at the `moments` only if some code could reach them."""
@@ -115,7 +118,16 @@ class SharedUpdate:
         settings = here.settings
         if settings.update_wraps or settings.loss_scaling:
             return ()
-        return [name for name, common in self.common.items() if common.is_in(params, saved)]
+        return self._still_in(params, saved)
+
+    def _still_in(self, params: dict[str, Tensor], saved: optim.OptState) -> dict[str, Common]:
+        """What a sealed step's state has of `common`. No code of the user's can edit its dicts."""
+        given = self.common, params, saved["slots"]
+        if all(map(operator.is_, given, self._all_in)):
+            return self.common
+        found = {name: one for name, one in self.common.items() if one.is_in(params, saved)}
+        self._all_in = (found, *given[1:]) if len(found) == len(self.common) else (None,)
+        return found
 
     def updated(
         self,
@@ -142,9 +154,7 @@ class SharedUpdate:
         group: Group,
     ) -> Mapping[str, Tensor]:
         """The shared part of the update. It returns the other gradients."""
-        self.common = {
-            n: common for n, common in self.common.items() if common.is_in(params, saved)
-        }
+        self.common = self._still_in(params, saved)
         if not group.any("the start of an update", self.was_written(moments=False)):
             left = self.step_parts(saved, grads, group)
             self._trim(grads)

@@ -14,7 +14,9 @@ from ddpfn.core.context import Run
 from ddpfn.core.settings import Settings
 from ddpfn.util import pickling
 
-_SECONDS, _MOST_STEPS = 0.5, 256
+_MOST_STEPS = 256
+#: The seconds between merges. Metrics that nothing shows may wait longer, if a step's are small.
+_SECONDS, _UNSHOWN_SECONDS, _SMALL = 0.5, 10.0, 4096
 
 
 def numbers(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -29,9 +31,12 @@ class History:
     Steps are merged one at a time, so the order of a sum never depends on when that happens.
     """
 
-    def __init__(self, values: Values, run: Run, settings: Settings, timed: bool) -> None:
-        """`timed`: whether the clock may decide how often ranks merge."""
+    def __init__(
+        self, values: Values, run: Run, settings: Settings, timed: bool, shown: bool
+    ) -> None:
+        """`timed`: the clock may decide how often ranks merge. `shown`: something awaits that."""
         self.values, self._run, self._timed = values, run, timed
+        self._shown, self._seconds = shown, _SECONDS
         self._replicated = settings.data is not None and settings.data.replicate
         #: The gathered rows that the caller is yet to be given. None if it wants none.
         self._outputs: list[dict[str, Any]] | None = [] if settings.outputs else None
@@ -53,11 +58,13 @@ class History:
         if not pending:
             return
         pace = (time.monotonic() - self._since) / len(pending) if self._timed else 0
-        most = max(1, int(_SECONDS / max(pace, _SECONDS / _MOST_STEPS)))
+        most = max(1, int(self._seconds / max(pace, self._seconds / _MOST_STEPS)))
         payload = pickling.dumps(pending) if group.rank else most.to_bytes(8)
         group.record("metrics", len(payload))
         first, *others = group.exchange("merging the metrics", payload)
         if group.rank == 0:
+            small = others and max(map(len, others)) < _SMALL * len(pending)
+            self._seconds = _UNSHOWN_SECONDS if small and not self._shown else _SECONDS
             if self._run.device.type != "cpu":  # The other ranks' tensors arrive on the CPU.
                 pending = pickle.loads(pickling.dumps(pending))
             for by_rank in zip(pending, *map(pickle.loads, others), strict=True):

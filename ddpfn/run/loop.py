@@ -127,7 +127,7 @@ class _Loop:
         self._in_place = step.sealed or step.settings.donation
         #: As `Record.closing`.
         self._closing = start.closing
-        self._steps = Steps(step, run, start, host.timed)
+        self._steps = Steps(step, run, start, host.timed, shown=host.tell is not None)
         self._history = self._steps.history
         self._hooks = Hooks(step, run, start, functools.partial(evaluate, run, host.timed))
         code = [hook.users_fn for hook in self._hooks.all] + [None if step.sealed else step.fn]

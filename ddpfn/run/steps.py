@@ -23,11 +23,11 @@ from ddpfn.util.devices import CPU
 class Steps:
     """It owns the position in the data, and gives each step's metrics to `history`."""
 
-    def __init__(self, step: Step, run: Run, start: Record, timed: bool) -> None:
+    def __init__(self, step: Step, run: Run, start: Record, timed: bool, shown: bool) -> None:
         self._step, self._run = step, run
         self.source = plan.data_of(step, "run")
         self._move_to(start.position)
-        self.history = History(start.values, run, step.settings, timed)
+        self.history = History(start.values, run, step.settings, timed, shown)
         self.usage = Usage(step.transforms)
         #: The rows done since this object was made.
         self.rows = 0
@@ -102,7 +102,7 @@ def evaluate(run: Run, timed: bool, step: StepFn, state: Any) -> dict[str, Any]:
     if step.trains is False:  # Once, and not for each batch.
         state = walks.map_states(lambda one: in_mode(one, "eval"), state)
     held = [state if step.sealed and not step.trains else walks.exposed(state)]
-    steps = Steps(step, run, Record(), timed)
+    steps = Steps(step, run, Record(), timed, shown=False)
     while not steps.finished:
         for new, ended in steps.epoch(held.pop):
             held.append(new)
