@@ -6,6 +6,7 @@ again only after a later barrier, which its readers reach once they have read it
 
 After each round of a sum, a rank's slot passes to the next rank, which has just read it. Writing
 to memory that is in another core's cache can take five times as long as to what is in one's own.
+`sum_in_order` has a rule of its own for the slots.
 """
 
 import contextlib
@@ -177,7 +178,7 @@ class SharedMemoryGroup(Group):
         return list(map(b"".join, parts))
 
     def _post(self, tag: int, message: bytes, start: int) -> list[memoryview]:
-        """Write the message's length and what fits of it, and return all the ranks' slots."""
+        """Write the tagged length and what fits of the message, and return all the ranks' slots."""
         chunk = (tag + len(message)).to_bytes(8) + message[start : start + self._slot - 8]
         self._bytes[self._bank][self.rank][: len(chunk)] = chunk
         return self._bytes[self._barrier()]
@@ -247,10 +248,10 @@ class SharedMemoryGroup(Group):
         for turn in range(len(chunks) + last):
             if 0 <= turn - rank < len(chunks):
                 (terms, owner), total = chunks[turn - rank], totals[turn - rank]
-                if rank == last == owner:
-                    _add([total, *terms], terms[0])
-                elif rank or terms[1:]:
-                    _add([total, *terms] if rank else [*terms], total)
+                if rank:
+                    _add([total, *terms], terms[0] if rank == last == owner else total)
+                elif len(terms) > 1:
+                    _add([*terms], total)
                 else:
                     total.copy_(terms[0])
                 for term in terms if rank == last and owner is None else ():
