@@ -12,6 +12,8 @@ from ddpfn.core.fused import FusedAdam
 from ddpfn.util import captured, dtensor, torch_private, tree
 
 _ADAMS = (torch.optim.Adam, torch.optim.AdamW)
+#: Below this many bytes, a copy costs less than finding out whether it is needed.
+SMALL = 1 << 20
 
 
 class Stepper:
@@ -30,8 +32,8 @@ class Stepper:
         self.owner_step: Callable[[], Any] | None = None
         self._steps = 0
         self._bound: optim.OptState | None = None
-        #: The last call of the kernel, with the slots, gradients and parameters that it is for.
-        self._prepared: tuple[FusedAdam, Any, Any, Any] | None = None
+        #: The last call of the kernel, with the slots, parameters and gradients that it is for.
+        self._prepared: tuple[FusedAdam, list[Any]] | None = None
 
     @property
     def _holder(self) -> Any:
@@ -128,20 +130,22 @@ class Stepper:
     ) -> bool:
         """Step in place with torch's kernel, or return False if that cannot stand for `step`.
 
-        With `keep`, the tensors are small and no code of the user's can change the dicts. So the
-        call is kept, for a next step that brings the same ones.
+        With `keep`, no code of the user's can change the slots. So a call on small gradients is
+        kept, for a next step that brings the same tensors.
         """
         if not (self.is_adam and self.is_plain):
             return False
         last, self._prepared = self._prepared, None
-        same = keep and last and last[1] is saved["slots"] and last[2] is grads
-        same = same and last and all(map(operator.is_, last[3], params.values()))
-        call = last[0] if last and same else FusedAdam.of(saved, self.groups, params, grads)
-        if call is None:
+        given = [saved["slots"], *params.values(), *grads.values(), None]  # None marks the end.
+        if keep and last and all(map(operator.is_, last[1], given)):
+            call = last[0]
+        elif made := FusedAdam.of(saved, self.groups, params, grads):
+            call = made
+            keep = keep and call.lasting and sum(grad.nbytes for grad in grads.values()) < SMALL
+        else:
             return False
         call.step(saved["groups"])
-        keep = keep and call.lasting
-        self._prepared = (call, saved["slots"], grads, [*params.values()]) if keep else None
+        self._prepared = (call, given) if keep else None
         return True
 
     def step_scheduler(self, saved: optim.OptState, *metric: float) -> optim.OptState:

@@ -28,10 +28,8 @@ def updated(
     stepper = replica.stepper
     if not sealed:
         stepper.forget()
-    if not replica.pinned:
-        keep = sealed and in_place and replica.is_small(params)
-        if stepper.step_fused(params, saved, grads, keep):
-            return params, saved
+    if not replica.pinned and stepper.step_fused(params, saved, grads, keep=sealed and in_place):
+        return params, saved
     replica.bind_params(params, trusted=sealed)
     stepper.bind(saved)
     # Some optimizers use the gradient as scratch space.

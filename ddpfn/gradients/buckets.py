@@ -29,14 +29,21 @@ def settled(param: Any) -> Tensor:
 
 
 def _in_memory_order(param: Tensor, own: bool = False) -> Tensor:
-    """The gradient, flat, in memory that may be overwritten. `own` says that its own may be."""
+    """The gradient, with the strides of `param`, in memory that may be overwritten.
+
+    `own` says that its own may be.
+    """
     grad = param.grad
     if grad is None:
-        return param.new_zeros(param.numel())
+        return torch.zeros_like(param)
     # It may be a view of the gradient of an activation, which backward is still to read.
     fits = not grad.is_sparse and grad.stride() == param.stride()
     if not (fits and (own or torch_private.is_sole_holder(grad))):
         grad = torch.empty_like(param).copy_(grad.to_dense())
+    return grad
+
+
+def _flat(grad: Tensor) -> Tensor:
     return grad.as_strided((grad.numel(),), (1,))
 
 
@@ -52,7 +59,7 @@ def _dense_grads(params: list[Tensor]) -> list[Tensor]:
 
 
 class Buckets:
-    """A plan that all ranks share. Only a small one keeps gradient memory between steps.
+    """A plan that all ranks share. Between steps, it keeps at most a small last bucket.
 
     Small gradients are packed together. A large one is a bucket by itself, and is summed where
     autograd left it. Buckets are filled and sent in the order of `params`.
@@ -80,24 +87,42 @@ class Buckets:
                 filling[kind] = (names, size + param.nbytes)
         self._buckets += [names for names, _ in filling.values()]
         self._members = [[params[name] for name in names] for names in self._buckets]
+        sizes = {members[0].nbytes for members in self._members if len(members) == 1}
+        #: Those whose gradient may be summed in place, or may be the very tensor that is.
+        self._unpacked = [p for n, p in params.items() if n in self._loose or p.nbytes in sizes]
         self._bytes = sum(param.numel() * param.itemsize for param in params.values())
-        self._sent: list[tuple[Tensor, Wait]] = []
+        self._sent: list[tuple[list[Tensor], Wait]] = []
         packed = len(self._buckets) == 1 and len(self._buckets[0]) > 1
         #: All the gradients fit in one small bucket.
         self.is_small = packed and not self._loose and self._bytes < _SMALL
-        self._kept: tuple[Tensor, list[Tensor], dict[str, Tensor]] | None = None
+        self._kept: tuple[Tensor, list[Tensor]] | None = None
+        self._by_name: dict[str, Tensor] = {}
 
-    def _send_next(self, in_parts: Container[str], own: Container[int] = ()) -> None:
+    def _packed(self, params: list[Tensor], reuse: bool) -> tuple[Tensor, list[Tensor]]:
+        """Their gradients end to end, and a view of each."""
+        if reuse and self._kept is not None:
+            torch_private.copy_(self._kept[1], _dense_grads(params))
+            return self._kept
+        flat = torch_private.flatten(_dense_grads(params))
+        packed = flat, torch_private.unflatten(flat, params)
+        if reuse and flat.nbytes < _SMALL:
+            self._kept = packed
+        return packed
+
+    def _send_next(
+        self, in_parts: Container[str], own: Container[int] = (), reuse: bool = False
+    ) -> None:
         params = self._members[len(self._sent)]
         if len(params) == 1:
-            flat = _in_memory_order(params[0], id(params[0]) in own)
+            grads = [_in_memory_order(params[0], id(params[0]) in own)]
+            flat = _flat(grads[0])
         else:
-            flat = torch_private.flatten(_dense_grads(params))
+            flat, grads = self._packed(params, reuse and params is self._members[-1])
         for param in params:
             param.grad = None
         partly = len(params) == 1 and self._buckets[len(self._sent)][0] in in_parts
         start = self._group.start_part_sum if partly else self._group.start_wide_sum
-        self._sent.append((flat, start(flat)))
+        self._sent.append((grads, start(flat)))
 
     @contextlib.contextmanager
     def overlapping(self, found: Graph, in_parts: Container[str]) -> Iterator[None]:
@@ -131,39 +156,35 @@ class Buckets:
             for hook in hooks:
                 hook.remove()
 
-    def finish(self, in_parts: Container[str] = ()) -> dict[str, Tensor]:
+    def finish(self, in_parts: Container[str] = (), reuse: bool = False) -> dict[str, Tensor]:
+        """The sums. With `reuse`, a later call may overwrite them."""
         self._group.call = "the gradient sum"
         self._group.record("gradients", self._bytes)
+        aliases.separate(self._unpacked)
         while len(self._sent) < len(self._buckets):
-            self._send_next(in_parts)
+            self._send_next(in_parts, reuse=reuse)
         sent, self._sent = self._sent, []
         grads = {}
-        for names, params, (flat, wait) in zip(self._buckets, self._members, sent, strict=True):
+        for names, (sums, wait) in zip(self._buckets, sent, strict=True):
             wait()
-            if len(params) == 1:
-                grads[names[0]] = flat.as_strided(params[0].shape, params[0].stride())
-            else:
-                grads.update(zip(names, torch_private.unflatten(flat, params), strict=True))
+            grads.update(zip(names, sums, strict=True))
         for name in self._loose:
             param = self._params[name]
             grads[name] = self._sharded(param) if dtensor.is_sharded(param) else self._sparse(param)
         return grads
 
     def finish_small(self, order: Iterable[str], reuse: bool) -> dict[str, Tensor]:
-        """As `finish`, with fewer copies. With `reuse`, it fills the last step's dict again."""
+        """As `finish`, with less to do. With `reuse`, it fills the last step's dict again."""
         group, [names], [params] = self._group, self._buckets, self._members
         group.call = "the gradient sum"
         group.record("gradients", self._bytes)
-        if reuse and self._kept is not None:
-            flat, views, grads = self._kept
-        else:
-            flat = params[0].new_empty(self._bytes // params[0].itemsize)
-            views = torch_private.unflatten(flat, params)
-            by_name = dict(zip(names, views, strict=True))
-            grads = {name: by_name[name] for name in order if name in by_name}
-            self._kept = (flat, views, grads) if reuse else None
-        torch_private.copy_(views, _dense_grads(params))
+        flat, views = self._packed(params, reuse)
         group.start_wide_sum(flat)()
+        if reuse and self._by_name:
+            return self._by_name
+        by_name = dict(zip(names, views, strict=True))
+        grads = {name: by_name[name] for name in order if name in by_name}
+        self._by_name = grads if reuse else {}
         return grads
 
     def _sharded(self, param: Any) -> Tensor:
@@ -175,9 +196,9 @@ class Buckets:
     def _sparse(self, param: Tensor) -> Tensor:
         grad = param.grad
         if self._group.any("a sparse gradient", grad is not None and not grad.is_sparse):
-            flat = _in_memory_order(param)  # It is tied to a dense layer, or used as one.
-            self._group.start_wide_sum(flat)()
-            return flat.as_strided(param.shape, param.stride())
+            grad = _in_memory_order(param)  # It is tied to a dense layer, or used as one.
+            self._group.start_wide_sum(_flat(grad))()
+            return grad
         rows = param.new_zeros(0, dtype=torch.int64), param.new_zeros((0, *param.shape[1:]))
         if grad is not None:
             grad = grad.coalesce()

@@ -189,8 +189,7 @@ class Engine:
             if plan.is_small:
                 grads = plan.finish_small(self.params, self.fleeting)
             else:
-                aliases.separate(self.params.values())
-                grads = plan.finish(self.in_parts)
+                grads = plan.finish(self.in_parts, self.fleeting and len(self._plans) == 1)
                 grads = {name: grads[name] for name in self.params if name in grads}
         else:
             for name, param in self.params.items():
