@@ -11,6 +11,7 @@ import numpy as np
 from ddpfn.checkpoint.record import Values
 from ddpfn.core import metrics
 from ddpfn.core.context import Run
+from ddpfn.core.metrics import columns
 from ddpfn.core.settings import Settings
 from ddpfn.util import pickling
 
@@ -28,7 +29,7 @@ def numbers(values: Mapping[str, Any]) -> dict[str, Any]:
 class History:
     """Only rank 0 merges, so rows are gathered, and `then` is called, in one place.
 
-    Steps are merged one at a time, so the order of a sum never depends on when that happens.
+    Steps are added in turn, so the order of a sum never depends on when that happens.
     """
 
     def __init__(
@@ -59,21 +60,28 @@ class History:
             return
         pace = (time.monotonic() - self._since) / len(pending) if self._timed else 0
         most = max(1, int(self._seconds / max(pace, self._seconds / _MOST_STEPS)))
-        payload = pickling.dumps(pending) if group.rank else most.to_bytes(8)
+        mine = columns.packed(pending)
+        payload = pickling.dumps(mine) if group.rank else most.to_bytes(8)
         group.record("metrics", len(payload))
         first, *others = group.exchange("merging the metrics", payload)
         if group.rank == 0:
             small = others and max(map(len, others)) < _SMALL * len(pending)
             self._seconds = _UNSHOWN_SECONDS if small and not self._shown else _SECONDS
             if self._run.device.type != "cpu":  # The other ranks' tensors arrive on the CPU.
-                pending = pickle.loads(pickling.dumps(pending))
-            for by_rank in zip(pending, *map(pickle.loads, others), strict=True):
-                merged = metrics.merge_ranks(by_rank, self._replicated)
-                if self._outputs is not None:
-                    self._set_outputs_aside(merged, self._outputs)
-                self.values.history.append(metrics.scalars(merged))
-                metrics.merge_into(self.values.partial, merged)
+                mine = pickle.loads(pickling.dumps(mine))
+            self._merge([mine, *map(pickle.loads, others)])
         self._pending, self._most, self._since = [], int.from_bytes(first), time.monotonic()
+
+    def _merge(self, by_rank: list[columns.Packed]) -> None:
+        values = self.values
+        if rows := columns.merged(by_rank, values.partial, self._replicated):
+            return values.history.extend(rows)
+        for step in zip(*map(columns.unpacked, by_rank), strict=True):
+            merged = metrics.merge_ranks(step, self._replicated)
+            if self._outputs is not None:
+                self._set_outputs_aside(merged, self._outputs)
+            values.history.append(metrics.scalars(merged))
+            metrics.merge_into(values.partial, merged)
 
     def _set_outputs_aside(self, merged: metrics.Metrics, outputs: list[dict[str, Any]]) -> None:
         keys = [k for k, m in merged.items() if isinstance(m, metrics.Gather) and m.then is None]
