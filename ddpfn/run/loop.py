@@ -21,7 +21,7 @@ from ddpfn.core.source import total_steps
 from ddpfn.core.step import Step
 from ddpfn.launch.process import Preempted
 from ddpfn.run import companions, drift, frozen, placement, plan, result
-from ddpfn.run.frozen import BestWeights
+from ddpfn.run.best_weights import BestWeights, loaded_anew
 from ddpfn.run.history import numbers
 from ddpfn.run.hooks import Hooks
 from ddpfn.run.originals import Originals
@@ -84,7 +84,7 @@ def _start(
     if settings.checkpoints is not None:
         store = Store(settings.checkpoints, run, state, source.identity(run.group.size))
         resumed = store.resume(state, stack)
-    changed = frozen.loaded_anew(resumed[0], state) if resumed else set()
+    changed = loaded_anew(resumed[0], state) if resumed else set()
     if resumed is not None:
         state, record = resumed
         at = record.position

@@ -14,7 +14,7 @@ from ddpfn.core.state import TrainState, in_mode
 from ddpfn.core.step import BuiltIn, Reach, StepFn, Transform, as_step, name_of
 from ddpfn.core.walks import map_states, template_of
 from ddpfn.run import plan
-from ddpfn.run.frozen import BestWeights
+from ddpfn.run.best_weights import BestWeights
 from ddpfn.util import checks, devices, tree
 
 
