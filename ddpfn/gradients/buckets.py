@@ -164,7 +164,7 @@ class Buckets:
         while len(self._sent) < len(self._buckets):
             self._send_next(in_parts, reuse=reuse)
         sent, self._sent = self._sent, []
-        grads = {}
+        grads: dict[str, Tensor] = {}
         for names, (sums, wait) in zip(self._buckets, sent, strict=True):
             wait()
             grads.update(zip(names, sums, strict=True))

@@ -411,6 +411,10 @@ def clamping_in_a_hook(params):
     return optimizer
 
 
+def slight(model, batch):
+    return mse(model, batch) / 100
+
+
 WAYS = {
     "bare": [],
     "own step": [own_step],
@@ -427,6 +431,16 @@ def test_an_optimizer_that_keeps_or_replaces_a_gradient(optimizer, way):
     model, data = mlp(), rows(48)
     state = run(training(model, data, 4, *WAYS[way], optimizer=optimizer), 2).state
     assert_matches(state, plain(model, batches_of(data, 4), optimizer=optimizer))
+
+
+@pytest.mark.parametrize("way", ["bare", "own step", "virtual"])
+@pytest.mark.parametrize("optimizer", [Optimistic, lambda p: torch.optim.AdamW(p, fused=True)])
+def test_the_small_gradients_of_a_large_model_are_each_steps_own(optimizer, way):
+    """Their memory is used again. In the last step of an epoch, a rank has no rows to fill it."""
+    model, data = mlp(nn.Linear(6, 401), nn.Linear(401, 397), nn.Linear(397, 6)), rows(13)
+    job = training(model, data, 4, *WAYS[way], optimizer=optimizer, loss=slight, epochs=2)
+    expected = plain(model, batches_of(data, 4, 2), slight, optimizer=optimizer)
+    assert_matches(run(job, 2).state, expected)
 
 
 @pytest.mark.parametrize("how", ["in place", "assigned", "only moved"])
