@@ -28,19 +28,22 @@ class BestWeights:
         for name, weight in large if worth_it else ():
             self._first.setdefault(name, set()).add(_digest(weight))
         self._run = run
-        self._shared: list[tuple[str, Tensor]] = []
+        #: What the best state shares, each with its name and the digest that it had then.
+        self._shared: list[tuple[str, Tensor, int]] = []
 
     def separated(self, best: Any, state: Any) -> Any:
         """A new best state, with copies of the weights that the run's `state` may yet write to."""
         live = {memory_of(weight) for _, weight in weights_in(state, only_frozen=True)}
         shared = [(n, w) for n, w in weights_in(best, only_frozen=True) if memory_of(w) in live]
-        names = self._changed(shared)
-        self._shared = [pair for pair in shared if pair[0] not in names]
+        large = [(name, w, _digest(w)) for name, w in shared if name in self._first]
+        changed = {name for name, _, digest in large if digest not in self._first[name]}
+        names = self._on_any_rank(changed | {name for name, _ in shared if name not in self._first})
+        self._shared = [one for one in large if one[0] not in names]
         return replaced(lambda params: {n: params[n].clone() for n in names & params.keys()}, best)
 
     def check(self) -> None:
         """Tell the user if a write has reached the best state."""
-        if names := self._changed(self._shared):
+        if names := self._on_any_rank({n for n, w, digest in self._shared if _digest(w) != digest}):
             self._run.warn_once(
                 f"with_best_state: the frozen weight {min(names)!r} was first changed in place "
                 "after the best state was kept, which shares it and so has its later values. At "
@@ -48,9 +51,7 @@ class BestWeights:
                 topic="the best state's frozen weights",
             )
 
-    def _changed(self, weights: list[tuple[str, Tensor]]) -> set[str]:
-        first = self._first
-        mine = {n for n, weight in weights if n not in first or _digest(weight) not in first[n]}
+    def _on_any_rank(self, mine: set[str]) -> set[str]:
         return set().union(*self._run.world.gather_objects("the best state's weights", mine))
 
 

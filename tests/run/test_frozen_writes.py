@@ -110,3 +110,21 @@ def test_a_change_that_only_one_ranks_shard_has():
 def test_a_large_weight_that_is_first_written_after_the_best_step_is_reported(runner, write):
     with pytest.warns(UserWarning, match="'teacher.weight' was first changed in place after"):
         runner(best_at_step_3(Taught(1500), [4], write=write), 2)
+
+
+def test_so_is_one_that_is_given_the_values_of_another_states():
+    def step(states, batch):
+        first, metrics = ddpfn.train_step(mse)(states[0], batch)
+        if first.step == 3:
+            states[1].params["teacher.weight"].copy_(first.params["teacher.weight"])
+        return [first, states[1]], metrics | {"score": ddpfn.Max(first.step)}
+
+    other = Taught(1500)
+    other.teacher.weight.add_(1)
+    start = ddpfn.with_state([state_of(Taught(1500)), state_of(other)])
+    feed, best = (
+        ddpfn.with_sharded_sampler(DATA, 24, epochs=3),
+        ddpfn.with_best_state("score", mode="min"),
+    )
+    with pytest.warns(UserWarning, match="'teacher.weight' was first changed in place after"):
+        run(ddpfn.compose(step, start, feed, best), 2)
