@@ -36,10 +36,10 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"rank{'s' * (len(listed) > 1)} {', '.join(listed[:8])}{more}"
 
 
-def met_a_sum(call: str, step: int, summing: Iterable[int]) -> RuntimeError:
+def met_a_sum(call: str, step: int, rank: int) -> RuntimeError:
     return RuntimeError(
-        f"Ranks disagree on a collective: {call}, in step {step}, has met the gradient sum of "
-        f"{name_ranks(summing)}. A collective in backward must be made on every rank, even one "
+        f"Ranks disagree on a collective: {call}, on rank {rank} in step {step}, has met the "
+        "gradient sum of another. A collective in backward must be made on every rank, even one "
         "without rows. After an error in backward, every rank must skip or repeat the pass."
     )
 

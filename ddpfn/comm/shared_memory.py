@@ -168,9 +168,9 @@ class SharedMemoryGroup(Group):
         if max(map(len, firsts)) < room:
             return firsts
         sizes = [int.from_bytes(slot[:8]) ^ tag for slot in slots]
-        if summing := [rank for rank, size in enumerate(sizes) if size >= _LONGEST]:
+        if max(sizes) >= _LONGEST:
             self._round += 1000  # Their sum is spoilt, so no later message may pair up.
-            raise met_a_sum(f"{self.call}{frames.innermost_user_line()}", self.step, summing)
+            raise met_a_sum(f"{self.call}{frames.innermost_user_line()}", self.step, self.rank)
         parts = [[first] for first in firsts]
         for sent in range(room, max(sizes), room):
             for part, slot, size in zip(parts, self._post(tag, message, sent), sizes, strict=True):

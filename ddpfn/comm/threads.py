@@ -198,10 +198,9 @@ class Hub:
         return result
 
     def _combine(self, group: ThreadGroup, combine: Callable[[list[Any]], Any]) -> None:
-        summing = [member.rank for member in self._groups if type(member.mail) is list]
-        if 0 < len(summing) < len(self._groups):
-            other = next(member for member in self._groups if member.rank not in summing)
-            raise met_a_sum(other.call, other.step, summing)
+        not_summing = [member for member in self._groups if type(member.mail) is not list]
+        if 0 < len(not_summing) < len(self._groups):
+            raise met_a_sum(not_summing[0].call, not_summing[0].step, not_summing[0].rank)
         self.outer.step, self.outer.call = group.step, group.call
         result = combine([member.mail for member in self._groups])
         for member in self._groups:

@@ -336,7 +336,7 @@ def test_a_collective_in_backward_that_meets_the_gradient_sum(runner, more, caug
 
     data = ddpfn.with_sharded_sampler(rows(8 * 7 + 2), 8)
     job = ddpfn.compose(step, ddpfn.with_state(state_of(mlp())), data, *more)
-    with pytest.raises(RuntimeError, match=r"in step 8, has met the gradient sum of rank"):
+    with pytest.raises(RuntimeError, match="on rank 0 in step 8, has met the gradient sum"):
         runner(job, 2)
 
 
