@@ -15,13 +15,15 @@ from torch import Tensor, nn
 
 from ddpfn.core import context
 from ddpfn.core.staging import Staging
-from ddpfn.core.stepper import SMALL, Stepper
+from ddpfn.core.stepper import Stepper
 from ddpfn.core.template import Template
 from ddpfn.util import dtensor, torch_private
 
 Tensors = Mapping[str, Tensor]
 #: A module, and the attribute under which it holds a tensor.
 Place = tuple[nn.Module, str]
+#: Below this many bytes, a copy costs less than finding out whether it is needed.
+_SMALL = 1 << 20
 
 
 def _place(model: nn.Module, name: str) -> Place:
@@ -282,7 +284,7 @@ class Replica:
 
     def is_small(self, params: Tensors) -> bool:
         self._trained_bytes = self._trained_bytes or sum(params[n].nbytes for n in self.trainable)
-        return self._trained_bytes < SMALL
+        return self._trained_bytes < _SMALL
 
     def alone_holds(self, params: Tensors) -> bool:
         """A loss function sees the parameters too, and may have kept a view of one."""

@@ -121,7 +121,10 @@ class SharedUpdate:
         return self._still_in(params, saved)
 
     def _still_in(self, params: dict[str, Tensor], saved: optim.OptState) -> dict[str, Common]:
-        """What a sealed step's state has of `common`. No code of the user's can edit its dicts."""
+        """What a sealed step's state has of `common`.
+
+        Only this class edits such a state's dicts, and it makes the same change to `common`.
+        """
         given = self.common, params, saved["slots"]
         if all(map(operator.is_, given, self._all_in)):
             return self.common

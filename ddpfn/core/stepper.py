@@ -12,8 +12,8 @@ from ddpfn.core.fused import FusedAdam
 from ddpfn.util import captured, dtensor, torch_private, tree
 
 _ADAMS = (torch.optim.Adam, torch.optim.AdamW)
-#: Below this many bytes, a copy costs less than finding out whether it is needed.
-SMALL = 1 << 20
+#: A kept call holds on to its gradients, so they must take fewer bytes than this.
+_MOST_KEPT = 1 << 20
 
 
 class Stepper:
@@ -141,7 +141,7 @@ class Stepper:
             call = last[0]
         elif made := FusedAdam.of(saved, self.groups, params, grads):
             call = made
-            keep = keep and call.lasting and sum(grad.nbytes for grad in grads.values()) < SMALL
+            keep = keep and call.lasting and sum(g.nbytes for g in grads.values()) < _MOST_KEPT
         else:
             return False
         call.step(saved["groups"])

@@ -28,6 +28,10 @@ def settled(param: Any) -> Tensor:
     return param.grad
 
 
+def _zeros(param: Any) -> Tensor:
+    return torch.zeros_like(param, dtype=param.grad_dtype)
+
+
 def _in_memory_order(param: Tensor, own: bool = False) -> Tensor:
     """The gradient, with the strides of `param`, in memory that may be overwritten.
 
@@ -35,11 +39,11 @@ def _in_memory_order(param: Tensor, own: bool = False) -> Tensor:
     """
     grad = param.grad
     if grad is None:
-        return torch.zeros_like(param)
+        return _zeros(param)
     # It may be a view of the gradient of an activation, which backward is still to read.
     fits = not grad.is_sparse and grad.stride() == param.stride()
     if not (fits and (own or torch_private.is_sole_holder(grad))):
-        grad = torch.empty_like(param).copy_(grad.to_dense())
+        grad = torch.empty_like(param, dtype=grad.dtype).copy_(grad.to_dense())
     return grad
 
 
@@ -49,11 +53,7 @@ def _flat(grad: Tensor) -> Tensor:
 
 def _dense_grads(params: list[Tensor]) -> list[Tensor]:
     return [
-        torch.zeros_like(p)
-        if (grad := p.grad) is None
-        else grad.to_dense()
-        if grad.is_sparse
-        else grad
+        _zeros(p) if (grad := p.grad) is None else grad.to_dense() if grad.is_sparse else grad
         for p in params
     ]
 
@@ -88,39 +88,48 @@ class Buckets:
         self._buckets += [names for names, _ in filling.values()]
         self._members = [[params[name] for name in names] for names in self._buckets]
         sizes = {members[0].nbytes for members in self._members if len(members) == 1}
-        #: Those whose gradient may be summed in place, or may be the very tensor that is.
+        #: Those that may be summed in place, and any of their size, which may be the same tensor.
         self._unpacked = [p for n, p in params.items() if n in self._loose or p.nbytes in sizes]
         self._bytes = sum(param.numel() * param.itemsize for param in params.values())
-        self._sent: list[tuple[list[Tensor], Wait]] = []
+        self._sent: list[tuple[dict[str, Tensor], Wait]] = []
         packed = len(self._buckets) == 1 and len(self._buckets[0]) > 1
         #: All the gradients fit in one small bucket.
         self.is_small = packed and not self._loose and self._bytes < _SMALL
-        self._kept: tuple[Tensor, list[Tensor]] | None = None
-        self._by_name: dict[str, Tensor] = {}
+        self._kept: tuple[Tensor, list[Tensor], dict[str, Tensor]] | None = None
 
-    def _packed(self, params: list[Tensor], reuse: bool) -> tuple[Tensor, list[Tensor]]:
-        """Their gradients end to end, and a view of each."""
+    def _packed(
+        self, index: int, order: Iterable[str], reuse: bool
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """A bucket's gradients end to end, and views of them by name in that `order`.
+
+        With `reuse`, a small last bucket is kept and filled again.
+        """
+        grads, reuse = _dense_grads(self._members[index]), reuse and index == len(self._buckets) - 1
         if reuse and self._kept is not None:
-            torch_private.copy_(self._kept[1], _dense_grads(params))
-            return self._kept
-        flat = torch_private.flatten(_dense_grads(params))
-        packed = flat, torch_private.unflatten(flat, params)
-        if reuse and flat.nbytes < _SMALL:
-            self._kept = packed
-        return packed
+            flat, views, by_name = self._kept
+        else:
+            flat = grads[0].new_empty(sum(map(Tensor.numel, grads)))
+            views = torch_private.unflatten(flat, grads)
+            by_name = dict(zip(self._buckets[index], views, strict=True))
+            by_name = {name: by_name[name] for name in order if name in by_name}
+            if reuse and flat.nbytes < _SMALL:
+                self._kept = flat, views, by_name
+        torch_private.copy_(views, grads)
+        return flat, by_name
 
     def _send_next(
         self, in_parts: Container[str], own: Container[int] = (), reuse: bool = False
     ) -> None:
-        params = self._members[len(self._sent)]
+        index = len(self._sent)
+        names, params = self._buckets[index], self._members[index]
         if len(params) == 1:
-            grads = [_in_memory_order(params[0], id(params[0]) in own)]
-            flat = _flat(grads[0])
+            grad = _in_memory_order(params[0], id(params[0]) in own)
+            flat, grads = _flat(grad), {names[0]: grad}
         else:
-            flat, grads = self._packed(params, reuse and params is self._members[-1])
+            flat, grads = self._packed(index, names, reuse)
         for param in params:
             param.grad = None
-        partly = len(params) == 1 and self._buckets[len(self._sent)][0] in in_parts
+        partly = len(params) == 1 and names[0] in in_parts
         start = self._group.start_part_sum if partly else self._group.start_wide_sum
         self._sent.append((grads, start(flat)))
 
@@ -165,9 +174,9 @@ class Buckets:
             self._send_next(in_parts, reuse=reuse)
         sent, self._sent = self._sent, []
         grads: dict[str, Tensor] = {}
-        for names, (sums, wait) in zip(self._buckets, sent, strict=True):
+        for sums, wait in sent:
             wait()
-            grads.update(zip(names, sums, strict=True))
+            grads |= sums
         for name in self._loose:
             param = self._params[name]
             grads[name] = self._sharded(param) if dtensor.is_sharded(param) else self._sparse(param)
@@ -175,16 +184,10 @@ class Buckets:
 
     def finish_small(self, order: Iterable[str], reuse: bool) -> dict[str, Tensor]:
         """As `finish`, with less to do. With `reuse`, it fills the last step's dict again."""
-        group, [names], [params] = self._group, self._buckets, self._members
-        group.call = "the gradient sum"
-        group.record("gradients", self._bytes)
-        flat, views = self._packed(params, reuse)
-        group.start_wide_sum(flat)()
-        if reuse and self._by_name:
-            return self._by_name
-        by_name = dict(zip(names, views, strict=True))
-        grads = {name: by_name[name] for name in order if name in by_name}
-        self._by_name = grads if reuse else {}
+        self._group.call = "the gradient sum"
+        self._group.record("gradients", self._bytes)
+        flat, grads = self._packed(0, order, reuse)
+        self._group.start_wide_sum(flat)()
         return grads
 
     def _sharded(self, param: Any) -> Tensor:

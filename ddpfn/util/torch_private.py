@@ -240,13 +240,8 @@ def gloo_timeouts(limit: datetime.timedelta) -> Iterator[None]:
         use(default)
 
 
-def flatten(tensors: list[Any]) -> Tensor:
-    """The tensors end to end. It and `unflatten` loop in C++, at half the cost."""
-    return torch._C._nn.flatten_dense_tensors(tensors)
-
-
 def unflatten(flat: Tensor, like: list[Tensor]) -> list[Tensor]:
-    """Contiguous views of `flat`."""
+    """Contiguous views of `flat`. It loops in C++, at half the cost."""
     return torch._C._nn.unflatten_dense_tensors(flat, like)
 
 

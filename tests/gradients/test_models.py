@@ -200,6 +200,46 @@ def test_autocast_with_accumulation(wrap, dtype):
     assert (state.loss_scale is not None) == (dtype == torch.float16)
 
 
+class Multiples(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.parts = nn.ParameterList(torch.zeros(width * width).bfloat16() for _ in range(2))
+
+    def forward(self, x):
+        return x * self.parts[0] + 2 * x * self.parts[1]
+
+
+@pytest.mark.parametrize("width", [9, 400, 800], ids=["small", "small until widened", "large"])
+def test_gradients_that_are_wider_than_their_parameters(width):
+    """In the second step, a rank has no rows."""
+
+    def loss(model, batch):
+        for param in model.parameters():
+            param.grad_dtype = torch.float32
+        return model(batch[0]).float().sum(1).mean()
+
+    def optimizer(params):
+        return torch.optim.SGD(params, 1.0)
+
+    # The gradients are exact, as is every sum of them.
+    model, data = Multiples(width), TensorDataset(torch.arange(1.0, 6).bfloat16()[:, None])
+    job = training(model, data, 4, loss=loss, optimizer=optimizer, epochs=2)
+    result = run(ddpfn.compose(job, ddpfn.with_audit(False)), 2)
+    assert_matches(result.state, plain(model, batches_of(data, 4, 2), loss, optimizer=optimizer))
+
+
+def test_a_float16_model_whose_step_takes_gradients_under_bfloat16_autocast():
+    def step(state, batch):
+        with torch.autocast("cpu", torch.bfloat16):
+            _, grads, metrics = ddpfn.grad(lambda m, x: m(x).float().sum())(state, batch)
+        return state.replace(extras=grads), metrics
+
+    start = ddpfn.with_state(ddpfn.TrainState.create(nn.Linear(1, 1).half()))
+    feed = ddpfn.with_sharded_sampler(torch.arange(4.0).half()[:, None], 4)
+    grads = run(ddpfn.compose(step, start, feed, ddpfn.with_audit(False)), 2).state.extras
+    assert (grads["weight"].item(), grads["bias"].item()) == (6, 4)
+
+
 def test_float16_keeps_tiny_gradients_and_large_sums():
     def tiny(model, batch):
         return mse(model, batch) * 1e-7

@@ -38,7 +38,6 @@ def test_the_private_api_that_we_use_is_still_there():
     leaf.backward()
     assert order == ["ours", "theirs"]
     ones = torch.ones(2)
-    assert torch_private.flatten([torch.eye(2)[:, :1], torch.ones(1)]).tolist() == [1, 0, 1]
     assert torch_private.unflatten(torch.arange(3), [torch.ones(2, 1), torch.ones(())])[1] == 2
     torch_private.scale_([ones], 3)
     assert ones.tolist() == [3, 3] and torch_private.version(ones.add_(1)) > 0
