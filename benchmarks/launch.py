@@ -5,6 +5,7 @@ python benchmarks/launch.py [--rounds 5] [--hugging-face]
 
 import argparse
 import functools
+import os
 import statistics
 import subprocess
 import sys
@@ -36,6 +37,7 @@ def one_step(rank, folder):
     optimizer.step()
     dist.barrier()
     dist.destroy_process_group()
+    os._exit(0)  # gloo may abort an ordinary exit, if its threads still hold tensors.
 
 
 def spawn():
