@@ -76,7 +76,7 @@ def _copy_or_share(value: Any, memo: dict[int, Any]) -> Any:
 
 
 def warn_of_attributes(model: nn.Module, memo: dict[int, Any]) -> None:
-    """Of those that `copy_model`, which filled `memo`, has left tied or has untied."""
+    """Of those that `copy_model`, which filled `memo`, has left tied, has untied or has lost."""
     told = set()  # A library may give every parameter the same attribute.
     for name, tensor in tensors_of(model).items():
         for key, value in vars(tensor).items():
@@ -96,6 +96,14 @@ def warn_of_attributes(model: nn.Module, memo: dict[int, Any]) -> None:
                 told.add((key, problem))
                 text = f"TrainState.create: the attribute {key!r} of {name!r} {problem}"
                 warnings.warn(text, stacklevel=4)
+    trained: Any = ((name, p) for name, p in model.named_parameters() if p.requires_grad)
+    if other := next((name for name, p in trained if p.grad_dtype not in (None, p.dtype)), None):
+        warnings.warn(
+            f"TrainState.create: the grad_dtype of {other!r} is not kept, so its gradient will "
+            "have the parameter's dtype. For float32 gradients, keep the model in float32 and "
+            "use with_autocast().",
+            stacklevel=4,
+        )
 
 
 def _is_view_of_trained(value: Any, param: Tensor) -> bool:

@@ -217,6 +217,14 @@ class Slotted(torch.Tensor):
     __slots__ = ("unit",)
 
 
+def test_a_gradient_dtype_that_is_lost_is_told():
+    model = mlp()
+    model[0].bias.grad_dtype = torch.float32
+    with pytest.warns(UserWarning, match="the grad_dtype of '0.bias' is not kept") as warned:
+        ddpfn.TrainState.create(model)
+    assert [one.filename for one in warned] == [__file__]
+
+
 def test_odd_marks_do_not_keep_a_model_from_training():
     model = mlp()
     model.register_buffer("scale", torch.ones(2))
