@@ -104,7 +104,8 @@ class Buckets:
 
         With `reuse`, a small last bucket is kept and filled again.
         """
-        grads, reuse = _dense_grads(self._members[index]), reuse and index == len(self._buckets) - 1
+        grads = _dense_grads(self._members[index])
+        reuse = reuse and index == len(self._buckets) - 1
         if reuse and self._kept is not None:
             flat, views, by_name = self._kept
         else:
@@ -183,7 +184,7 @@ class Buckets:
         return grads
 
     def finish_small(self, order: Iterable[str], reuse: bool) -> dict[str, Tensor]:
-        """As `finish`, with less to do. With `reuse`, it fills the last step's dict again."""
+        """As `finish`, with less to do. Its dict is in that `order`."""
         self._group.call = "the gradient sum"
         self._group.record("gradients", self._bytes)
         flat, grads = self._packed(0, order, reuse)

@@ -189,6 +189,7 @@ class Engine:
             if plan.is_small:
                 grads = plan.finish_small(self.params, self.fleeting)
             else:
+                # With several plans, each would keep a bucket of its own.
                 grads = plan.finish(self.in_parts, self.fleeting and len(self._plans) == 1)
                 grads = {name: grads[name] for name in self.params if name in grads}
         else:

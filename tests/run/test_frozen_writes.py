@@ -112,7 +112,7 @@ def test_a_large_weight_that_is_first_written_after_the_best_step_is_reported(ru
         runner(best_at_step_3(Taught(1500), [4], write=write), 2)
 
 
-def test_so_is_one_that_is_given_the_values_of_another_states():
+def test_a_weight_that_is_given_the_values_of_another_states_is_reported():
     def step(states, batch):
         first, metrics = ddpfn.train_step(mse)(states[0], batch)
         if first.step == 3:
@@ -122,9 +122,7 @@ def test_so_is_one_that_is_given_the_values_of_another_states():
     other = Taught(1500)
     other.teacher.weight.add_(1)
     start = ddpfn.with_state([state_of(Taught(1500)), state_of(other)])
-    feed, best = (
-        ddpfn.with_sharded_sampler(DATA, 24, epochs=3),
-        ddpfn.with_best_state("score", mode="min"),
-    )
+    feed = ddpfn.with_sharded_sampler(DATA, 24, epochs=3)
+    best = ddpfn.with_best_state("score", mode="min")
     with pytest.warns(UserWarning, match="'teacher.weight' was first changed in place after"):
         run(ddpfn.compose(step, start, feed, best), 2)
