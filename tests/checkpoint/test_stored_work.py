@@ -231,18 +231,48 @@ def test_a_save_encodes_only_what_is_new(tmp_path, monkeypatch):
     assert simulate(ddpfn.compose(step, data, *parts), 1).epochs == first.epochs
 
 
-def test_a_train_state_that_the_first_release_stored_with_torch_save():
-    state = torch.load(ROOT / "tests/fixtures/train-state.pt", weights_only=False)
+def stored(name):
+    return torch.load(ROOT / "tests/fixtures" / name, weights_only=False)
+
+
+def with_a_falling_rate(batches):
     model = two_models()["relu"]
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer := adamw(model.parameters()), 1, 0.5)
-    for batch in batches_of(DATA, 4)[:2] + batches_of(DATA, 4):
+    for batch in batches:
         optimizer.zero_grad()
         mse(model, batch).backward()
         optimizer.step()
         scheduler.step()
+    return model
+
+
+def assert_trains_on(state):
     parts = ddpfn.with_state(state), ddpfn.with_sharded_sampler(DATA, 4)
     result = run(ddpfn.compose(ddpfn.train_step(mse), *parts), 2)
-    assert_matches(result.state, model)
+    batches = batches_of(DATA, 4)
+    assert_matches(result.state, with_a_falling_rate(batches[: state.step] + batches))
+
+
+@pytest.mark.parametrize("name", ["train-state.pt", "stored-at-6a5c0c2/train-state.pt"])
+def test_a_train_state_that_a_release_stored_with_torch_save(name):
+    assert_trains_on(state := stored(name))
     assert state.step == 2 and state.extras["note"] == "kept"
     close(state.extras["loss"].compute(), 1.5)
     close(state.to_module().state_dict(), state.params, 0)
+
+
+def test_metrics_in_a_stored_state():
+    extras = stored("stored-at-6a5c0c2/train-state.pt").extras
+    assert extras["rows"].compute().tolist() == [0, 1, 2]
+    assert [metric.compute() for metric in extras["others"]] == [2, 2, 0]
+
+
+@pytest.mark.parametrize("name", ["result.pt", "simulation.pt"])
+def test_a_result_that_a_release_stored_with_torch_save(name):
+    result = stored(f"stored-at-6a5c0c2/{name}")
+    assert isinstance(result, ddpfn.Result) and (len(result.history), len(result.epochs)) == (5, 1)
+    close(result.metrics["targets"], DATA.tensors[1], 0)
+    assert_matches(result.best_state, with_a_falling_rate(batches_of(DATA, 4)))
+    assert_trains_on(result.state)
+    if name == "simulation.pt":
+        assert [c.step for c in result.collectives if c.kind == "gradients"] == [1, 2, 3, 4, 5]
