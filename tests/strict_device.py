@@ -5,11 +5,14 @@ tensors lie in host memory and are computed by the CPU's kernels, but torch take
 device's. Like a GPU, it refuses mixed devices and `.numpy()`, and has its own generator and its own
 backend for collectives. It counts its live bytes, and the calls in which a host would wait for it.
 
-It has no sparse tensors and no real streams, and each process sees its device under index 0.
+ddpfn takes its tensors for CUDA's. As there, foreach and fused kernels write straight through a
+lazy copy. It has no sparse tensors and no real streams, and each process sees its device under
+index 0.
 """
 
 import collections
 import contextlib
+import functools
 import os
 import sys
 import traceback
@@ -143,6 +146,9 @@ def _wait():
 class _Block:
     """The host memory behind a storage, and how much of it counts as in use."""
 
+    #: It is either side of a lazy copy.
+    shared = False
+
     def __init__(self, host):
         self.host, self._size = host, [0]
         self.resize(host.nbytes())
@@ -201,8 +207,25 @@ def _own_generator():
     torch.set_rng_state(hosts)
 
 
+def _before_write(value):
+    for tensor in filter(_is_here, pytree.tree_leaves(value)):
+        if (block := tensor.untyped_storage().block).shared:
+            block.host, block.shared = block.host.clone(), False
+
+
+def _lazy_clone(tensor):
+    copy = _to_device(_to_host(tensor))
+    tensor.untyped_storage().block.shared = copy.untyped_storage().block.shared = True
+    return copy
+
+
 def _compute(op, *args, **kwargs):
     name, lent = op.overloadpacket.__name__, {}
+    # See const_data_ptr in torch's ATen/native/cuda/MultiTensorApply.cuh.
+    if not name.startswith(("_foreach_", "_fused_")):
+        given = dict(zip((one.name for one in op._schema.arguments), args, strict=False)) | kwargs
+        written = (one for one in op._schema.arguments if one.is_write)
+        _before_write([given.get(one.name) for one in written])
 
     def lend(value):
         if _is_here(value):
@@ -244,6 +267,7 @@ def _copy(source, target, non_blocking=False):
     source = torch.as_tensor(source)
     if not _is_here(target):
         _wait()
+    _before_write(target)
     ends = (_to_host(one) if _is_here(one) else one for one in (target, source))
     Tensor.copy_(*ends)
     return target
@@ -288,7 +312,12 @@ _SETS = "set_.source_Storage_storage_offset set_.source_Storage set_.source_Tens
 _COLLECTIVES = """allreduce_ allreduce_coalesced_ broadcast_ scatter_ barrier allgather_
     _allgather_base_ allgather_into_tensor_coalesced_ _reduce_scatter_base_
     reduce_scatter_tensor_coalesced_"""
+#: The optimizers' kernels. torch would turn each into a loop of ordinary operators.
+_FOREACH = """_foreach_add_.List _foreach_add_.Scalar _foreach_mul_.Scalar _foreach_lerp_.Scalar
+    _foreach_addcmul_.Scalar _foreach_addcdiv_.ScalarList"""
 _KERNELS = {
+    **{name: functools.partial(_compute, _operator(name)) for name in _FOREACH.split()},
+    "_lazy_clone": _lazy_clone,
     "empty.memory_format": _empty,
     "empty_strided": _empty_strided,
     "_copy_from": _copy,
@@ -359,3 +388,12 @@ def _set_data(tensor, new):
 
 
 Tensor.data = property(torch._C.TensorBase.data.__get__, _set_data)
+
+
+def _is_cuda(tensor):
+    """Only to ddpfn, which must take CUDA's path here. torch would call CUDA's own functions."""
+    asked_by_ddpfn = sys._getframe(1).f_globals.get("__name__", "").startswith("ddpfn.")
+    return torch._C.TensorBase.is_cuda.__get__(tensor) or (asked_by_ddpfn and _is_here(tensor))
+
+
+Tensor.is_cuda = property(_is_cuda)

@@ -8,7 +8,7 @@ import functools
 import operator
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from ddpfn.core.ownership import Claim, Lease
 from ddpfn.core.replica import Replica, Tensors, kept_for
 from ddpfn.core.update import updated
 from ddpfn.util import torch_private
+from ddpfn.util.exceptions import summary
 
 _FORM = operator.attrgetter("dtype", "device", "layout")
 _KIND = operator.attrgetter("dtype", "device", "layout", "requires_grad")
@@ -95,13 +96,18 @@ class LateUpdate:
                 if todo:
                     try:
                         todo.pop()()
+                        new.finish = None
+                    except BaseException as error:
+                        new.finish = functools.partial(_refuse_to_read, summary(error))
+                        raise
                     finally:
-                        replica.unfinished = new.finish = None
+                        replica.unfinished = None
                         if (held := watched()) is not None:
                             held.finish = None
 
         replica.unfinished, new.finish = finish, functools.partial(_on_reading, finish)
-        old.finish = None if claim else new.finish
+        # Only lazy copies keep a later write to the old state out of the update.
+        old.finish = None if claim and all(t.is_cpu for t in params.values()) else new.finish
         return results
 
     def _copied_grads(self, grads: Tensors) -> Tensors:
@@ -114,6 +120,13 @@ class LateUpdate:
         plain = (type(g) is Tensor and not (g.is_sparse or g.requires_grad) for g in grads.values())
         self._copies = copies if all(plain) else {}
         return copies
+
+
+def _refuse_to_read(cause: str) -> NoReturn:
+    raise RuntimeError(
+        f"This state has no values, because the update that was to make it failed with {cause}. "
+        "Go on from the state that apply_gradients was called on."
+    )
 
 
 def _kinds(grads: Tensors) -> list[Any]:

@@ -25,6 +25,8 @@ from ddpfn.core import optim
 from ddpfn.core.context import Context
 from ddpfn.util import torch_private, tree
 
+_Map = Callable[[Tensor], Tensor]
+
 
 class Lease:
     """One lease is shared by all the states that hold the same tensors."""
@@ -82,8 +84,11 @@ class Claim:
         return any(t is not None and torch_private.version(t) != version for t, version in live)
 
     def copy_aliases(self, but: Container[str]) -> None:
-        """Copy those on the CPU now. A write through NumPy leaves no mark for `settle` to find."""
-        self._replace(but, _unaliased)
+        """Copy them now, since a write through `.data` or NumPy leaves no mark for `settle`.
+
+        An accelerator's slots are left. They are most of its memory, and hardly ever written to.
+        """
+        self._replace(but, _unaliased, lambda slot: _unaliased(slot) if slot.is_cpu else slot)
 
     def settle(self, but: Container[str] = ()) -> None:
         """Copy what has another holder. One at a time, so that a copy frees its original."""
@@ -92,21 +97,21 @@ class Claim:
                 "A tensor of a state was changed in place after apply_gradients, which had yet to "
                 "read it. Clone the tensor, and change the clone."
             )
-        self._replace(but, _own)
+        self._replace(but, _own, _own)
 
-    def _replace(self, but: Container[str], new: Callable[[Tensor], Tensor]) -> None:
+    def _replace(self, but: Container[str], new_param: _Map, new_slot: _Map) -> None:
         params, slots = self.params, self.saved["slots"]
         for name in self._trained:
             if name not in but:
-                params[name] = new(params[name])
+                params[name] = new_param(params[name])
         for name in slots:
             if name not in but:
-                slots[name] = tree.map_tensors(new, slots[name])
+                slots[name] = tree.map_tensors(new_slot, slots[name])
 
 
 def _unaliased(tensor: Tensor) -> Tensor:
     lazy = tensor.layout == torch.strided and torch_private.is_snapshot(tensor)
-    return tensor.clone() if tensor.is_cpu and not lazy else tensor
+    return tensor if lazy else tensor.clone()
 
 
 def _own(tensor: Tensor) -> Tensor:

@@ -149,7 +149,7 @@ class Replica:
             self.housed = None
 
     def copies(self, params: Tensors) -> dict[str, Tensor]:
-        """Those of frozen parameters take no memory until either side is written."""
+        """On the CPU, those of frozen parameters take no memory until either side is written."""
         return {
             name: param.detach().clone() if name in self.trainable else dtensor.snapshot(param)
             for name, param in params.items()

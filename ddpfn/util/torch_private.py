@@ -334,9 +334,11 @@ def prepare_to_compile_in_threads() -> None:
 
 
 def lazy_copy(tensor: Tensor) -> Tensor | None:
-    """A copy that takes memory only once it or the original is written to, if torch has one."""
-    dense = type(tensor) is Tensor and tensor.layout == torch.strided
-    if dense and (tensor.is_cpu or tensor.is_cuda):
+    """A copy that takes memory only once it or the original is written to, if torch has one.
+
+    Only on the CPU. CUDA's foreach and fused kernels write to both sides of such a copy.
+    """
+    if type(tensor) is Tensor and tensor.layout == torch.strided and tensor.is_cpu:
         storage = tensor.untyped_storage()
         # A write copies the whole storage, and memory that another library has cannot be watched.
         if storage.nbytes() // 2 < tensor.nbytes and storage.resizable():
@@ -346,7 +348,7 @@ def lazy_copy(tensor: Tensor) -> Tensor | None:
 
 
 def snapshot(tensor: Tensor) -> Tensor:
-    """A copy, which is lazy if the tensor is large."""
+    """A copy, which is lazy if the tensor is large and on the CPU."""
     lazy = lazy_copy(tensor) if tensor.numel() * tensor.itemsize >= 1 << 16 else None
     return tensor.detach().clone() if lazy is None else lazy
 

@@ -115,10 +115,11 @@ def test_a_step_may_catch_the_optimizers_refusal_of_a_gradient(make, runner, spo
 
 
 def test_a_write_that_an_update_cannot_be_kept_from_is_refused():
-    weight = torch.ones(3, device="meta")  # It stands for a device that has no lazy copies.
-    claim = Claim({"weight": weight}, {"slots": {}, "groups": []}, set())
+    moment = torch.ones(3, device="meta")  # It stands for a device that has no lazy copies.
+    saved = {"slots": {"weight": {"moment": moment}}, "groups": []}
+    claim = Claim({"weight": moment.clone()}, saved, set())
     claim.copy_aliases(but=())
-    weight.zero_()
+    moment.zero_()
     with pytest.raises(RuntimeError, match="changed in place after apply_gradients"):
         claim.settle()
 
@@ -204,3 +205,26 @@ def test_a_weight_that_a_step_swaps_only_now_and_then_takes_effect(make):
 
     result, count = simulate(job(step, model := mlp(), make), 2), itertools.count()
     assert_matches(result.state, plain(model, batches_of(DATA, 5), halving, make))
+
+
+@pytest.mark.parametrize("goes_back", [True, False])
+def test_a_state_whose_late_update_failed_is_never_empty(goes_back):
+    def step(state, batch):
+        if state.step == 2:
+            groups = [group | {"eps": None} for group in state.opt_state["groups"]]
+            broken, _ = train(state.replace(opt_state=state.opt_state | {"groups": groups}), batch)
+            with pytest.raises(TypeError):
+                train(broken, batch)
+            for field in ("params", "opt_state"):
+                with pytest.raises(RuntimeError, match=r"has no values.*TypeError"):
+                    getattr(broken, field)
+            if not goes_back:
+                return broken, {}
+        return train(state, batch)
+
+    composed, batches = job(step, model := large(), adamw), batches_of(DATA, 5)
+    if goes_back:
+        assert_matches(simulate(composed, 2).state, plain(model, batches, optimizer=adamw))
+    else:
+        with pytest.raises(RuntimeError, match="has no values"):
+            simulate(composed, 2)
