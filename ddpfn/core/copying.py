@@ -47,6 +47,13 @@ def copy_model(model: nn.Module, data: dict[int, Tensor], memo: dict[int, Any]) 
     return copied
 
 
+def on_meta(model: nn.Module) -> nn.Module:
+    """A copy whose tensors have their shapes and no values."""
+    tensors = tensors_of(model).values()
+    data = {id(one): torch.empty_like(one.detach(), device="meta") for one in tensors}
+    return copy_model(model, data, {})
+
+
 def stand_in(original: Tensor, data: Tensor) -> Tensor:
     """`data`, which it may change, with the class and attributes of a parameter or a buffer."""
     if isinstance(original, nn.Parameter):

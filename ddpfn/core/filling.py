@@ -3,18 +3,23 @@
 import functools
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import torch
 from torch import Tensor, nn
 
-from ddpfn.core.copying import copy_model, stand_in, tensors_of
+from ddpfn.core.copying import on_meta, stand_in, tensors_of
+from ddpfn.core.pretrained import as_in_the_model
+from ddpfn.core.weight_files import StoredWeight, weights_at
 from ddpfn.util import checks, rng, torch_private, tree, unread
 
 _WHERE = "TrainState.create"
+_LOAD_IT_YOURSELF = (
+    "Load the model yourself, as with from_pretrained, and leave out weights=. If it must start on "
+    "the meta device, save that model once and give the new folder."
+)
 Init = Callable[[nn.Module], object]
 
 
@@ -24,6 +29,7 @@ def filled(
     """By name, an unread tensor for each of the model's that `weights` or `init` provides."""
     tensors = tensors_of(model)
     found = {} if weights is None else _from_files(model, checks.path(_WHERE, weights))
+    lacking = [] if weights is None else _lacking(model, found)
     blank = [name for name, tensor in tensors.items() if tensor.is_meta and name not in found]
     if init is not None:
         checks.function(_WHERE, "init", init)
@@ -49,62 +55,66 @@ def filled(
                     f"{_WHERE}: {f'{path}.{key}'.lstrip('.')!r} is on the meta device, and cannot "
                     "be filled, as it is neither a parameter nor a buffer. Register it as a buffer."
                 )
+    if lacking:
+        origin = "init" if tensors[lacking[0]].is_meta else "the model as you built it"
+        warnings.warn(
+            f"{_WHERE}: {weights} lacks {_some(lacking)}, whose values come from {origin}.",
+            stacklevel=3,
+        )
     return found
 
 
 def _from_files(model: nn.Module, path: Path) -> dict[str, Tensor]:
-    stored = _contents(path)
+    stored = as_in_the_model(model, weights_at(path))
     first_names = {id(tensor): name for name, tensor in tensors_of(model).items()}
     named = tensors_of(model, tied=True)
     found: dict[str, Tensor] = {}
-    for key, tensor in named.items():
-        if key in stored:
-            file, shape = stored[key]
-            if shape != tuple(tensor.shape):
-                raise ValueError(
-                    f"{_WHERE}: {key!r} has shape {shape} in {file}, and {tuple(tensor.shape)} in "
-                    "the model."
-                )
-            read = functools.partial(_load, file, key)
-            found.setdefault(first_names[id(tensor)], unread.tensor(tensor, read))
+    for key in filter(stored.__contains__, named):
+        _check_fits(key, stored[key], named[key])
+        name, tensor = first_names[id(named[key])], unread.tensor(named[key], stored[key].read)
+        if name in found and not tree.same_bits(unread.read(found[name]), unread.read(tensor)):
+            raise ValueError(
+                f"{_WHERE}: the model ties {key!r} to {name!r}, but {path} has other values for "
+                "each. Build the model without that tie."
+            )
+        found[name] = tensor
     unused = sorted(stored.keys() - named.keys())
     if not found:
         raise ValueError(
-            f"{_WHERE}: no name in {path} is one of the model's. The files have {unused[:3]}, and "
-            f"the model {list(named)[:3]}."
+            f"{_WHERE}: no name in {path} is one of the model's. The files have {_some(unused)}, "
+            f"and the model {_some(list(named))}. {_LOAD_IT_YOURSELF}"
         )
-    if unused and (missing := [n for n, _ in model.named_parameters() if n not in found]):
-        warnings.warn(
-            f"{_WHERE}: {path} has {unused[:3]}, which the model lacks, and lacks {missing[:3]}. "
-            "If these are other names for the same weights, rename them.",
-            stacklevel=4,
+    if unused and (lacking := _lacking(model, found)):
+        raise ValueError(
+            f"{_WHERE}: {path} has {_some(unused)}, which the model lacks, and lacks "
+            f"{_some(lacking)}. They may be the same weights in another form. {_LOAD_IT_YOURSELF}"
         )
     return found
 
 
-def _contents(path: Path) -> dict[str, tuple[Path, tuple[int, ...]]]:
-    """For each stored tensor, its file and its shape."""
-    files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
-    if not (files and path.exists()):
-        raise FileNotFoundError(f"{_WHERE}: there is no .safetensors file at {path}.")
-    found: dict[str, tuple[Path, tuple[int, ...]]] = {}
-    for file in files:
-        try:
-            opened = unread.open_file(file)
-        except safetensors.SafetensorError as error:
-            raise ValueError(f"{_WHERE}: {file} is no sound safetensors file: {error}") from error
-        for key in opened.offset_keys():
-            if key in found:
-                raise ValueError(
-                    f"{_WHERE}: {key!r} is in both {found[key][0]} and {file}. Give one file, or a "
-                    "folder that holds the parts of one model."
-                )
-            found[key] = file, tuple(opened.get_slice(key).get_shape())
-    return found
+def _check_fits(key: str, stored: StoredWeight, tensor: Tensor) -> None:
+    if stored.shape != tuple(tensor.shape):
+        raise ValueError(
+            f"{_WHERE}: {key!r} has shape {stored.shape} in {stored.file}, and "
+            f"{tuple(tensor.shape)} in the model."
+        )
+    wants_floats = tensor.is_floating_point() and tensor.itemsize > 1
+    if wants_floats and isinstance(tensor, nn.Parameter) and not stored.is_float:
+        raise ValueError(
+            f"{_WHERE}: {key!r} is quantised in {stored.file}, and {tensor.dtype} in the model. "
+            + _LOAD_IT_YOURSELF
+        )
 
 
-def _load(file: Path, key: str) -> Tensor:
-    return unread.open_file(file).get_tensor(key)
+def _lacking(model: nn.Module, found: Container[str]) -> list[str]:
+    """The tensors that a file of this model would have, other than those `found`."""
+    saved = model.state_dict(keep_vars=True)
+    return [name for name in tensors_of(model) if name in saved and name not in found]
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - 4} more" * (len(names) > 4)
+    return ", ".join(map(repr, names[:4])) + more
 
 
 class _Maker:
@@ -114,8 +124,7 @@ class _Maker:
     """
 
     def __init__(self, model: nn.Module, init: Init, seed: int) -> None:
-        data = {id(t): _blank(t, "meta") for t in tensors_of(model).values()}
-        self._model, self._init, self._seed = copy_model(model, data, {}), init, seed
+        self._model, self._init, self._seed = on_meta(model), init, seed
 
     def try_out(self, names: list[str]) -> None:
         """Fail before launch. One tensor of each kind is made, since all might take minutes."""
@@ -143,7 +152,7 @@ class _Maker:
         tables = [table for module in modules for table in _tables(module)]
         before = [dict(table) for table in tables]
         own = [t for _, t in tree.leaves(_tables(owner)) if t is not None]
-        real = {id(t): stand_in(t, _blank(t, "cpu")) for t in own}
+        real = {id(t): stand_in(t, torch.empty_like(t.detach(), device="cpu")) for t in own}
         for tensor in real.values():
             tensor.detach().fill_(torch.nan if tensor.is_floating_point() else unwritten)
         for table in tables:
@@ -170,7 +179,3 @@ class _Maker:
 
 def _tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     return torch_private.parameter_table(module), torch_private.buffer_table(module)
-
-
-def _blank(like: Tensor, device: str) -> Tensor:
-    return torch.empty_like(like.detach(), device=device)

@@ -55,10 +55,10 @@ def open_file(path: str | os.PathLike[str]) -> Any:
 def in_file(file: Any, key: str) -> Tensor:
     """A tensor of an open file, which stays open for as long as the tensor lives."""
     part = file.get_slice(key)
-    if (dtype := _FLOATS.get(part.get_dtype())) is None:
+    if (dtype := FLOATS.get(part.get_dtype())) is None:
         return file.get_tensor(key)
     like = torch.empty(part.get_shape(), dtype=dtype, device="meta")
     return tensor(like, functools.partial(file.get_tensor, key))
 
 
-_FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}

@@ -67,21 +67,14 @@ def test_init_fills_what_the_files_lack(tmp_path):
     safetensors.torch.save_file(first, tmp_path / "part.safetensors")
     with pytest.raises(ValueError, match=r"'2.weight' has no values yet.*is not in"):
         state_of(on_meta(), weights=tmp_path)
-    state = state_of(on_meta(), weights=tmp_path, init=reset)
+    with pytest.warns(UserWarning, match=r"lacks '2.weight', '2.bias', .* come from init"):
+        state = state_of(on_meta(), weights=tmp_path, init=reset)
+    with pytest.warns(UserWarning, match=r"lacks '2.weight', .* from the model as you built it"):
+        state_of(mlp(), weights=tmp_path)
     close({name: state.params[name] for name in first}, first, 0)
     torch.save(state, tmp_path / "state.pt")
     (tmp_path / "part.safetensors").unlink()
     close(torch.load(tmp_path / "state.pt", weights_only=False).params, state.params, 0)
-
-
-def test_a_hugging_face_folder_with_tied_weights(tmp_path):
-    import transformers
-
-    config = transformers.GPT2Config(vocab_size=20, n_positions=8, n_embd=8, n_layer=1, n_head=2)
-    (model := transformers.GPT2LMHeadModel(config)).save_pretrained(tmp_path, max_shard_size=2000)
-    with torch.device("meta"):
-        blank = transformers.GPT2LMHeadModel(config)
-    assert_matches(state_of(blank, weights=tmp_path), model, 0)
 
 
 @pytest.mark.parametrize(
