@@ -198,7 +198,7 @@ class Crash(Exception):
 
 
 def crash_after(count):
-    """A hook cannot do it, since it runs before the step's save."""
+    """It raises in the step after that many."""
 
     def transform(step):
         def wrapped(state, batch):

@@ -1,8 +1,9 @@
-"""Values as JSON, with their tensors set aside. Decoding builds no class that a file names."""
+"""Values as JSON, with their tensors set aside. Decoding imports nothing that a file names."""
 
 import base64
 import collections
 import copy
+import enum
 import itertools
 import math
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from torch import Tensor
 from ddpfn.core import metrics, state, walks
 from ddpfn.core.metrics.values import BY_STEP
 from ddpfn.core.state import TrainState
-from ddpfn.util import tree, unread
+from ddpfn.util import devices, subclasses, torch_private, tree, unread
 
 _SEQUENCES: dict[str, Any] = {k.__name__: k for k in (tuple, set, frozenset, torch.Size)}
 _MAPPINGS: dict[str, Any] = {
@@ -41,6 +42,35 @@ class Stored(tree.Leaf):
     is_complex: bool = False
 
 
+@attrs.frozen
+class StoredSubclass(tree.Leaf):
+    """A tensor of another class than torch's own, whose parts have their places in a file."""
+
+    kind: str
+    #: Its shape, strides and dtype.
+    form: tuple[Any, ...]
+    #: None for a composite tensor.
+    values: Stored | None
+    attributes: dict[str, Any]
+
+
+Place = Stored | StoredSubclass
+
+
+def in_parts(tensor: Tensor, put: Callable[[Tensor], Stored]) -> Place:
+    """Give `put` the plain tensors that make up a whole one."""
+    if type(tensor) in (Tensor, torch.nn.Parameter):
+        return put(tensor)
+    values = None if torch_private.is_composite(tensor) else put(tensor.as_subclass(Tensor))
+    held = tree.map_tensors(lambda part: in_parts(part, put), subclasses.attributes(tensor))
+    form = tuple(tensor.shape), tensor.stride(), tensor.dtype
+    return StoredSubclass(subclasses.name_of(type(tensor)), form, values, held)
+
+
+def _nowhere(tensor: Tensor) -> Place:
+    return in_parts(torch_private.shard_of(tensor), lambda _: Stored("", ""))
+
+
 class Codec:
     """Takes every class that it may need to build from the state that the run starts from."""
 
@@ -48,6 +78,7 @@ class Codec:
         self._models = list({walks.template_of(s): s for s in walks.states_in(start)}.values())
         self._models = [walks.evolved(s, **dict.fromkeys(state.FIELDS)) for s in self._models]
         self._shapes: dict[str, Any] = {}
+        self._enums: dict[str, Any] = {}
         self._learn(walks.opened(start))
 
     @staticmethod
@@ -71,13 +102,21 @@ class Codec:
         return [path for path, _ in sorted(found, key=lambda pair: pair[1].key)]
 
     def _learn(self, node: Any) -> None:
-        if (pairs := tree.children(node)) is not None:
+        if isinstance(node, enum.Enum):
+            self._enums[type(node).__name__] = type(node)
+        elif torch_private.is_composite(node):
+            self._learn(subclasses.attributes(node))
+        elif (pairs := tree.children(node)) is not None:
             if type(node) not in (dict, list, tuple):
                 self._shapes[type(node).__name__] = tree.map_tensors(lambda _: None, node)
             for _, child in pairs:
                 self._learn(child)
 
-    def encode(self, value: Any, put: Callable[[Tensor], Stored], path: str) -> Any:
+    def check(self, value: Any, path: str) -> None:
+        """Raise what `encode` would."""
+        self.encode(value, _nowhere, path)
+
+    def encode(self, value: Any, put: Callable[[Tensor], Place], path: str) -> Any:
         def inner(child: Any, key: Any = "") -> Any:
             return self.encode(child, put, path if key == "" else tree.extend(path, key))
 
@@ -94,13 +133,15 @@ class Codec:
         if kind is Stored:
             stored = {"tensor": [value.file, value.key]}
             return {"complex_tensor": stored} if value.is_complex else stored
+        if kind is StoredSubclass:
+            return {"subclass": list(map(inner, attrs.astuple(value, recurse=False)))}
         if isinstance(value, Tensor):
             if value.is_sparse:
                 sparse = value.coalesce()
                 return {"sparse": inner([sparse.indices(), sparse.values(), list(sparse.shape)])}
             return inner(put(value))
         if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
-            data = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
+            data = tree.from_bytes(value.tobytes())
             shape = list(value.shape) if isinstance(value, np.ndarray) else None
             return {"numpy": [value.dtype.str, shape, inner(data)]}
         if kind in (float, complex):
@@ -109,6 +150,8 @@ class Codec:
             return {name: base64.b64encode(value).decode()}
         if kind is torch.dtype:
             return {"dtype": str(value).removeprefix("torch.")}
+        if self._enums.get(name) is kind:
+            return {"enum": [name, value.name]}
         if kind in _SEQUENCES.values():
             return {name: inner(list(value))}
         if kind is collections.deque:
@@ -160,6 +203,8 @@ class Codec:
             if body[0] >= len(self._models):  # Only its fields are wanted, or it will be refused.
                 return body[1]
             return walks.evolved(self._models[body[0]], **body[1])
+        if tag == "enum":
+            return self._enums[body[0]][body[1]] if body[0] in self._enums else body[1]
         if tag == "object":
             shape = self._shapes.get(body[0])
             return dict(body[1]) if shape is None else tree.rebuild(copy.copy(shape), body[1])
@@ -180,6 +225,27 @@ def _numpy(body: list[Any]) -> Any:
     return array[0] if shape is None else array.reshape(shape)
 
 
+def _subclass(body: list[Any]) -> Tensor:
+    """Unread, so that its class is needed only if it is."""
+    name, (shape, strides, dtype), values, held = body
+    like = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+
+    def read() -> Tensor:
+        # Values alone are of use in a plain tensor too, as to `load_weights`.
+        if (kind := subclasses.find(name) or (None if values is None or held else Tensor)) is None:
+            raise ValueError(
+                f"The checkpoint has a tensor of the class {name}, which this process has not "
+                "loaded. Import its module first."
+            )
+        if values is None:
+            new = torch_private.composite(kind, like, devices.CPU)
+        else:
+            new = torch.empty_like(like, device="cpu").copy_(unread.read(values)).as_subclass(kind)
+        return subclasses.with_attributes(new, tree.map_tensors(unread.read, held))
+
+    return unread.tensor(like, read)
+
+
 _SIMPLE: dict[str, Callable[[Any], Any]] = {
     "float": float,
     "complex": complex,
@@ -193,5 +259,6 @@ _SIMPLE: dict[str, Callable[[Any], Any]] = {
     # A file aligns its tensors for their own dtype, and complex128 needs twice that of float64.
     "complex_tensor": lambda pairs: torch.view_as_complex(pairs.clone()),
     "numpy": _numpy,
+    "subclass": _subclass,
     "metric": lambda body: metrics.Dormant(*body),
 }

@@ -1,6 +1,6 @@
 """Whether a checkpoint belongs to the run that wants it, and if not, what differs."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from ddpfn.core.state import TrainState
 from ddpfn.util import tree
 
 
-def _refuse(checkpoint: Path, difference: str) -> ValueError:
+def refusal(checkpoint: Path, difference: str) -> ValueError:
     return ValueError(
         f"with_checkpoints: {checkpoint} is from another run: {difference}. Undo that change, or "
         "use another folder. ddpfn.load_weights takes the weights alone."
@@ -51,12 +51,12 @@ def same_groups(checkpoint: Path, saved: Mapping[str, Any], now: Mapping[str, An
         for number, names in enumerate(members):
             if moved := [name for name in names if before.get(name, number) != number]:
                 was = f"its optimizer has {moved[0]!r} in group {before[moved[0]]}"
-                raise _refuse(checkpoint, f"{was}, not in group {number}")
+                raise refusal(checkpoint, f"{was}, not in group {number}")
 
 
 def same_base(checkpoint: Path, differing: list[str]) -> None:
     if differing:
-        raise _refuse(
+        raise refusal(
             checkpoint,
             f"it was trained on another base model, whose frozen {differing[0]!r} differs in its "
             "values or its dtype",
@@ -69,11 +69,30 @@ def outline(value: Any) -> dict[str, Any]:
     for path, leaf in tree.leaves(value, "state"):
         if isinstance(leaf, TrainState):
             found[path] = "a TrainState"
-            tensors = dict(tree.leaves(leaf.params | leaf.buffers, path))
+            found |= {at: str(t.dtype) for at, t in tree.leaves(leaf.buffers, path)}
+            tensors = dict(tree.leaves(leaf.params, path))
         else:
             tensors = {path: leaf} if isinstance(leaf, Tensor) and leaf.numel() else {}
         found |= {at: f"{t.dtype} of shape {tuple(t.shape)}" for at, t in tensors.items()}
     return found
+
+
+def buffer_shapes(value: Any) -> set[tuple[str, tuple[int, ...]]]:
+    buffers = (pair for state in walks.states_in(value) for pair in state.buffers.items())
+    return {(name, tuple(buffer.shape)) for name, buffer in buffers}
+
+
+def reshaped_in(data: Any, saved: Mapping[str, Tensor], now: Mapping[str, Tensor]) -> set[str]:
+    """The buffers that differ in shape only because the saved run's forward has changed it."""
+    first = {(name, tuple(shape)) for name, shape in data.get("first_shapes", ())}
+
+    def is_as_it_began(name: str) -> bool:
+        # Versions 1 and 2 do not say. A placeholder has one value or none.
+        known = "first_shapes" in data
+        return (name, tuple(now[name].shape)) in first if known else now[name].numel() <= 1
+
+    differing = (name for name in saved if name in now and saved[name].shape != now[name].shape)
+    return set(filter(is_as_it_began, differing))
 
 
 def departure(start: Mapping[str, Any], value: Any) -> str | None:
@@ -98,48 +117,37 @@ def identities(
         # Between epochs, data that shards itself can be dealt out anew.
         if now.get(name) != value and not (name == "world size" and batch == 0):
             why = ", and with_batches can change it only between epochs" * (name == "world size")
-            raise _refuse(checkpoint, f"its {name} is {value!r}, not {now.get(name)!r}{why}")
-
-
-def hyperparameters(start: Any) -> dict[str, Any]:
-    saved = [one.opt_state for one in walks.states_in(start) if one.opt_state]
-    parts = (tree.leaves([one[key] for one in saved], key) for key in ("groups", "schedulers"))
-    return {path: value for part in parts for path, value in part if type(value) in (int, float)}
-
-
-def changed(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
-    for path, value in now.items():
-        if saved.get(path, value) != value:
-            owner = "optimizer" if path.startswith("groups") else "scheduler"
-            name = path.split("'")[1]
-            return f"the {owner}'s {name} was changed from {saved[path]} to {value}"
-    return None
+            raise refusal(checkpoint, f"its {name} is {value!r}, not {now.get(name)!r}{why}")
 
 
 def difference(
-    saved: Mapping[str, Tensor], now: Mapping[str, Tensor], dtypes: bool = True
+    saved: Mapping[str, Tensor],
+    now: Mapping[str, Tensor],
+    reshaped: Container[str] = (),
+    dtypes: bool = True,
 ) -> str | None:
     if extra := saved.keys() - now.keys():
         return f"it has {min(extra)!r}, which the model lacks"
     if missing := now.keys() - saved.keys():
         return f"it lacks the model's {min(missing)!r}"
     for name, tensor in now.items():
-        if saved[name].shape != tensor.shape:
+        if saved[name].shape != tensor.shape and name not in reshaped:
             return f"its {name!r} has shape {tuple(saved[name].shape)}, not {tuple(tensor.shape)}"
         if dtypes and saved[name].dtype != tensor.dtype:
             return f"its {name!r} is {saved[name].dtype}, not {tensor.dtype}"
     return None
 
 
-def fitted(checkpoint: Path, saved: Any, start: Any) -> Any:
+def fitted(checkpoint: Path, data: Any, saved: Any, start: Any) -> Any:
     """`saved`, checked against the starting state and with the same memory layouts."""
     if isinstance(start, TrainState) and isinstance(saved, TrainState):
         problem = difference(saved.params, start.params)
-        if problem := problem or difference(saved.buffers, start.buffers):
-            raise _refuse(checkpoint, problem)
+        reshaped = reshaped_in(data, saved.buffers, start.buffers)
+        if problem := problem or difference(saved.buffers, start.buffers, reshaped):
+            raise refusal(checkpoint, problem)
         counts = [len((one.opt_state or {}).get("groups", ())) for one in (saved, start)]
         if counts[0] != counts[1]:
-            raise _refuse(checkpoint, "its optimizer has {} groups, not {}".format(*counts))
+            raise refusal(checkpoint, "its optimizer has {} groups, not {}".format(*counts))
         params, buffers = (
             {name: optim.laid_out_like(tensor, theirs[name]) for name, tensor in ours.items()}
             for ours, theirs in ((start.params, saved.params), (start.buffers, saved.buffers))
@@ -148,15 +156,16 @@ def fitted(checkpoint: Path, saved: Any, start: Any) -> Any:
     if isinstance(start, Tensor) and isinstance(saved, Tensor):
         # An empty tensor is how a list that grows begins.
         if start.numel() and (problem := difference({"state": saved}, {"state": start})):
-            raise _refuse(checkpoint, problem.replace("its 'state'", "a tensor of its state"))
+            raise refusal(checkpoint, problem.replace("its 'state'", "a tensor of its state"))
         return optim.laid_out_like(start, saved).requires_grad_(start.requires_grad)
     ours, theirs = dict(tree.children(start) or ()), tree.children(saved)
     known = dict(theirs or ())
     for key, child in ours.items():
         if key not in known and (isinstance(child, Tensor) or walks.states_in(child)):
-            raise _refuse(checkpoint, f"its state lacks {key!r}")
+            raise refusal(checkpoint, f"its state lacks {key!r}")
     if theirs is None:
         if isinstance(start, TrainState):
-            raise _refuse(checkpoint, f"its state is a {type(saved).__name__}, not a TrainState")
+            raise refusal(checkpoint, f"its state is a {type(saved).__name__}, not a TrainState")
         return saved
-    return tree.rebuild(saved, [(k, fitted(checkpoint, child, ours.get(k))) for k, child in theirs])
+    pairs = [(key, fitted(checkpoint, data, child, ours.get(key))) for key, child in theirs]
+    return tree.rebuild(saved, pairs)

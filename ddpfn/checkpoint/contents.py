@@ -7,10 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ddpfn.checkpoint import compatibility, frozen
-from ddpfn.checkpoint.codec import Codec, Stored, Unsavable
+from ddpfn.checkpoint import compatibility, frozen, hyperparameters
+from ddpfn.checkpoint.codec import Codec, Unsavable
+from ddpfn.checkpoint.epochs import Epochs
 from ddpfn.checkpoint.files import Files, opened
-from ddpfn.checkpoint.record import Position, Record, Values
+from ddpfn.checkpoint.record import Owed, Position, Record, Values
 from ddpfn.core import context, metrics
 from ddpfn.util import unread
 
@@ -22,20 +23,20 @@ class Contents:
     """For one run, which began with the state `start` and whose data is told by `data`."""
 
     def __init__(
-        self, run: context.Run, start: Any, data: dict[str, Any], base: frozen.Base
+        self, run: context.Run, root: Path, start: Any, data: dict[str, Any], base: frozen.Base
     ) -> None:
         self._run, self._data, self._base = run, data, base
         self._learn(start)
         self._outline = compatibility.outline(start)
-        # The history and finished epochs are encoded once, or each save would take longer.
+        self._first_shapes = compatibility.buffer_shapes(start)
+        # The rows that are complete are encoded once, or each save would take longer.
         self._history, self._encoded = bytearray(), 0
-        self._epochs: list[str] = []
-        self._epoch_tensors: dict[str, Tensor] = {}
+        self._epochs = Epochs(root)
 
     def _learn(self, start: Any) -> None:
         self._codec = Codec(start)
         self._identity = {**self._data, **compatibility.models(start)}
-        self._hyperparameters = compatibility.hyperparameters(start)
+        self._hyperparameters = hyperparameters.of(start)
         self._groups = compatibility.groups(start)
 
     def load(self, checkpoint: Path, start: Any) -> tuple[Any, Record]:
@@ -53,28 +54,48 @@ class Contents:
         self._learn(compatibility.with_models_in(order, start))
         lazily = functools.partial(self._codec.decode, get=get)
         decode = functools.partial(self._codec.decode, get=lambda *at: unread.read(get(*at)))
-        fields = {**decode(data["position"]), **decode(data["metrics"])}
+        measured = dict(data["metrics"]["dict"])
+        epochs = measured.pop("epochs")
+        fields = decode(data["position"]) | {name: decode(part) for name, part in measured.items()}
         compatibility.identities(
             checkpoint, decode(data["identity"]), self._identity, fields["batch"]
         )
-        loaded = compatibility.fitted(checkpoint, lazily(data["state"]), start)
+        loaded = compatibility.fitted(checkpoint, data, lazily(data["state"]), start)
         compatibility.same_groups(checkpoint, data.get("groups", {}), self._groups)
         memory = lazily(data["memory"])
         first = decode(data["hyperparameters"])
-        if changed := compatibility.changed(first, self._hyperparameters):
+        if changed := hyperparameters.changes(first, self._hyperparameters):
             self._run.warn_once(
                 f"with_checkpoints: {changed}, but the run goes on with the optimizer and "
                 f"scheduler saved in {checkpoint}. To change them, use a new folder and "
                 "ddpfn.load_weights."
             )
         self._hyperparameters = first
-        self._history = bytearray((checkpoint / "history.jsonl").read_bytes())
-        history = [decode(json.loads(line)) for line in self._history.splitlines()]
-        self._encoded = len(history)
+        lines = (checkpoint / "history.jsonl").read_bytes().splitlines(keepends=True)
+        history = [decode(json.loads(line)) for line in lines]
+        self._history, self._encoded = bytearray().join(lines[:-1]), len(lines[:-1])
+        # Only rank 0 has a use for the large values.
+        epochs = epochs if self._run.world.rank == 0 else [{"dict": []}] * len(epochs)
+        epochs, lost = self._epochs.read(epochs, self._codec, lambda *at: unread.read(get(*at)))
+        if lost:
+            self._run.warn_once(
+                f"with_checkpoints: {lost[0]} is damaged or missing, so the result lacks "
+                f"{len(lost)} of the earlier epochs' large values. Training is not affected."
+            )
         position = Position(*(fields.pop(name) for name in Position._fields))
         stopped_by, closing = fields.pop("stopped_by"), fields.pop("closing")
-        values, bookmarks = Values(history, **fields), decode(data.get("bookmarks", []))
-        return loaded, Record(position, values, memory, stopped_by, closing, bookmarks)
+        owed = fields.pop("owed", None)
+        return loaded, Record(
+            position=position,
+            values=Values(history, epochs, **fields),
+            memory=memory,
+            stopped_by=stopped_by,
+            closing=closing,
+            bookmarks=decode(data.get("bookmarks", [])),
+            owed=owed and Owed(owed),
+            rows=data.get("rows"),
+            always_a_table=data.get("always_a_table", True),
+        )
 
     def rehearse(self, value: Any, record: Record) -> None:
         """Fail now, not hours from now, if something cannot be saved."""
@@ -85,7 +106,7 @@ class Contents:
             "memory": record.memory,
         }
         for path, part in parts.items():
-            self._codec.encode(part, lambda _: Stored("", ""), path)
+            self._codec.check(part, path)
 
     def check_resumable(self, value: Any) -> None:
         if change := compatibility.departure(self._outline, value):
@@ -97,7 +118,7 @@ class Contents:
 
     def bookmark(self, record: Record) -> Any:
         try:
-            self._codec.encode(record.bookmarks, lambda _: Stored("", ""), "its state")
+            self._codec.check(record.bookmarks, "its state")
         except Unsavable:
             self._run.warn_once(
                 "with_checkpoints: the stream's state_dict() is not plain data, so a resume will "
@@ -115,10 +136,13 @@ class Contents:
         bookmarks: list[Any],
     ) -> dict[str, Any]:
         encode = functools.partial(self._codec.encode, put=files.place)
-        for row in record.values.history[self._encoded :]:
-            self._history += json.dumps(encode(row, path="history")).encode() + b"\n"
-        self._encoded = len(record.values.history)
-        epochs = self._finished_epochs(record, files)
+        rows = record.values.history[self._encoded :]
+        *complete, last = (json.dumps(encode(row, path="history")).encode() + b"\n" for row in rows)
+        # The last row may yet get what its step's hooks log.
+        self._history += b"".join(complete)
+        self._encoded += len(complete)
+        finished = record.values.epochs
+        epochs = self._epochs.text(lambda n: map(self._savable, finished[n:]), self._codec, files)
         parts = parts | {
             "identity": self._identity,
             "hyperparameters": self._hyperparameters,
@@ -127,11 +151,13 @@ class Contents:
                 "epoch_ends": record.values.epoch_ends,
                 "logged_at": record.values.logged_at,
                 "stopped_by": record.stopped_by,
+                "owed": record.owed and record.owed.value,
             },
             "metrics": {
                 "partial": _dormant(record.values.partial),
                 "epochs": _EPOCHS,
                 "logged": self._savable(record.values.logged),
+                "lost": record.values.lost,
                 "closing": record.closing and self._savable(record.closing),
             },
         }
@@ -140,28 +166,18 @@ class Contents:
             data[frozen.FILE] = {"folder": self._base.folder, "labels": labels}
         if any(bookmarks):
             data["bookmarks"] = encode(bookmarks, path="bookmarks")
+        data |= {"rows": record.rows, "always_a_table": record.always_a_table}
+        data["first_shapes"] = sorted(self._first_shapes)
         text = json.dumps(data | {"groups": self._groups})
         text = text.replace(json.dumps(_EPOCHS), epochs)
-        return {"state.json": text.encode(), "history.jsonl": self._history}
-
-    def _finished_epochs(self, record: Record, files: Files) -> str:
-        def put(tensor: Tensor) -> Stored:
-            self._epoch_tensors[key := f"epoch-{len(self._epoch_tensors)}"] = tensor
-            return files.keep(key, tensor)
-
-        for key, tensor in self._epoch_tensors.items():
-            files.keep(key, tensor)
-        for values in record.values.epochs[len(self._epochs) :]:
-            encoded = self._codec.encode(self._savable(values), put, "metrics")
-            self._epochs.append(json.dumps(encoded))
-        return f"[{', '.join(self._epochs)}]"
+        return {"state.json": text.encode(), "history.jsonl": self._history + last}
 
     def _savable(self, values: dict[str, Any]) -> dict[str, Any]:
         """A computed value can be anything, a plot even, and is not worth failing a run for."""
         savable = dict(values)
         for key, value in values.items():
             try:
-                self._codec.encode(value, lambda _: Stored("", ""), key)
+                self._codec.check(value, key)
             except Unsavable:
                 savable[key] = repr(value)
                 self._run.warn_once(

@@ -1,6 +1,7 @@
 """The files of one checkpoint: which rank writes each tensor, and reading them back."""
 
 import functools
+import itertools
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ddpfn.checkpoint import folder
-from ddpfn.checkpoint.codec import Stored
+from ddpfn.checkpoint.codec import Place, Stored, in_parts
 from ddpfn.comm.group import Group
 from ddpfn.core import walks
 from ddpfn.util import dtensor, tree, unread
@@ -37,7 +38,7 @@ class Files:
         self._mine: dict[str, Tensor] = {}
         self._memory: set[int] = set()
         self._number = rank
-        self._dealt = dict(elsewhere or {})
+        self._dealt: dict[int, Place] = dict(elsewhere or {})
         #: It is raised only at the end, since the other ranks need this one for their gathers.
         self._error: OSError | None = None
 
@@ -63,7 +64,7 @@ class Files:
         for part in group.gather_objects("dealing out a checkpoint", mine):
             self._dealt |= {id(tensors[number]): stored for number, stored in part.items()}
 
-    def place(self, tensor: Tensor) -> Stored:
+    def place(self, tensor: Tensor) -> Place:
         """Where a tensor was dealt. Any other goes into this rank's file."""
         return self._dealt.get(id(tensor)) or self.keep(f"own-{len(self._mine)}", tensor)
 
@@ -71,11 +72,13 @@ class Files:
     def _name(self) -> str:
         return f"tensors-{self._number}.safetensors"
 
-    def keep(self, key: str, tensor: Tensor) -> Stored:
+    def keep(self, key: str, tensor: Tensor) -> Place:
+        keys = (f"{key}.{number}" if number else key for number in itertools.count())
+        return in_parts(tensor, lambda part: self._keep_plain(next(keys), part))
+
+    def _keep_plain(self, key: str, tensor: Tensor) -> Stored:
         stored = Stored(self._name, key, tensor.is_complex())
-        tensor = tensor.detach().resolve_conj().resolve_neg().contiguous().cpu()
-        tensor = torch.view_as_real(tensor) if stored.is_complex else tensor
-        memory = tensor.untyped_storage()
+        memory = (tensor := packed(tensor)).untyped_storage()
         if memory.data_ptr() in self._memory or memory.nbytes() != tensor.nbytes:
             tensor = tensor.clone()  # safetensors refuses views.
         self._memory.add(tensor.untyped_storage().data_ptr())
@@ -88,17 +91,27 @@ class Files:
         self._mine, self._memory, self._number = {}, set(), self._number + self._size
 
     def _write(self, name: str, save: Callable[[Path], object]) -> None:
-        path = self._draft / name
-        try:
+        def write() -> None:
             self._draft.mkdir(parents=True, exist_ok=True)
-            save(path)
-            # safetensors makes it private, whatever the umask says.
-            path.chmod(self._draft.stat().st_mode & 0o666)
+            save(path := self._draft / name)
+            with folder.if_supported():  # safetensors makes it private, whatever the umask says.
+                path.chmod(self._draft.stat().st_mode & 0o666)
             folder.sync(path)
             with path.open("rb") as file:
                 self._digests[name] = folder.digest(file)
+
+        self.attempt(write)
+
+    def attempt(self, write: Callable[[], object]) -> None:
+        """If `write` fails, so will `finish`."""
+        try:
+            write()
         except (OSError, safetensors.SafetensorError) as error:
             self._error = self._error or OSError(str(error))
+
+    @property
+    def has_failed(self) -> bool:
+        return self._error is not None
 
     def finish(self, texts: dict[str, bytes]) -> dict[str, str]:
         """Put the rest of this rank's files on disk, and return all their checksums by name."""
@@ -110,12 +123,17 @@ class Files:
         return self._digests
 
 
+def packed(tensor: Tensor) -> Tensor:
+    """In a form that safetensors can write."""
+    tensor = tensor.detach().resolve_conj().resolve_neg().contiguous().cpu()
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
 def opened(checkpoint: Path) -> tuple[Any, Callable[[str, str], Tensor]]:
     """The contents of state.json, and a way to get its tensors unread, even once deleted."""
-    names = json.loads((checkpoint / folder.MANIFEST).read_bytes())["files"]
     files = {
-        name: unread.open_file(checkpoint / Path(name).name)
-        for name in names
+        name: unread.open_file(checkpoint / name)
+        for name in folder.listing(checkpoint)
         if name.endswith(".safetensors")
     }
     data = json.loads((checkpoint / "state.json").read_bytes())

@@ -1,6 +1,7 @@
 """A folder of checkpoints on disk: each is complete and verified, or is not used."""
 
 import contextlib
+import errno
 import hashlib
 import io
 import json
@@ -10,15 +11,21 @@ import shutil
 import stat
 import sys
 import time
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
-FORMAT, VERSION = "ddpfn checkpoint", 2
+FORMAT, VERSION = "ddpfn checkpoint", 3
 MANIFEST = "manifest.json"
 _NAME = re.compile(r"step-(\d{8,})")
 _OWN_FILE = re.compile(r"manifest\.json|state\.json|history\.jsonl|tensors-\d+\.safetensors")
-_DRAFT = ".ddpfn-draft"
+_TENSOR_FILE = re.compile(rb'\{"tensor": \["(tensors-\d+\.safetensors)"')
+#: The limit on a manifest, which is room for 150,000 files.
+_MOST_BYTES = 16 << 20
+#: How a file system says that it lacks a call. 524 is the kernel's ENOTSUPP, from Lustre and Cray.
+_UNSUPPORTED = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL, 524}
+_DRAFT, _REPLACED = ".ddpfn-draft", "being-replaced-"
 _PATIENCE = 5  # Seconds that the ranks of a killed run may take to go.
 _locks: set[IO[bytes]] = set()
 
@@ -42,13 +49,32 @@ def listed(folder: Path) -> list[Path]:
 
 
 @contextlib.contextmanager
+def if_supported(otherwise: Callable[[OSError], object] = lambda _: None) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+        otherwise(error)
+
+
+@contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Keep other runs out. The kernel drops the lock however the process ends."""
+
+    def warn(error: OSError) -> None:
+        warnings.warn(
+            f"with_checkpoints: {folder} cannot be locked ({error}), so the run goes on without a "
+            "lock. Start no second run on that folder.",
+            stacklevel=1,
+        )
+
     with (folder / ".ddpfn-lock").open("ab") as file:
         deadline = time.monotonic() + _PATIENCE
         while True:
             try:
-                _lock(file)
+                with if_supported(warn):
+                    _lock(file)
                 break
             except (BlockingIOError, PermissionError):
                 if time.monotonic() > deadline:
@@ -96,8 +122,8 @@ def discard_draft(folder: Path) -> None:
         _set_aside(draft(folder))
 
 
-def _set_aside(path: Path) -> Path:
-    return path.rename(path.with_name(f"set-aside-{path.name}-{time.time_ns()}"))
+def _set_aside(path: Path, name: str = "") -> Path:
+    return path.rename(path.with_name(f"set-aside-{name or path.name}-{time.time_ns()}"))
 
 
 def digest(file: io.BufferedReader) -> str:
@@ -110,7 +136,8 @@ def sync(path: Path) -> None:
         return
     fd = os.open(path, os.O_RDWR if windows else os.O_RDONLY)
     try:
-        os.fsync(fd)
+        with if_supported():
+            os.fsync(fd)
     finally:
         os.close(fd)
 
@@ -123,22 +150,31 @@ def check_shared(folder: Path, names: list[str]) -> None:
         )
 
 
-def publish(target: Path, files: Mapping[str, str], version: int, replaces: bool = False) -> None:
+def publish(target: Path, files: Mapping[str, str], replaces: bool = False) -> None:
     """Turn the draft, whose `files` are on disk, into a checkpoint with one rename.
 
     With `replaces`, a checkpoint of this step is the run's own, and need not be kept.
     """
     source = draft(folder := target.parent)
     check_shared(folder, list(files))
-    manifest = {"format": FORMAT, "version": version, "files": dict(sorted(files.items()))}
+    manifest = {"format": FORMAT, "version": VERSION, "files": dict(sorted(files.items()))}
     (source / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
     sync(source / MANIFEST)
     sync(source)
-    aside = _set_aside(target) if os.path.lexists(target) else None
+    if os.path.lexists(target):
+        target.rename(folder / f"{_REPLACED}{target.name}") if replaces else _set_aside(target)
     source.rename(target)
     sync(folder)
-    if aside is not None and replaces and _may_delete(aside):
-        _delete(aside)
+    settle_replacements(folder)
+
+
+def settle_replacements(folder: Path) -> None:
+    """Delete a checkpoint that was replaced, or put it back if a kill came between the renames."""
+    for old in list(folder.glob(f"{_REPLACED}*")):
+        if not os.path.lexists(target := folder / old.name.removeprefix(_REPLACED)):
+            old.rename(target)
+        elif _may_delete(aside := _set_aside(old, target.name)):
+            _delete(aside)
 
 
 def prune(folder: Path, step: int, keep: int, spared: list[Path]) -> None:
@@ -168,11 +204,22 @@ def _delete(checkpoint: Path) -> None:
             file.unlink()
 
 
-def verify(checkpoint: Path, part: int = 0, parts: int = 1) -> None:
-    """Check every `parts`-th file against the manifest."""
-    name = MANIFEST
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        manifest = json.loads((checkpoint / name).read_bytes())
+        yield
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
+        raise Damaged(f"{path} is damaged: it is missing") from error
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise Damaged(f"{path} is damaged: {error}") from error
+
+
+def listing(checkpoint: Path) -> dict[str, str]:
+    """The manifest's checksum for each file, by name."""
+    with _reading(path := checkpoint / MANIFEST):
+        if (size := path.stat().st_size) > _MOST_BYTES:
+            raise ValueError(f"it has {size:,} bytes, and the limit is {_MOST_BYTES:,}")
+        manifest = json.loads(path.read_bytes())
         if manifest["format"] == FORMAT and manifest["version"] > VERSION:
             raise RuntimeError(
                 f"{checkpoint} has format version {manifest['version']}, and this ddpfn reads up "
@@ -180,15 +227,26 @@ def verify(checkpoint: Path, part: int = 0, parts: int = 1) -> None:
             )
         if not {"state.json", "history.jsonl"} <= manifest["files"].keys():
             raise ValueError("it does not list every file")
-        with contextlib.ExitStack() as stack:
-            files = {}  # All are opened first, since a live run may prune them at any moment.
-            for name in sorted(manifest["files"])[part::parts]:
-                if not _OWN_FILE.fullmatch(name):
-                    raise ValueError("it is not a file of a checkpoint")
+        if not all(map(_OWN_FILE.fullmatch, manifest["files"])):
+            raise ValueError("it lists what is not a file of a checkpoint")
+    return manifest["files"]
+
+
+def verify(checkpoint: Path, part: int = 0, parts: int = 1) -> None:
+    """Check every `parts`-th file against the manifest."""
+    digests = listing(checkpoint)
+    with contextlib.ExitStack() as stack:
+        files = {}  # All are opened first, since a live run may prune them at any moment.
+        for name in sorted(digests)[part::parts]:
+            with _reading(checkpoint / name):
                 files[name] = stack.enter_context((checkpoint / name).open("rb"))
-            for name, file in files.items():
-                if digest(file) != manifest["files"][name]:
-                    raise ValueError("its checksum does not match the manifest")
-    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
-        reason = "it is missing" if isinstance(error, FileNotFoundError) else error
-        raise Damaged(f"{checkpoint / name} is damaged: {reason}") from error
+        for name, file in files.items():
+            if digest(file) != digests[name]:
+                raise Damaged(
+                    f"{checkpoint / name} is damaged: its checksum does not match the manifest"
+                )
+        if state := files.get("state.json"):
+            state.seek(0)
+            needed = set(map(bytes.decode, _TENSOR_FILE.findall(state.read())))
+            if unlisted := needed - digests.keys():
+                raise Damaged(f"{checkpoint / MANIFEST} is damaged: it omits {min(unlisted)}")

@@ -74,21 +74,21 @@ class Base:
         return found
 
     def store(self, root: Path, finish: Callable[[Files, dict[str, bytes], Path], None]) -> None:
-        """Write the tensors, unless an earlier run has, and let go of them. A collective."""
-        tensors, self._tensors = self._tensors, {}
-        target, world = root / self.folder, self._world
-        if tensors and not world.any("looking for the frozen weights", target.exists()):
-            files = Files(folder.draft(root), world.rank, world.size)
-            files.deal(tensors, world)
-            texts = {}
-            if world.rank == 0:
-                data = json.dumps(Codec(None).encode(tensors, files.place, FILE))
-                texts = {"state.json": data.encode(), "history.jsonl": b""}
-            finish(files, texts, target)
+        """A collective."""
+        files = Files(folder.draft(root), self._world.rank, self._world.size)
+        files.deal(self._tensors, self._world)
+        texts = {}
+        if self._world.rank == 0:
+            data = json.dumps(Codec(self._tensors).encode(self._tensors, files.place, FILE))
+            texts = {"state.json": data.encode(), "history.jsonl": b""}
+        finish(files, texts, root / self.folder)
+
+    def let_go(self) -> None:
+        self._tensors = {}
 
 
-def stored(checkpoint: Path, data: Any) -> dict[str, Tensor]:
+def stored(checkpoint: Path, data: Any, codec: Codec) -> dict[str, Tensor]:
     """By label, the tensors that were stored for a checkpoint, unread."""
     place = checkpoint.resolve().with_name(Path(data[FILE]["folder"]).name)
     folder.verify(place)
-    return Codec(None).decode(*opened(place))
+    return codec.decode(*opened(place))

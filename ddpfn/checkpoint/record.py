@@ -1,5 +1,6 @@
 """Everything about a run, other than its state, that a resume needs."""
 
+import enum
 from typing import Any, NamedTuple
 
 import attrs
@@ -17,6 +18,14 @@ class Position(NamedTuple):
     idle: int = 0
 
 
+class Owed(enum.Enum):
+    """What was still to come after a step's update, when the run ended."""
+
+    #: Reading the next batch, which shows whether the epoch has ended, and then the hooks.
+    BATCH = "batch"
+    HOOKS = "hooks"
+
+
 @attrs.frozen(eq=False)
 class Values:
     """The metrics so far. Only rank 0 has them, and only its `History` adds to them."""
@@ -29,6 +38,8 @@ class Values:
     #: The present epoch's metrics so far, and the latest of what hooks logged in it.
     partial: Metrics = attrs.Factory(dict)
     logged: dict[str, Any] = attrs.Factory(dict)
+    #: The keys of the present epoch's metrics that lack a step, which could not be merged.
+    lost: list[Any] = attrs.Factory(list)
 
 
 @attrs.frozen(eq=False)
@@ -42,3 +53,9 @@ class Record:
     closing: dict[str, Any] | None = None
     #: Where a stream or a sampler stands: every rank's when loaded, and else this rank's.
     bookmarks: list[Any] = attrs.Factory(list)
+    #: With `Owed.BATCH`, the bookmarks are those of the last step's own batch.
+    owed: Owed | None = None
+    #: What `Source.sample` gave.
+    rows: Any = None
+    #: The run began with a format in which even the largest dataset's order is a table.
+    always_a_table: bool = False

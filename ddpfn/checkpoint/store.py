@@ -6,28 +6,32 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ddpfn.checkpoint import folder, frozen, logged
+from ddpfn.checkpoint import folder, frozen, health, logged
+from ddpfn.checkpoint.codec import Unsavable
 from ddpfn.checkpoint.contents import Contents
 from ddpfn.checkpoint.files import Files
+from ddpfn.checkpoint.health import Health
 from ddpfn.checkpoint.record import Record
 from ddpfn.core import context, walks
-from ddpfn.core.settings import Checkpoints
+from ddpfn.core.settings import Settings
 from ddpfn.core.state import TrainState, in_mode
-from ddpfn.util import dtensor
 
 
 class Store:
     """One rank's hold on the folder, for one run."""
 
     def __init__(
-        self, where: Checkpoints, run: context.Run, start: Any, data: dict[str, Any]
+        self, settings: Settings, run: context.Run, start: Any, data: dict[str, Any]
     ) -> None:
-        self._where, self._run, self._world = where, run, run.world
+        assert settings.checkpoints is not None
+        self._where, self._run, self._world = settings.checkpoints, run, run.world
+        self._logs = settings.logging is not None
         self._base = frozen.Base(start, run.world)
-        self.contents = Contents(run, start, data, self._base)
-        #: What pruning must leave: damaged checkpoints, and the last before the weights went bad.
-        self._spared: list[Path] = []
-        self._newest: Path | None = None
+        self.contents = Contents(run, self._where.folder, start, data, self._base)
+        #: The checkpoint that a rerun would resume from.
+        self.newest: Path | None = None
+        self._damaged: list[Path] = []
+        self._health: dict[Path, Health] = {}
 
     def resume(self, start: Any, stack: contextlib.ExitStack) -> tuple[Any, Record] | None:
         """Lock the folder until `stack` closes, and load the newest sound checkpoint."""
@@ -37,22 +41,21 @@ class Store:
                 root.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(folder.locked(root))
                 folder.discard_draft(root)
+                folder.settle_replacements(root)
             found = folder.listed(root)
         problems: list[str] = []
         for checkpoint in self._patiently("listing the checkpoints", found)[0]:
-            problem = None
-            try:
-                folder.verify(checkpoint, self._world.rank, self._world.size)
-            except folder.Damaged as error:
-                problem = str(error)
-            problem = next(filter(None, self._patiently("verifying a checkpoint", problem)), None)
-            if problem is None:
+            if (problem := self._damage_in(checkpoint)) is None:
                 for text in problems:
                     self._run.warn_once(f"with_checkpoints: {text}. Resuming from {checkpoint}.")
-                self._newest = checkpoint
-                return self.contents.load(checkpoint, start)
+                self.newest = checkpoint
+                state, record = self.contents.load(checkpoint, start)
+                if found and self._logs:
+                    complete = record.position.step - (record.owed is not None)
+                    logged.resume(root, folder.step_of(found[0]), complete)
+                return state, record
             problems.append(problem)
-            self._spared.append(checkpoint)
+            self._damaged.append(checkpoint)
         if problems:
             raise ValueError(
                 f"with_checkpoints: no checkpoint is sound: {'; '.join(problems)}. Restore one. "
@@ -60,7 +63,22 @@ class Store:
             )
         return None
 
-    def prepare(self, logs: bool) -> None:
+    def _damage_in(self, checkpoint: Path) -> str | None:
+        problem = None
+        try:
+            folder.verify(checkpoint, self._world.rank, self._world.size)
+        except folder.Damaged as error:
+            problem = str(error)
+        return next(filter(None, self._patiently("verifying a checkpoint", problem)), None)
+
+    def prepare(self, will_save: bool) -> None:
+        if will_save:
+            self._try_the_folder()
+        if self._base.labels:
+            self._store_the_base(will_save)
+        self._base.let_go()
+
+    def _try_the_folder(self) -> None:
         """Fail now, and not at the first save, if some rank cannot write to the folder."""
         root, world = self._where.folder, self._world
         with self._explaining_the_folder():
@@ -71,15 +89,20 @@ class Store:
             with self._explaining_the_folder():
                 folder.check_shared(root, [f"rank-{rank}" for rank in range(world.size)])
                 folder.discard_draft(root)
-                if logs and self._newest is None:
+                if self._logs and self.newest is None:
                     logged.begin(root)
-        if self._base.labels:
-            self._patiently("clearing the folder", None)
-            self._base.store(root, self._finish_base)
+
+    def _store_the_base(self, will_save: bool) -> None:
+        place = self._where.folder / self._base.folder
+        if not any(self._patiently("looking for the frozen weights", place.exists())):
+            wanted = will_save
+        elif wanted := bool(problem := self._damage_in(place)):
+            self._run.warn_once(f"with_checkpoints: {problem}. It is written again.")
+        if wanted:
+            self._base.store(self._where.folder, self._finish_base)
 
     def _finish_base(self, files: Files, texts: dict[str, bytes], target: Path) -> None:
-        publish = functools.partial(folder.publish, target, version=folder.VERSION)
-        self._finish(files, texts, "the frozen weights", publish)
+        self._finish(files, texts, "the frozen weights", functools.partial(folder.publish, target))
 
     @contextlib.contextmanager
     def _explaining_the_folder(self) -> Iterator[None]:
@@ -110,11 +133,20 @@ class Store:
         files.deal(parts, world)
         labels = sorted({stored.key for stored in named.values()})
         bookmarks = self._run.group.gather_objects("saving the streams", contents.bookmark(record))
-        texts = contents.texts(parts, record, files, labels, bookmarks) if world.rank == 0 else {}
-        has_nan, step = world.any("checking the weights", _has_nan(value)), record.position.step
-        # A checkpoint that needs nothing of version 2 stays open to older releases.
-        publish = functools.partial(self._publish, step, 2 if labels else 1, has_nan)
-        self._finish(files, texts, f"step {step}", publish)
+        texts, unsavable = {}, None
+        try:
+            if world.rank == 0:
+                texts = contents.texts(parts, record, files, labels, bookmarks)
+        except Unsavable as error:
+            unsavable = str(error)
+        found = world.gather_objects("checking the weights", (health.of_state(value), unsavable))
+        if unsavable := found[0][1]:
+            raise Unsavable(unsavable)
+        target = folder.path_of(root, record.position.step)
+        self._health[target] = max(one for one, _ in found)
+        publish = functools.partial(self._publish, target)
+        self._finish(files, texts, f"step {record.position.step}", publish)
+        self.newest = target
 
     def _finish(
         self,
@@ -146,25 +178,32 @@ class Store:
                 "checkpoints are intact, and a rerun resumes from the newest."
             )
 
-    def _publish(self, step: int, version: int, has_nan: bool, digests: dict[str, str]) -> None:
-        root, before = self._where.folder, self._newest
-        self._newest = folder.path_of(root, step)
-        folder.publish(self._newest, digests, version, replaces=before == self._newest)
-        logged.saved(root)
-        self._spared = [path for path in self._spared if path != self._newest]
-        if has_nan and before is not None and self._run.first_time("weights with NaN"):
-            self._spared.append(before)
-            self._run.warn_once(
-                f"with_checkpoints: the weights of step {step} hold NaN, so this run will not "
-                f"prune {before.name}. To go back to it, delete the later checkpoints."
-            )
-        folder.prune(root, step, self._where.keep, self._spared)
+    def _publish(self, target: Path, digests: dict[str, str]) -> None:
+        root, step = self._where.folder, folder.step_of(target)
+        folder.publish(target, digests, replaces=target == self.newest)
+        logged.saved(root, step if self._logs else None)
+        self._damaged = [path for path in self._damaged if path != target]
+        folder.prune(root, step, self._where.keep, self._damaged + self._to_go_back_to(target))
+
+    def _to_go_back_to(self, newest: Path) -> list[Path]:
+        """If its weights are not finite, the newest checkpoint among those with the soundest."""
+        best, found = self._health[newest], None
+        for path in folder.listed(self._where.folder):
+            if best is not Health.FINITE and path not in self._damaged:
+                if path not in self._health:
+                    self._health[path] = health.of_checkpoint(path)
+                if self._health[path] < best:
+                    best, found = self._health[path], path
+        if found is None:
+            return []
+        harm = "NaN" if self._health[newest] is Health.NAN else "infinities"
+        self._run.warn_once(
+            f"with_checkpoints: the weights of step {folder.step_of(newest)} hold {harm}, so "
+            f"{found.name} is not pruned. To go back to it, delete the later checkpoints.",
+            topic="weights that are not finite",
+        )
+        return [found]
 
 
 def _weights_alone(state: TrainState) -> TrainState:
     return walks.evolved(in_mode(state, "eval"), opt_state=None)
-
-
-def _has_nan(value: Any) -> bool:
-    params = (param for one in walks.states_in(value) for param in one.params.values())
-    return any(dtensor.local(param).isnan().any() for param in params)

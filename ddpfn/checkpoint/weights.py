@@ -12,8 +12,9 @@ from ddpfn.checkpoint import compatibility, folder, frozen
 from ddpfn.checkpoint.codec import Codec, Stored
 from ddpfn.checkpoint.files import opened
 from ddpfn.core import state
+from ddpfn.core.copying import tensors_of
 from ddpfn.core.hook import BEST
-from ddpfn.util import checks, tree, unread
+from ddpfn.util import checks, subclasses, torch_private, tree, unread
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -34,13 +35,15 @@ def load_weights(
     def get(file: str, key: str) -> Any:
         return Stored(file, key) if file == frozen.FILE else from_files(file, key)
 
+    targets = tensors_of(model)
+    codec = Codec(targets)  # A quantised weight may hold its settings in classes of its own.
     with torch.no_grad():
         if not checks.flag("load_weights", "best", best):
-            saved = Codec(None).decode(data.get("evaluated", data["state"]), get)
+            saved = codec.decode(data.get("evaluated", data["state"]), get)
         elif "best" in data:
-            saved = Codec(None).decode(data["best"], get)
+            saved = codec.decode(data["best"], get)
         else:
-            saved = Codec(None).decode(data["memory"], get).get(BEST, {}).get("state")
+            saved = codec.decode(data["memory"], get).get(BEST, {}).get("state")
             if saved is None:
                 raise ValueError(
                     f"load_weights: {checkpoint} has no best state. A run keeps one only with "
@@ -54,9 +57,9 @@ def load_weights(
             what = f"the models {list(models)}. Choose one with key=" if models else "no such model"
             raise ValueError(f"load_weights: {checkpoint} has {what}.")
         weights = fields["params"] | fields["buffers"]
-        targets = dict(model.named_parameters()) | dict(model.named_buffers())
         weights |= _frozen(checkpoint, data, weights, targets)
-        if problem := compatibility.difference(weights, targets, dtypes=False):
+        reshaped = compatibility.reshaped_in(data, fields["buffers"], targets)
+        if problem := compatibility.difference(weights, targets, reshaped, dtypes=False):
             raise ValueError(f"load_weights: {checkpoint} is of another model: {problem}.")
         for name, target in targets.items():
             if target.is_meta:
@@ -64,7 +67,11 @@ def load_weights(
                     f"load_weights: {name!r} is on the meta device, which holds no values. Call "
                     'model.to_empty(device="cpu") first.'
                 )
-            target.copy_(unread.read(weights[name]))
+            values = unread.read(weights[name])
+            if torch_private.is_composite(values):
+                subclasses.point(target, unread.copy(values, target.device))
+            else:
+                (target.resize_(values.shape) if name in reshaped else target).copy_(values)
     return model
 
 
@@ -75,7 +82,7 @@ def _frozen(checkpoint: Path, data: Any, weights: Any, targets: Any) -> dict[str
     if not (lacking := labels.keys() - held.keys()):
         return held
     try:
-        stored = frozen.stored(checkpoint, data)
+        stored = frozen.stored(checkpoint, data, Codec(targets))
     except folder.Damaged as error:
         raise ValueError(
             f"load_weights: {checkpoint} holds only what was trained, and the model has another "

@@ -56,7 +56,6 @@ class DistributedGroup(Group):
         self.rank, self.size = host.rank(), host.size()
         self.timeout = timeout
         self._host, self._device = host, device
-        self._limit = datetime.timedelta(seconds=timeout)
         self._served = [
             part.partition(":")[0] for part in dist.get_backend_config(device).split(",")
         ]
@@ -70,6 +69,22 @@ class DistributedGroup(Group):
 
     def bucket_bytes(self, device: torch.device) -> int:
         return 4 << 20 if device.type == "cpu" else 25 << 20
+
+    @contextlib.contextmanager
+    def waiting_at_most(self, seconds: float) -> Iterator[None]:
+        before, self.timeout = self.timeout, min(self.timeout, seconds)
+        try:
+            yield
+        finally:
+            self.timeout = before
+
+    @property
+    def _limit(self) -> datetime.timedelta:
+        return datetime.timedelta(seconds=self.timeout)
+
+    def break_off(self, patience: float) -> None:
+        with self.waiting_at_most(patience):
+            super().break_off(patience)
 
     def swap(self, message: bytes) -> list[bytes]:
         framed = len(message).to_bytes(8) + message

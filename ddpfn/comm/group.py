@@ -16,10 +16,16 @@ from ddpfn.util.cuts import even_parts
 T = TypeVar("T")
 Wait = Callable[[], object]
 _NARROW_TERMS, _VECTOR = 8, 1024
+#: No stamp of a call is so high.
+_BREAK = b"\xff" * 8
 
 
 class PeerLost(ConnectionError):
     """Another rank went away. Its failure is the cause, not this one."""
+
+
+class PeerFailed(BaseException):
+    """Another rank has called `break_off`. It is no Exception, so that no step catches it."""
 
 
 class Stalled(TimeoutError):
@@ -76,6 +82,8 @@ class Group:
     call = ""
     #: Whether `start_sum` returns before the sum is done. Never so in a group of one.
     overlaps = False
+    #: Whether the ranks have met in `break_off`, which they do only once.
+    broken = False
 
     def place(self) -> tuple[int, int]:
         return self.rank, self.size
@@ -165,6 +173,14 @@ class Group:
     def close(self) -> None:
         """Release the transport."""
 
+    def break_off(self, patience: float) -> None:
+        """Make the other ranks' present or next collective raise `PeerFailed`, and wait for that.
+
+        The ranks are then in step again. If one takes over `patience` seconds, this raises.
+        """
+        self.broken = True
+        self.swap(_BREAK)
+
     def exchange(self, call: str, payload: bytes = b"") -> list[bytes]:
         """Every rank's payload, or an error on every rank if they are not all making `call`."""
         if self.size == 1:
@@ -176,6 +192,9 @@ class Group:
         self.since = None
         payloads = [message[8:] for message in messages if message.startswith(stamp)]
         if len(payloads) < self.size:
+            if _BREAK in messages:
+                self.broken = True
+                raise PeerFailed
             raise RuntimeError(self._disagreement(call))
         return payloads
 

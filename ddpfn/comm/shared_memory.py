@@ -24,12 +24,13 @@ import torch
 from torch import Tensor
 
 from ddpfn.comm.distributed import DistributedGroup
-from ddpfn.comm.group import Group, PeerLost, Stalled, Wait, done, met_a_sum
+from ddpfn.comm.group import Group, PeerFailed, PeerLost, Stalled, Wait, done, met_a_sum
 from ddpfn.util import frames, memory_file
 from ddpfn.util.cuts import even_parts
 
 _FOLDER = "/dev/shm"
 _SLOT = 512 << 10  # Small enough to stay in the cache between its writer and its readers.
+#: The room for a semaphore. Each bank's first also has, in its last byte, the flag of `break_off`.
 _SEMAPHORE = 128
 _ONE_ROUND = 512 << 10  # Below this, summing it all on every rank beats a second barrier.
 #: A rank with a core of its own polls for this many seconds before it sleeps, since a busy host is
@@ -98,6 +99,7 @@ class SharedMemoryGroup(Group):
             slots += [whole[s : s + self._slot] for s in starts]
             if self._libc.sem_init(self._semaphores[bank][self.rank], 1, 0):
                 raise OSError("no process-shared semaphores")
+        self._flags = [memoryview(memory)[(b * self.size + 1) * _SEMAPHORE - 1 :] for b in range(2)]
         #: For each bank, the numbers of the slots that the ranks write in its next round of a sum.
         self._seats = [[*range(self.size)], [*range(self.size, 2 * self.size)]]
         #: As `_cut`. Recent views are kept, since cutting costs as much as a small sum.
@@ -107,7 +109,7 @@ class SharedMemoryGroup(Group):
 
     def close(self) -> None:
         os.close(self._fd)
-        self._semaphores, self._bytes = [], []
+        self._semaphores, self._bytes, self._flags = [], [], []
         del self._view
 
     def _barrier(self) -> int:
@@ -125,7 +127,16 @@ class SharedMemoryGroup(Group):
                     self._sleep(mine, start)
                     break
                 libc.sched_yield()  # Other programs can crowd the awaited rank onto this core.
+        if self._flags[bank][0] and not self.broken:
+            self.broken, self._round = True, 0
+            raise PeerFailed
         return bank
+
+    def break_off(self, patience: float) -> None:
+        """By a flag and no message, since the others may be in the middle of a sum."""
+        self._flags[self._bank][0], self.broken, self._round = 1, True, 0
+        with self._base.waiting_at_most(patience):
+            self._barrier()
 
     def _mine(self) -> int:
         """The slot that this rank is to write, before `_hand_over`."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ddpfn.comm import shared_memory
 from ddpfn.comm.group import Group
-from ddpfn.util import memory_file, pickling, tree
+from ddpfn.util import memory_file, pickling, subclasses, torch_private, tree
 
 #: Below this, a copy for each process costs less than the file descriptor that a mapping keeps.
 WORTH_IT = 16 << 20
@@ -18,7 +18,10 @@ WORTH_IT = 16 << 20
 def room_for(tensor: Tensor) -> int:
     """Its bytes on a shelf, or 0 if it is not kept there."""
     size = tensor.numel() * tensor.itemsize
-    fits = size >= pickling.LARGE and tensor.layout == torch.strided and not tensor.is_quantized
+    dense = tensor.layout == torch.strided and not tensor.is_quantized
+    # Of a subclass, a shelf would keep neither the class nor the attributes.
+    plain = type(torch_private.shard_of(tensor)) in (Tensor, torch.nn.Parameter)
+    fits = size >= pickling.LARGE and dense and plain
     return size + -size % pickling.ALIGN if fits else 0
 
 
@@ -53,7 +56,7 @@ class Shelf:
         """A tensor on the host, which may be read once the writer has put its own."""
         start, self._end = self._end, self._end + room_for(tensor)
         if start == self._end:
-            return tensor.cpu()
+            return subclasses.on_host(tensor)
         strides = torch.empty_like(tensor, device="meta").stride()
         if self._writes:
             order = sorted(range(tensor.ndim), key=lambda dim: -strides[dim])

@@ -7,6 +7,7 @@ last of a block run ahead of the others.
 """
 
 import collections
+import contextlib
 import inspect
 import pickle
 import threading
@@ -17,7 +18,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from ddpfn.comm.group import Group, Wait, met_a_sum
+from ddpfn.comm.group import Group, PeerFailed, Wait, met_a_sum
 from ddpfn.util import devices, rng, torch_private
 from ddpfn.util.cuts import even_parts
 
@@ -78,6 +79,16 @@ class ThreadGroup(Group):
         stay, self._keeps_turn = self._keeps_turn, False
         return self._hub.meet(self, message, self._hub.swap, stay)
 
+    def break_off(self, patience: float) -> None:
+        self._hub.patience = patience
+        with contextlib.suppress(PeerFailed):
+            self._hub.meet(self, b"", self._hub.swap)
+
+    def forget(self) -> None:
+        """Drop what was under way when a rank broke off."""
+        self.broken, self._unsummed = True, []
+        self.made.clear()
+
     def keep_turn(self) -> None:
         self._keeps_turn = self is self._hub.last
 
@@ -96,10 +107,14 @@ class ThreadGroup(Group):
             self._hub.meet(self, flats, self._hub.sum)
 
     def once(self, make: Callable[[], T]) -> T:
-        if not self.made:  # The first rank makes it, even if this one has run ahead.
-            self._hub.switch(self, self._hub.first)
+        hub = self._hub
+        # The first rank makes it, even if this one has run ahead.
+        if not self.made and hub.patience is None:
+            hub.switch(self, hub.first)
         if not self.made:
-            self._hub.hand_out(make())
+            if hub.patience is not None:
+                hub.meet(self, b"", hub.swap)
+            hub.hand_out(make())
         return self.made.popleft()
 
 
@@ -112,6 +127,8 @@ class Hub:
         self._groups = [ThreadGroup(self, rank, len(block)) for rank in block]
         self.first, self.last = self._groups[0], self._groups[-1]
         self._arrived = 0
+        #: While a rank waits in `break_off`, its patience.
+        self.patience: float | None = None
         self._failure: BaseException | None = None
         self._over = threading.Event()
 
@@ -195,16 +212,29 @@ class Hub:
                 raise
             self.switch(group, group if stay else self.first)
         result, group.mail = group.mail, None
+        if result is PeerFailed:
+            raise PeerFailed
         return result
 
     def _combine(self, group: ThreadGroup, combine: Callable[[list[Any]], Any]) -> None:
+        result: Any = PeerFailed
+        if self.patience is None:
+            with contextlib.suppress(PeerFailed):  # A rank of another process has broken off.
+                result = self._combined(group, combine)
+        elif not self.outer.broken:
+            self.outer.break_off(self.patience)
+        self.patience = None
+        for member in self._groups:
+            member.mail = result
+            if result is PeerFailed:
+                member.forget()
+
+    def _combined(self, group: ThreadGroup, combine: Callable[[list[Any]], Any]) -> Any:
         not_summing = [member for member in self._groups if type(member.mail) is not list]
         if 0 < len(not_summing) < len(self._groups):
             raise met_a_sum(not_summing[0].call, not_summing[0].step, not_summing[0].rank)
         self.outer.step, self.outer.call = group.step, group.call
-        result = combine([member.mail for member in self._groups])
-        for member in self._groups:
-            member.mail = result
+        return combine([member.mail for member in self._groups])
 
     def hand_out(self, result: Any) -> None:
         for member in self._groups:

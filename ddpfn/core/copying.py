@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ddpfn.util import closures, torch_private, tree
+from ddpfn.util import closures, subclasses, torch_private, tree
 
 #: Where a memo lists the ids of the attributes that could not be copied. No object has this id.
 _SHARED = 0
@@ -38,7 +38,8 @@ def copy_model(model: nn.Module, data: dict[int, Tensor], memo: dict[int, Any]) 
     copied = copy.deepcopy(model, memo)
     stand_ins = [memo[id(one)] for one in tensors if id(one) in data]
     for one in stand_ins:
-        vars(one).update({key: _copy_or_share(value, memo) for key, value in vars(one).items()})
+        if not torch_private.is_composite(one):  # Its attributes are the values that it was given.
+            vars(one).update({key: _copy_or_share(value, memo) for key, value in vars(one).items()})
     for owner in (*copied.modules(), *stand_ins):
         table = vars(owner)
         for key, value in table.items():
@@ -50,7 +51,7 @@ def copy_model(model: nn.Module, data: dict[int, Tensor], memo: dict[int, Any]) 
 def on_meta(model: nn.Module) -> nn.Module:
     """A copy whose tensors have their shapes and no values."""
     tensors = tensors_of(model).values()
-    data = {id(one): torch.empty_like(one.detach(), device="meta") for one in tensors}
+    data = {id(one): subclasses.on_meta(one) for one in tensors}
     return copy_model(model, data, {})
 
 
@@ -58,6 +59,10 @@ def stand_in(original: Tensor, data: Tensor) -> Tensor:
     """`data`, which it may change, with the class and attributes of a parameter or a buffer."""
     if isinstance(original, nn.Parameter):
         data = nn.Parameter(data, original.requires_grad)
+    if torch_private.is_composite(original):  # Its class and its parts come with a state's values.
+        own = subclasses.attributes(original).keys() - vars(original.detach()).keys()
+        vars(data).update({key: getattr(original, key) for key in own})
+        return data
     try:
         data.__class__ = type(original)
     except TypeError:

@@ -158,8 +158,7 @@ class _Maker:
         for table in tables:
             table.update({key: real[id(t)] for key, t in table.items() if id(t) in real})
         try:
-            with rng.preserved(), torch.no_grad():
-                rng.reseed("init", self._seed, name.rpartition(".")[0])
+            with rng.seeded("init", self._seed, name.rpartition(".")[0]), torch.no_grad():
                 self._apply(self._model, set(map(id, real.values())))
             return getattr(owner, name.rpartition(".")[2]).detach()
         finally:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ddpfn.core.copying import tensors_of
+from ddpfn.util import subclasses
 
 #: A tensor, the name of its class, and its attributes.
 Marking = tuple[Tensor, str, dict[str, Any]]
@@ -25,7 +26,7 @@ def noted(model: nn.Module) -> list[Marking]:
         kind = type(tensor)
         attributes = dict(vars(tensor)) if kind.__getstate__ is object.__getstate__ else {}
         if attributes or kind not in (Tensor, nn.Parameter):
-            found.append((tensor, f"{kind.__module__}:{kind.__qualname__}", attributes))
+            found.append((tensor, subclasses.name_of(kind), attributes))
     return found
 
 

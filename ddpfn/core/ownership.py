@@ -23,7 +23,7 @@ from torch import Tensor
 
 from ddpfn.core import optim
 from ddpfn.core.context import Context
-from ddpfn.util import torch_private, tree
+from ddpfn.util import dtensor, torch_private, tree, unread
 
 _Map = Callable[[Tensor], Tensor]
 
@@ -74,7 +74,11 @@ class Claim:
 
     def _hold(self, tensor: Tensor, _: object = None) -> Tensor:
         if (held := torch_private.lazy_copy(tensor)) is None:
-            held = tensor.detach()
+            held = (
+                tensor.detach()
+                if type(tensor) is Tensor or dtensor.is_sharded(tensor)
+                else unread.copy(tensor, None)
+            )
             if not held.is_inference():
                 self._aliases.append((weakref.ref(held), torch_private.version(held)))
         return held
@@ -111,9 +115,9 @@ class Claim:
 
 def _unaliased(tensor: Tensor) -> Tensor:
     lazy = tensor.layout == torch.strided and torch_private.is_snapshot(tensor)
-    return tensor if lazy else tensor.clone()
+    return tensor if lazy else unread.copy(tensor, None)
 
 
 def _own(tensor: Tensor) -> Tensor:
     alone = tensor.layout == torch.strided and torch_private.is_sole_holder(tensor)
-    return tensor if alone else tensor.clone()
+    return tensor if alone else unread.copy(tensor, None)

@@ -17,7 +17,7 @@ from ddpfn.core import context
 from ddpfn.core.staging import Staging
 from ddpfn.core.stepper import Stepper
 from ddpfn.core.template import Template
-from ddpfn.util import dtensor, torch_private
+from ddpfn.util import dtensor, subclasses, torch_private, tree
 
 Tensors = Mapping[str, Tensor]
 #: A module, and the attribute under which it holds a tensor.
@@ -109,10 +109,13 @@ class Replica:
             self.bind_params(params)
             result = change()
         else:
-            with Staging(before, params, device, self._live_param) as staging:
+            with Staging(
+                before, params, device, self._live_param, self.template.composite
+            ) as staging:
                 result = change()
             staging.finish()
-            self.pinned = any(staging.addresses.get(n) != p.data_ptr() for n, p in before.items())
+            placed, at = staging.addresses, subclasses.addresses
+            self.pinned = any(placed.get(name) != at(param) for name, param in before.items())
         live, modules = self.live_params(), set(self.model.modules())
         kept = all(p is not None and p.dtype == dtypes[name] for name, p in live.items())
         same = kept and set(map(id, live.values())) == set(map(id, self.model.parameters()))
@@ -159,7 +162,8 @@ class Replica:
         """Hold none of a state's parameters or optimizer slots."""
         if not self.pinned:
             for param in self.params.values():
-                param.data = param.new_empty(0)
+                if not torch_private.is_composite(param):  # An update always copies those.
+                    param.data = param.new_empty(0)
             self.bound = None
         self.stepper.let_go()
 
@@ -167,7 +171,7 @@ class Replica:
         """Give the parameters memory of their own, before other code is let loose on them."""
         if not self.pinned:
             for param in self.params.values():
-                param.data = param.detach().clone()
+                subclasses.point(param, subclasses.copy(param, None))
         self.bound = None
 
     def forget(self) -> None:
@@ -183,7 +187,7 @@ class Replica:
         with torch.no_grad():
             for name, param in self.params.items():
                 if not self.pinned:
-                    param.data = params[name]
+                    subclasses.point(param, params[name])
                 elif name in self.trainable or not dtensor.share_memory(param, params[name]):
                     param.copy_(params[name])
         self.bound = params
@@ -237,7 +241,7 @@ class Replica:
         """A forward may write to buffers, so they are copies. `trusted` keeps unchanged ones."""
         for name, home in self.buffers.items():
             if not trusted or self._buffers_from.get(name) is not buffers[name]:
-                home.data = buffers[name].clone()
+                subclasses.point(home, subclasses.mapped(Tensor.clone, buffers[name]))
         for table, key, home in self._buffer_places:
             table[key] = home
         self._buffers_from = {}
@@ -276,7 +280,7 @@ class Replica:
         self.model.eval()
         if self._eval_writes is None:
             pairs = ((dtensor.local(p), dtensor.local(params[n])) for n, p in self.params.items())
-            self._eval_writes = not all(torch.equal(*pair) for pair in pairs)
+            self._eval_writes = not all(tree.same_values(*pair) for pair in pairs)
         try:
             yield
         finally:

@@ -17,6 +17,16 @@ class Share(NamedTuple):
     total: int
     #: What a resume needs in order to go on with this batch, or to check that it does.
     bookmark: Any = None
+    #: With the first batch of data that reading may use up: what `Source.sample` could not give.
+    sample: Any = None
+
+
+class OtherData(NamedTuple):
+    """How the data differs from a checkpoint's."""
+
+    text: str
+    #: Otherwise it may be the same data, in another order or with a row mended.
+    certain: bool
 
 
 class Reader(Protocol):
@@ -53,8 +63,24 @@ class Source(Protocol):
     def identity(self, world_size: int) -> dict[str, Any]:
         """What gives a position in the data its meaning, and so must not change on a resume."""
 
+    def sample(self, here: "Context") -> Any:
+        """On rank 0, plain data by which `compare` knows these rows. None leaves it to a Share."""
+
+    def compare(
+        self, here: "Context", sample: Any, at_an_end: bool, finished: bool
+    ) -> OtherData | None:
+        """Every rank calls it, and rank 0 gets the answer.
+
+        Args:
+            at_an_end: No epoch is open, so the same rows in another order would do.
+            finished: No step is left, so reading can use up nothing.
+        """
+
     def lasting(self, epochs: int | None, steps: int | None) -> "Source":
         """The same data for another length of run."""
+
+    def with_a_table(self) -> "Source":
+        """The same data, shuffled as in checkpoints of versions 1 and 2 however large it is."""
 
     def reader(self, here: "Context") -> Reader: ...
 

@@ -5,14 +5,14 @@ uses a block's parameters, replaces them with shards, and goes on to the next. S
 one whole block at a time, and the model may be larger than the device.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ddpfn.util import allocator, tree, unread
+from ddpfn.util import allocator, subclasses, tree, unread
 
 #: What a placeholder answers as its parameter would.
 _FACTS = {
@@ -28,6 +28,7 @@ class Staging(TorchFunctionMode):
         values: Mapping[str, Tensor],
         device: torch.device,
         current: Callable[[str], Any],
+        composite: Container[str],
     ) -> None:
         """`current` gives what the model holds under a name right now."""
         super().__init__()
@@ -35,9 +36,12 @@ class Staging(TorchFunctionMode):
         self._waiting = {id(param): name for name, param in params.items()}
         self._is_large = sum(t.numel() * t.itemsize for t in values.values()) > allocator.KEPT
         #: Where each parameter was put that the model still holds.
-        self.addresses: dict[str, int] = {}
-        for name in params:
-            self._empty(name)
+        self.addresses: dict[str, set[int]] = {}
+        for name, param in params.items():
+            if name in composite:  # A placeholder cannot stand for its class.
+                self._place(self._waiting.pop(id(param)))
+            else:
+                self._empty(name)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # A property arrives as the `__get__` of its descriptor.
@@ -57,12 +61,12 @@ class Staging(TorchFunctionMode):
     def _empty(self, name: str) -> None:
         value = self._values[name]
         one = torch.zeros((), dtype=value.dtype, device=self._device)
-        self._params[name].data = one.expand(value.shape)
+        subclasses.point(self._params[name], one.expand(value.shape))
 
     def _place(self, name: str) -> None:
         self._free_the_replaced()
-        self._params[name].data = unread.copy(self._values[name], self._device).detach()
-        self.addresses[name] = self._params[name].data_ptr()
+        subclasses.point(self._params[name], unread.copy(self._values[name], self._device))
+        self.addresses[name] = subclasses.addresses(self._params[name])
 
     def _free_the_replaced(self) -> None:
         for name in [n for n in self.addresses if self._current(n) is not self._params[n]]:

@@ -1,5 +1,6 @@
 """`TrainState`: a frozen snapshot of a model, its optimizer and its scheduler."""
 
+import contextlib
 import os
 from collections.abc import Callable, Mapping
 from typing import Any, Self
@@ -15,7 +16,7 @@ from ddpfn.core.ownership import Lease
 from ddpfn.core.replica import Replica, replica_for
 from ddpfn.core.settings import Update
 from ddpfn.core.template import Template
-from ddpfn.util import checks, devices, dtensor, torch_private, tree, unread
+from ddpfn.util import checks, devices, dtensor, rng, subclasses, torch_private, tree, unread
 
 FIELDS = ("params", "buffers", "opt_state", "step", "extras", "seed", "loss_scale")
 
@@ -69,7 +70,8 @@ class TrainState(tree.Leaf):
         Args:
             seed: It, not `torch.manual_seed`, decides dropout and whatever else a step draws.
             weights: A safetensors file, or a folder of them, to take the model's values from. Each
-                tensor is read when a rank needs it, so the model may be on the meta device.
+                tensor is read when a rank needs it, so the model may be on the meta device. A
+                transformers model gets what `from_pretrained` would give.
             init: A function as for `model.apply`, for the meta tensors that `weights` lacks.
         """
         seed = checks.whole("TrainState.create", "seed", seed, least=0)
@@ -197,7 +199,8 @@ class TrainState(tree.Leaf):
             _check_like("apply_gradients: grads", grads, trainable, complete=False)
         if settings.spy is not None:
             grads = settings.spy(grads)
-        params, saved, lease = dispatched(replica, old._params, before, old._lease, grads, here)
+        with _drawing_alike(old, replica, here):
+            params, saved, lease = dispatched(replica, old._params, before, old._lease, grads, here)
         # Spelled out, since attrs.evolve is a measurable part of a small step.
         return type(old)(
             params=params,
@@ -242,9 +245,9 @@ class TrainState(tree.Leaf):
         """
         (model, _, _), params = self._template.build(), in_mode(self, "eval").params
         for name, param in model.named_parameters():
-            param.data = dtensor.whole(params[name]).clone()
+            subclasses.point(param, unread.copy(dtensor.whole(params[name]), None))
         for name, buffer in model.named_buffers():
-            buffer.data = self.buffers[name].clone()
+            subclasses.point(buffer, unread.copy(self.buffers[name], None))
         return model
 
     def __repr__(self) -> str:
@@ -260,6 +263,16 @@ class _Wrapped:
         self.update: Update = checks.wrapped(
             "with_update", wraps, lambda state, grads: (state.apply_gradients(grads), {})
         )
+
+
+def _drawing_alike(
+    state: TrainState, replica: Replica, here: context.Context
+) -> contextlib.AbstractContextManager[Any]:
+    """An optimizer that rounds at random must draw alike on all ranks that update a weight."""
+    stepper = replica.stepper
+    if stepper.is_plain or not here.run.active or replica.pinned or stepper.owner is not None:
+        return contextlib.nullcontext()
+    return rng.seeded("update", state.seed, here.call.clock, state.step, state._template.name)
 
 
 def _kept(new: Tensor, old: Tensor, donating: bool) -> Tensor:

@@ -107,7 +107,7 @@ class Stepper:
         return {
             (f"{self._names[id(param)]}.{key}", tree.fingerprint(dtensor.local(value)))
             for param in params
-            if id(param) in self._names
+            if id(param) in self._names and not torch_private.is_composite(param)
             for key, value in vars(param).items()
             if isinstance(value, Tensor | int | float) and id(value) not in self._names
         }

@@ -21,12 +21,17 @@ from ddpfn.util import dtensor, pickling, torch_private, tree
 class Template:
     """Builds working copies, so that the user's own objects are never run or changed."""
 
+    #: The names of the parameters that are composite tensors, as a quantised weight is.
+    composite: frozenset[str] = frozenset()
+
     def __init__(self, model: nn.Module, optimizer: Optimizer | None, scheduler: Any) -> None:
         _check(model, optimizer, scheduler)
         self.name = type(model).__name__
         self.optimizer_class = None if optimizer is None else type(optimizer)
         self.schedulers = [type(one).__name__ for one in optim.schedulers(scheduler)]
         self.needs_metric = isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
+        named = model.named_parameters()
+        self.composite = frozenset(name for name, p in named if torch_private.is_composite(p))
         self._local = threading.local()
         self._originals = weakref.WeakValueDictionary({id(p): p for p in model.parameters()})
         #: In a rank, the ids that the originals had in the caller.

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from ddpfn.core import optim
 from ddpfn.core.replica import Replica, Tensors
+from ddpfn.util import subclasses, unread
 
 
 def updated(
@@ -24,7 +25,9 @@ def updated(
         replica.evict()
         saved = optim.copied(saved, params, None)
         if not replica.pinned:
-            params = {n: t.clone() if n in replica.trainable else t for n, t in params.items()}
+            params = {
+                n: unread.copy(t, None) if n in replica.trainable else t for n, t in params.items()
+            }
     stepper = replica.stepper
     if not sealed:
         stepper.forget()
@@ -62,7 +65,13 @@ def _read(replica: Replica, params: dict[str, Tensor], in_place: bool) -> dict[s
         new = {n: params[n].copy_(p.detach()) if in_place else p.detach().clone() for n, p in live}
         params = {**params, **new}
     else:  # An optimizer may assign to `param.data`, rather than change it in place.
-        moved = {n: p.detach().clone() for n, p in live if p.data_ptr() != params[n].data_ptr()}
+        moved = {n: subclasses.copy(p, None) for n, p in live if _has_moved(p, params[n])}
         if moved:
             replica.bind_params(params := {**params, **moved})
     return params
+
+
+def _has_moved(param: Tensor, given: Tensor) -> bool:
+    if address := param.data_ptr():
+        return address != given.data_ptr()
+    return subclasses.addresses(param) != subclasses.addresses(given)  # It may be composite.

@@ -31,6 +31,12 @@ def params_of(state: TrainState) -> dict[str, Tensor]:
     return state._params
 
 
+def opt_state_of(state: TrainState) -> optim.OptState | None:
+    """`state.opt_state`, for code that keeps none of its tensors."""
+    state._make_readable()
+    return state._opt_state
+
+
 def fields_of(state: TrainState) -> dict[str, Any]:
     return {name: getattr(state, name) for name in FIELDS}
 
@@ -128,6 +134,11 @@ def private_copy(value: Any, device: torch.device, keep_shards: bool = False) ->
 
 def is_private(state: TrainState) -> bool:
     return state._lease.private
+
+
+def is_spent(state: TrainState) -> bool:
+    """Whether an update has begun to overwrite it."""
+    return state._lease.spent
 
 
 def is_unseen(state: TrainState) -> bool:

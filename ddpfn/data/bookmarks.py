@@ -113,8 +113,7 @@ def may_count(stream: Any) -> bool:
 
 
 def _first_rows(stream: Any) -> list[int]:
-    with rng.preserved(), context.Context():
-        rng.reseed("first rows")
+    with rng.seeded("first rows"), context.Context():
         return list(map(mark, itertools.islice(stream, _COMPARED)))
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import Subset, TensorDataset, default_collate
 
 from ddpfn.data.agreement import Sample
+from ddpfn.data.order import Computed
 from ddpfn.util import rng, tree
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -105,7 +106,7 @@ class Fetch:
         if type(indices) is range and not self._subsets:
             batch = [column.narrow_copy(0, indices.start, len(indices)) for column in columns]
         else:
-            index = torch.as_tensor(indices)
+            index = torch.as_tensor(list(indices) if isinstance(indices, Computed) else indices)
             for subset in self._subsets:
                 index = subset[index]
             batch = [column[index] for column in columns]

@@ -1,27 +1,56 @@
 """Read a map-style dataset: every rank knows each batch's indices, and loads its own."""
 
 import copy
+import functools
 import itertools
 import numbers
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from ddpfn.core import context
-from ddpfn.core.source import Share
-from ddpfn.data import agreement
+from ddpfn.core.source import OtherData, Share
+from ddpfn.data import agreement, recognition
 from ddpfn.data.bookmarks import check_next, mark
+from ddpfn.data.checksums import RowSums
 from ddpfn.data.fetch import Fetch, Key
-from ddpfn.data.loader import loader
-from ddpfn.data.sharded import Sharded, permutation
+from ddpfn.data.loader import loader, where_rows_load
+from ddpfn.data.order import shuffled
+from ddpfn.data.sharded import Sharded
 from ddpfn.util import rng
 
 
 class Indexed(Sharded):
     def reader(self, here: context.Context) -> "_Reader":
         return _Reader(self, here)
+
+    def sample(self, here: context.Context) -> Any:
+        if here.run.world.rank:
+            return None
+        rows = where_rows_load(functools.partial(self._sampled, 0), self.dataset, self.options)
+        return {"rows": rows, "choice": recognition.choice_of_rows(self.dataset, self.sampler)}
+
+    def compare(
+        self, here: context.Context, sample: Any, at_an_end: bool, finished: bool
+    ) -> OtherData | None:
+        if here.run.world.rank:
+            return None
+        choice = recognition.choice_of_rows(self.dataset, self.sampler)
+        every_row = (
+            functools.partial(self._sums, range(len(self.dataset)), 0) if at_an_end else None
+        )
+        rows = functools.partial(recognition.other_rows, sample["rows"], self._sampled, every_row)
+        other = recognition.other_choice(sample["choice"], choice)
+        return other or where_rows_load(rows, self.dataset, self.options)
+
+    def _sampled(self, seed: int) -> list[RowSums]:
+        return list(self._sums(recognition.spaced(len(self.dataset)), seed))
+
+    def _sums(self, indices: Sequence[int], seed: int) -> Iterator[RowSums]:
+        for index in indices:
+            rng.reseed("sampled row", seed, index)
+            yield recognition.sums_of(index, self.dataset.__getitem__)
 
 
 class _Keys:
@@ -58,12 +87,15 @@ class _Reader:
         # One batch more than will be used shows that the epoch was cut short.
         order, starts = self._batches(epoch, None if most is None else skip + most + 1)
         used = range(skip, len(starts) - 1)[:most]
-        sizes = np.diff(np.minimum(starts[skip : skip + len(used) + 1], len(order))).tolist()
+        bounds = functools.cache(lambda size: source.loads(size, self._here))
         sample = [agreement.Sample.of(order)] if self._unchecked else []
         self._unchecked = False
 
         def indices(number: int) -> list[Any]:
             return order[starts[number] : starts[number + 1]]
+
+        def size(number: int) -> int:
+            return min(starts[number + 1], len(order)) - starts[number]
 
         marking = source.sampler is not None and self._here.settings.checkpoints is not None
 
@@ -75,17 +107,16 @@ class _Reader:
 
         def keys() -> Iterator[Key | agreement.Sample]:
             yield from sample  # A dataset may count on being read only in the loader's workers.
-            bounds = {size: source.loads(size, self._here) for size in set(sizes)}
-            for first, size in zip(starts[skip:], sizes, strict=False):
-                start, stop = bounds[size]
+            for number in used:
+                first, (start, stop) = starts[number], bounds(size(number))
                 yield Key(epoch, first + start, order[first + start : first + stop])
 
         self._keys.make = keys
         batches = map(self._fetch.__getitem__, keys()) if self._loader is None else self._loader()
         if sample:
             agreement.check_rows(self._here.run, next(batches))
-        for number, size, batch in zip(used, sizes, batches, strict=True):
-            yield marked(source.share(self._here, batch, size), number)
+        for number, batch in zip(used, batches, strict=True):
+            yield marked(source.share(self._here, batch, size(number)), number)
         if skip + len(used) < len(starts) - 1:
             yield marked(Share((), 0, 0), skip + len(used))
 
@@ -99,8 +130,7 @@ class _Reader:
         if source.sampler is not None:
             order = self._drawn_once(epoch, most and most * size)
         elif source.shuffle:
-            # As an array, since a slice of a tensor would take all of it to a worker.
-            order = permutation(len(order), source.seed, epoch).numpy()
+            order = shuffled(len(order), source.seed, epoch, source.always_a_table)
         return order, range(0, source.batches_in(len(order)) * size + 1, size)
 
     def _drawn_once(self, epoch: int, most: int | None) -> list[Any]:

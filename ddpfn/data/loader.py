@@ -11,13 +11,16 @@ import pickle
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import attrs
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from ddpfn.core import context
 from ddpfn.util import signals, torch_private
 from ddpfn.util.exceptions import Packed
+
+T = TypeVar("T")
 
 
 class _Pickled:
@@ -116,6 +119,24 @@ def loader(view: Any, dataset: Any, options: Mapping[str, Any]) -> Callable[[], 
             options.setdefault("multiprocessing_context", "fork")
     batches = DataLoader(view, batch_size=None, collate_fn=_as_is, **options)
     return lambda: map(_opened, watched(iter(batches)))
+
+
+def where_rows_load(job: Callable[[], T], dataset: Any, options: Mapping[str, Any]) -> T:
+    """`job()`, in a worker if there are any: a dataset may count on being read only in those."""
+    if not options.get("num_workers"):
+        return _Job(job)[0]
+    kept = {k: options[k] for k in ("worker_init_fn", "multiprocessing_context") if k in options}
+    [result] = loader(_Job(job), dataset, kept | {"num_workers": 1, "sampler": [0]})()
+    return result
+
+
+@attrs.frozen
+class _Job:
+    job: Callable[[], Any]
+
+    def __getitem__(self, _: int) -> Any:
+        with context.Context():  # The data must not depend on the rank that reads it.
+            return self.job()
 
 
 def watched(batches: Iterator[Any]) -> Iterator[Any]:

@@ -1,9 +1,10 @@
 """Data that shards itself."""
 
 import collections
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Generator, Iterable, Iterator, Sized
+from collections.abc import Callable, Generator, Iterable, Sequence, Sized
 from typing import Any, Self
 
 import attrs
@@ -11,11 +12,13 @@ from torch.utils.data import DistributedSampler, IterableDataset
 
 from ddpfn.core import context
 from ddpfn.core.rows import UnclearRows
-from ddpfn.core.source import Reader, Share
+from ddpfn.core.source import OtherData, Reader, Share
+from ddpfn.data import recognition
 from ddpfn.data.bookmarks import Bookmark, at_the_end, is_stateful, marked, must_catch_up
 from ddpfn.data.loader import watched
+from ddpfn.data.order import MOST_IN_A_TABLE, Computed, shuffled
 from ddpfn.data.overlap import Overlap
-from ddpfn.data.sharded import borrow_empty, permutation
+from ddpfn.data.sharded import borrow_empty
 from ddpfn.util import captured, checks, rng
 
 _DRY = object()
@@ -36,18 +39,22 @@ class Shard:
     world_size: int
     epoch: int
     seed: int = 0
+    _always_a_table: bool = attrs.field(default=False, kw_only=True, repr=False, eq=False)
 
-    def sampler(self, dataset: Sized, *, shuffle: bool = False) -> list[int]:
+    def sampler(self, dataset: Sized, *, shuffle: bool = False) -> Sequence[int]:
         """This rank's indices into `dataset`. Each index goes to one rank, and none is repeated.
+
+        They are a list, or above 2**24 rows a sequence that works them out as it is read.
 
         Examples:
             >>> Shard(rank=1, world_size=3, epoch=0).sampler("abcdefgh")
             [1, 4, 7]
         """
-        if checks.flag("Shard.sampler", "shuffle", shuffle):
-            order = permutation(len(dataset), self.seed, self.epoch)
-            return order[self.rank :: self.world_size].tolist()
-        return list(range(self.rank, len(dataset), self.world_size))
+        size, mine = len(dataset), slice(self.rank, None, self.world_size)
+        if not checks.flag("Shard.sampler", "shuffle", shuffle):
+            return range(size)[mine] if size > MOST_IN_A_TABLE else list(range(size)[mine])
+        order = shuffled(size, self.seed, self.epoch, self._always_a_table)
+        return order[mine] if isinstance(order, Computed) else order[mine].tolist()
 
 
 @attrs.frozen(eq=False)
@@ -60,6 +67,7 @@ class Batches:
     seed: int
     replicate: bool = False
     collated: bool = False
+    always_a_table: bool = False
 
     def per_epoch(self) -> None:
         return None
@@ -67,15 +75,40 @@ class Batches:
     def identity(self, world_size: int) -> dict[str, Any]:
         return {"source": "with_batches", "data seed": self.seed, "world size": world_size}
 
+    def sample(self, here: context.Context) -> None:
+        return None
+
+    def compare(
+        self, here: context.Context, sample: Any, at_an_end: bool, finished: bool
+    ) -> OtherData | None:
+        """By rank 0's first batch. Every rank makes its own, since `make` may be a collective."""
+        if not finished or sample["world size"] != here.run.group.size:
+            return None
+        loads = []
+        for _ in range(3):
+            with contextlib.closing(self.own_batches(self._shard(here, 0))) as batches:
+                loads.append(
+                    [recognition.sums_of(batch) for batch, _ in itertools.islice(batches, 1)]
+                )
+        again = itertools.cycle(loads)
+        other = recognition.other_rows(sample["rows"], lambda _: next(again), None)
+        return other and other._replace(text="its first batch had other rows")
+
     def lasting(self, epochs: int | None, steps: int | None) -> Self:
         return attrs.evolve(self, epochs=epochs, steps=steps)
+
+    def with_a_table(self) -> Self:
+        return attrs.evolve(self, always_a_table=True)
 
     def reader(self, here: context.Context) -> Reader:
         return functools.partial(self._read, here)
 
+    def _shard(self, here: context.Context, epoch: int) -> Shard:
+        return Shard(*here.run.group.place(), epoch, self.seed, always_a_table=self.always_a_table)
+
     def own_batches(
         self, shard: Shard, skip: int = 0, start: Bookmark | None = None, marking: bool = False
-    ) -> Iterator[tuple[Any, Bookmark | None]]:
+    ) -> Generator[tuple[Any, Bookmark | None], None, None]:
         """One rank's batches, each drawn under a seed of its own, with their bookmarks."""
 
         def seed(*index: int) -> None:
@@ -105,7 +138,7 @@ class Batches:
         self, here: context.Context, epoch: int, skip: int, most: int | None, bookmarks: list[Any]
     ) -> Generator[Share, None, Bookmark | None]:
         group, marking = here.run.group, here.settings.checkpoints is not None
-        shard = Shard(group.rank, group.size, epoch, self.seed)
+        shard = self._shard(here, epoch)
         # Between epochs, the world size may have changed.
         start = bookmarks[group.rank % len(bookmarks)] if bookmarks else None
         lasting = list(captured.held_by([self.make], (IterableDataset,), {})) if marking else []
@@ -113,6 +146,7 @@ class Batches:
             collections.deque(self.own_batches(attrs.evolve(shard, epoch=past)), maxlen=0)
         batches = self.own_batches(shard, skip, start if skip else None, marking)
         live, empty = list(range(group.size)), ()
+        unsampled = marking and epoch == skip == 0
         overlap = Overlap(here, watching=epoch == skip == 0)
         while True:
             batch, bookmark = next(batches, (_DRY, None))
@@ -125,7 +159,11 @@ class Batches:
             if live != before:
                 empty = borrow_empty(here, live[0], batch, None)
             total = sum(counts[rank] for rank in live)
-            yield Share(empty, 0, total) if batch is _DRY else Share(batch, None, total, bookmark)
+            share = Share(empty, 0, total) if batch is _DRY else Share(batch, None, total, bookmark)
+            if unsampled:
+                sample = {"rows": [recognition.sums_of(share.batch)], "world size": group.size}
+                share, unsampled = share._replace(sample=sample), False
+            yield share
 
 
 def _rows(here: context.Context, batch: Any) -> int:

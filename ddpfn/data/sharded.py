@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sized
 from typing import Any, Self
 
 import attrs
-import torch
-from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from ddpfn.core import context
@@ -25,11 +23,6 @@ def borrow_empty(here: context.Context, lender: int, batch: Any, loaded: int | N
     return group.gather_objects("lending an empty batch", mine)[lender]
 
 
-def permutation(size: int, seed: int, epoch: int) -> Tensor:
-    """The order that torch's DistributedSampler uses, so that a ported run sees the same rows."""
-    return torch.randperm(size, generator=torch.Generator().manual_seed(seed + epoch))
-
-
 @attrs.frozen(eq=False, kw_only=True)
 class Sharded:
     """The arguments of `with_sharded_sampler`. A subclass for each kind of dataset reads them."""
@@ -46,6 +39,7 @@ class Sharded:
     replicate: bool
     collate_first: bool
     options: Mapping[str, Any]
+    always_a_table: bool = False
 
     @property
     def collated(self) -> bool:
@@ -82,6 +76,9 @@ class Sharded:
 
     def lasting(self, epochs: int | None, steps: int | None) -> Self:
         return attrs.evolve(self, epochs=epochs, steps=steps)
+
+    def with_a_table(self) -> Self:
+        return attrs.evolve(self, always_a_table=True)
 
     def loads(self, rows: int, here: context.Context) -> tuple[int, int]:
         """Which of a global batch's rows this rank loads and collates."""

@@ -1,6 +1,8 @@
 """Read an iterable dataset: every rank reads all of it, and collates its own share."""
 
 import collections
+import contextlib
+import functools
 import itertools
 import threading
 from collections.abc import Generator, Iterator
@@ -11,7 +13,8 @@ from torch.utils.data import IterableDataset
 from ddpfn.comm.group import name_ranks
 from ddpfn.comm.threads import RankThread
 from ddpfn.core import context
-from ddpfn.core.source import Reader, Share
+from ddpfn.core.source import OtherData, Reader, Share
+from ddpfn.data import recognition
 from ddpfn.data.bookmarks import (
     Bookmark,
     at_the_end,
@@ -22,8 +25,9 @@ from ddpfn.data.bookmarks import (
     must_catch_up,
     own_copy,
 )
+from ddpfn.data.checksums import RowSums
 from ddpfn.data.fetch import collate
-from ddpfn.data.loader import loader
+from ddpfn.data.loader import loader, where_rows_load
 from ddpfn.data.sharded import Sharded
 from ddpfn.util import rng
 
@@ -31,6 +35,39 @@ from ddpfn.util import rng
 class Streamed(Sharded):
     def reader(self, here: context.Context) -> Reader:
         return _Reader(self, here)
+
+    def sample(self, here: context.Context) -> None:
+        return None
+
+    def compare(
+        self, here: context.Context, sample: Any, at_an_end: bool, finished: bool
+    ) -> OtherData | None:
+        # Inside an epoch, a stream with a state is not read again. Its next batch is checked.
+        if here.run.world.rank or (is_stateful(self.dataset) and not at_an_end):
+            return None
+        job = functools.partial(self._other_rows, sample["rows"])
+        return where_rows_load(job, self.dataset, self.options)
+
+    def _other_rows(self, saved: list[RowSums]) -> OtherData | None:
+        ended = []
+
+        def sums(seed: int) -> Iterator[RowSums]:
+            stream = own_copy(self.dataset, deep=may_count(self.dataset))
+            if hasattr(stream, "set_epoch"):
+                stream.set_epoch(0)
+            with contextlib.suppress(Exception):  # The run will meet any fault of the stream.
+                yield from map(recognition.sums_of, _rows(stream, self.seed + seed, 0, 0))
+                ended.append(True)
+
+        def every_row() -> Iterator[RowSums]:
+            ended.clear()
+            return sums(0)
+
+        other = recognition.other_rows(
+            saved, lambda seed: list(itertools.islice(sums(seed), len(saved))), every_row
+        )
+        # The rows may come later in a long stream that is shuffled without a seed.
+        return other and other._replace(certain=other.certain and bool(ended))
 
 
 class _Reader:
@@ -58,7 +95,7 @@ class _Reader:
         # Several workers would repeat a stream or reorder it, depending on how it is written.
         options = {**source.options, "num_workers": min(1, source.options.get("num_workers", 0))}
         chunks = loader(_Chunks(source, here, stream, epoch, skip, start), stream, options)
-        for batch, rows, bookmark in itertools.chain(chunks(), [(None, 0, None)]):
+        for batch, rows, bookmark, sample in itertools.chain(chunks(), [(None, 0, None, None)]):
             checksum = bookmark[1] if bookmark else 0
             seen = group.exchange("reading the stream", b"%d %d" % (rows, checksum))
             if odd := [rank for rank, one in enumerate(seen) if one != seen[0]]:
@@ -68,10 +105,24 @@ class _Reader:
                     "use with_batches. If it shuffles, give its generator a fixed seed."
                 )
             if rows:
-                yield source.share(here, batch, rows)._replace(bookmark=bookmark)
+                yield source.share(here, batch, rows)._replace(bookmark=bookmark, sample=sample)
         end = at_the_end([stream]) if self._marking else None
         self._end = end if skip else None
         return end
+
+
+def _rows(stream: Any, seed: int, epoch: int, first: int) -> Iterator[Any]:
+    rows = None
+    for position in itertools.count(first):
+        rng.reseed("row", seed, epoch, position)
+        # A stream that splits itself by ddpfn.rank() must give all of its rows here.
+        with context.Context():
+            rows = iter(stream) if rows is None else rows
+            try:
+                row = next(rows)
+            except StopIteration:
+                return
+        yield row
 
 
 class _Chunks(IterableDataset[Any]):
@@ -88,17 +139,7 @@ class _Chunks(IterableDataset[Any]):
         self._epoch, self._skip, self._start = epoch, skip, start
 
     def rows(self, first: int) -> Iterator[Any]:
-        rows = None
-        for position in itertools.count(first):
-            rng.reseed("row", self._source.seed, self._epoch, position)
-            # A stream that splits itself by ddpfn.rank() must give all of its rows here.
-            with context.Context():
-                rows = iter(self._stream) if rows is None else rows
-                try:
-                    row = next(rows)
-                except StopIteration:
-                    return
-            yield row
+        return _rows(self._stream, self._source.seed, self._epoch, first)
 
     def _chunks(self, number: int) -> Generator[list[Any], None, None]:
         size = self._source.batch_size or 1
@@ -106,7 +147,7 @@ class _Chunks(IterableDataset[Any]):
         while len(chunk := list(itertools.islice(rows, size))) >= least:
             yield chunk
 
-    def __iter__(self) -> Iterator[tuple[Any, int, Bookmark | None]]:
+    def __iter__(self) -> Iterator[tuple[Any, int, Bookmark | None, Any]]:
         source, fn = self._source, self._source.options.get("collate_fn")
         saving = self._here.settings.checkpoints is not None
         stream = self._stream if saving and is_stateful(self._stream) else None
@@ -114,7 +155,10 @@ class _Chunks(IterableDataset[Any]):
         for number, (chunk, bookmark) in enumerate(chunks, self._skip):
             if bookmark is None and (saving or self._here.run.group.size > 1):
                 bookmark = None, mark(chunk)
+            sample = None
+            if saving and number == self._epoch == 0:
+                sample = {"rows": list(map(recognition.sums_of, chunk[: recognition.ROWS]))}
             start, stop = source.loads(len(chunk), self._here)
             first = number * (source.batch_size or 1) + start
             batch = collate(fn, chunk[start:stop], source.seed, self._epoch, first)
-            yield batch, len(chunk), bookmark
+            yield batch, len(chunk), bookmark, sample

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from ddpfn.comm.group import Group
 from ddpfn.core import collectives, context
 from ddpfn.core.replica import Replica
 from ddpfn.gradients.leftovers import is_due
@@ -121,7 +122,7 @@ class Statistics:
         return isinstance(owner, torch_private.BatchNorm) and owner.training
 
     def changed(self, before: Mapping[str, Tensor]) -> int:
-        """A bit for each buffer that the forward has written to.
+        """A bit for each buffer that the forward has written to, and a last if a shape is new.
 
         Comparing values waits for a device, so there most passes go by torch's count of writes.
         """
@@ -131,11 +132,11 @@ class Statistics:
         same = {name for name, mark in marks.items() if mark == self._marks.get(name)}
         self._uncompared = same - certain
         compared = [name for name in live if name not in certain and name not in same]
-        found = {name for name in compared if not _equal(live[name], before[name])}
+        found = {name for name in compared if not tree.same_values(live[name], before[name])}
         self._written |= found
-        return sum(
-            1 << index for index, name in enumerate(live) if name in certain or name in found
-        )
+        bits = [name in certain or name in found for name in live]
+        bits.append(any(live[name].shape != before[name].shape for name in live))
+        return sum(bit << index for index, bit in enumerate(bits))
 
     def reconciled(
         self, before: dict[str, Tensor], bits: int, rows: int, here: context.Context
@@ -153,6 +154,8 @@ class Statistics:
         new = {name: live[name] for name in names}
         suspects = [name for name in names if not self._tracks(name)]
         if group.size > 1:
+            if bits >> len(live):
+                new = _in_one_shape(new, rows, group)
             parts = [live[names[0]].new_full([1], rows, dtype=torch.int64), *new.values()]
             mine = torch.cat(list(map(tree.raw_bytes, parts)))[None][:rows]
             group.record("buffers", mine.nbytes)
@@ -175,6 +178,25 @@ class Statistics:
         return before | new
 
 
+def _in_one_shape(mine: dict[str, Tensor], rows: int, group: Group) -> dict[str, Tensor]:
+    """Where shapes differ, the largest buffer, if the others are its start, as with a cache."""
+    shapes = group.gather_objects("the buffers' shapes", {n: t.shape for n, t in mine.items()})
+    odd = {n: t for n, t in mine.items() if any(one[n] != t.shape for one in shapes)}
+    ranks = [one for one in group.gather_objects("buffers that grew", odd if rows else None) if one]
+    for name, tensor in odd.items():
+        largest = max((one[name] for one in ranks), key=Tensor.numel)
+        for other in (one[name] for one in ranks if one[name].shape != largest.shape):
+            start = largest[tuple(map(slice, other.shape))] if other.ndim == largest.ndim else None
+            if start is None or not torch.equal(start, other):
+                raise RuntimeError(
+                    f"The forward gave the buffer {name!r} the shape {tuple(largest.shape)} on one "
+                    f"rank and {tuple(other.shape)} on another, with other values. Fill it from "
+                    "ddpfn.all_gather(...), so that it is the same on every rank."
+                )
+        odd[name] = tensor if tensor.shape == largest.shape else largest.to(tensor.device)
+    return mine | odd
+
+
 def _mean(values: Tensor, weights: Tensor) -> Tensor:
     """The weighted mean of the rows. That of integers is rounded up."""
     widest = devices.widest_float(values.device)
@@ -185,12 +207,6 @@ def _mean(values: Tensor, weights: Tensor) -> Tensor:
     first = values[0].long()
     gaps = (weights * (values.long() - first).to(widest)).sum(0) / weights.sum()
     return (first + gaps.ceil().long()).to(values.dtype)
-
-
-def _equal(a: Tensor, b: Tensor) -> bool:
-    if a.is_sparse:
-        return _equal(a.coalesce().values(), b.coalesce().values())
-    return torch.equal(a, b)
 
 
 def _warn_buffer(here: context.Context, name: str) -> None:

@@ -19,7 +19,7 @@ from ddpfn.core.replica import Replica
 from ddpfn.core.state import TrainState
 from ddpfn.core.walks import template_of
 from ddpfn.gradients import probe, writes
-from ddpfn.util import dtensor, rng, torch_private, tree
+from ddpfn.util import dtensor, rng, subclasses, torch_private, tree
 
 _TORCHS_OWN = {*torch_private.MODULE_BOOKKEEPING, torch_private.INTERCEPTOR}
 #: From a model, its loss on one slice and the metrics that go with it.
@@ -137,16 +137,15 @@ def _outcome(
     """The loss, the metrics and a sample of the gradient, from a copy that is then thrown away."""
     params = {id(param): state.params[name] for name, param in replica.params.items()}
     live = replica.live_buffers(detached=False)
-    buffers = {id(live[n]): t.clone() for n, t in state.buffers.items()}
+    buffers = {id(live[n]): subclasses.mapped(Tensor.clone, t) for n, t in state.buffers.items()}
     model = copy_model(replica.model, params | buffers, {})
     if not train:
         model.eval()
     with (
         context.Context(here.settings, context.Run()),
-        rng.preserved(),
+        rng.seeded("trial"),
         writes.undone(state.params),
     ):
-        rng.reseed("trial")
         loss, values = trial(model)
         parts = [
             torch.as_tensor(v, dtype=torch.float64, device="cpu").reshape(1)

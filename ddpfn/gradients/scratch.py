@@ -199,7 +199,8 @@ def _overlaps(param: Tensor) -> bool:
 
 
 def _nudged(param: Tensor, seed: int) -> Tensor:
-    if not param.is_floating_point() or param.numel() > _LARGE or _overlaps(param):
+    exact = not param.is_floating_point() or torch_private.is_composite(param)
+    if exact or param.numel() > _LARGE or _overlaps(param):
         return param
     signs = (torch.arange(param.numel(), device=param.device) * (seed + 0.7)).sin().sign()
     return param * (1 + torch.finfo(param.dtype).eps * signs.view(param.shape).to(param.dtype))

@@ -43,6 +43,8 @@ class Files(NamedTuple):
     store: int
     result: int
     stacks: int
+    #: It is empty until the caller wants the run to stop.
+    stop: int
     stdout: int
     stderr: int
     #: A datagram socket for loader workers, whose messages would tear a rank's own.
@@ -155,8 +157,16 @@ def main(rank: int, setup: Setup, files: Files, channel: int, store_path: str) -
             )
         tell = functools.partial(line.send, "message")
         outbox = stack.enter_context(open(files.result, "wb", closefd=False))  # noqa: SIM115
+
+        def fail(error: BaseException) -> None:
+            line.send("failing", failure.describe(error, rank, []))
+
+        def stop_request() -> str:
+            return "an error in the caller" * (rank == 0 and os.fstat(files.stop).st_size)
+
         process = Process(
-            *(setup.options, device, dist.group.WORLD, watchdog, tell, terminated.is_set, stack),
+            *(setup.options, device, dist.group.WORLD, watchdog, tell),
+            *(fail, stop_request, terminated.is_set, stack),
             shelf=lambda _, size: None if rank else Shelf.in_file(outbox, size),
         )
         try:

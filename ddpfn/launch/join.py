@@ -14,6 +14,7 @@ import torch.distributed as dist
 from ddpfn.comm.distributed import polite_threads
 from ddpfn.comm.shelf import Shelf
 from ddpfn.launch import seats, startup
+from ddpfn.launch.ending import Ending
 from ddpfn.launch.failure import lost_peer, timed_out
 from ddpfn.launch.options import Options
 from ddpfn.launch.process import Preempted, Process, own_gloo
@@ -102,11 +103,13 @@ _own_group = _OwnGroup()
 
 
 def join(
-    fn: Callable[[Process], Any], options: Options, on_message: Callable[[Any], object]
+    fn: Callable[[Process], Any],
+    options: Options,
+    on_message: Callable[[Any], object],
+    ending: Ending,
 ) -> Any:
     """Call `fn` as this process's rank, and tell the other ranks if it fails."""
     with contextlib.ExitStack() as stack:
-        terminated = stack.enter_context(signals.noting_sigterm(options.handles_sigterm))
         stack.enter_context(signals.sparing_loader_workers(options.handles_sigterm))
         if existing := dist.is_initialized():
             store, rank = torch_private.default_store(), dist.get_rank()
@@ -121,19 +124,15 @@ def join(
         messages = own_gloo([list(range(options.size))], options, stack)
         stack.enter_context(rng.preserved())
         shelf = functools.partial(Shelf.of_host, stack=stack)
+        asks = ending.note, ending.request, ending.terminated
         try:
-            result = fn(
-                Process(options, device, messages, watchdog, on_message, terminated, stack, shelf)
-            )
+            return fn(Process(options, device, messages, watchdog, on_message, *asks, stack, shelf))
         except Preempted:
             raise SystemExit(signals.EXIT_CODE) from None
         except BaseException as error:
             _own_group.unsound |= options.torch_backend != "gloo"
-            _raise_from_first_cause(error, watchdog, rank)
+            _raise_from_first_cause(error if ending.error is None else ending.error, watchdog, rank)
             raise
-    if terminated():
-        raise SystemExit(signals.EXIT_CODE)
-    return result
 
 
 def _raise_from_first_cause(error: BaseException, watchdog: Watchdog, rank: int) -> None:

@@ -30,6 +30,10 @@ class Process:
     watchdog: Watchdog
     #: Sends a value to the caller's `on_message`.
     tell: Callable[[Any], object]
+    #: Gives the caller an error to raise once the function has returned on all ranks.
+    fail: Callable[[BaseException], object]
+    #: As `Ending.request`.
+    stop_request: Callable[[], str]
     terminated: Callable[[], bool]
     #: It closes what the function opens, once the other ranks can no longer be waiting for it.
     stack: contextlib.ExitStack

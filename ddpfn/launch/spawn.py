@@ -16,6 +16,7 @@ from typing import IO, Any, TextIO
 from ddpfn.comm import shelf
 from ddpfn.launch import client, failure, inherit, relay, twins
 from ddpfn.launch.child import Setup
+from ddpfn.launch.ending import Ending
 from ddpfn.launch.options import Options
 from ddpfn.launch.process import Process
 from ddpfn.launch.server import NOTICE
@@ -36,10 +37,12 @@ def launch(
     options: Options,
     on_message: Callable[[Any], object],
     write: Callable[[TextIO, str], object],
+    ending: Ending,
 ) -> Any:
     """Call `fn` in a fresh process for each rank, and return what it returns on rank 0.
 
-    A rank's exception is raised here. `write` passes the ranks' output on to a stream.
+    A rank's exception is raised here. An error that leaves the ranks able to end in good order goes
+    to `ending` instead. `write` passes the ranks' output on to a stream.
     """
     # Each rank takes two descriptors here, and has a connection to every other rank.
     most = min(_MOST_RANKS, (os.sysconf("SC_OPEN_MAX") % 2**31 - 64) // 2)
@@ -49,7 +52,7 @@ def launch(
             f"{options.size}. The limit is {_MOST_RANKS}, or less if `ulimit -n` is low."
         )
     with contextlib.ExitStack() as stack:
-        return _Launch(fn, options, on_message, write, stack).run()
+        return _Launch(fn, options, on_message, write, ending, stack).run()
 
 
 class _Launch:
@@ -59,6 +62,7 @@ class _Launch:
         options: Options,
         on_message: Callable[[Any], object],
         write: Callable[[TextIO, str], object],
+        ending: Ending,
         stack: contextlib.ExitStack,
     ) -> None:
         self._size, self._tell, self._write, self._stack = options.size, on_message, write, stack
@@ -67,8 +71,9 @@ class _Launch:
         self._remarks = relay.Receiver()
         self._echo: tuple[float, BaseException] | None = None
         self._signalled: set[int] = set()
-        self._terminated = stack.enter_context(signals.noting_sigterm(options.handles_sigterm))
-        setup, job, _, self._result, self._stacks = files = [self._file() for _ in range(5)]
+        self._ending = ending
+        files = [self._file() for _ in range(6)]
+        setup, job, _, self._result, self._stacks, self._stop = files
         try:
             self._survey = inherit.Survey()
             pickling.write((fn, self._survey, twins.Search(self._survey)), job, self._survey.met)
@@ -124,15 +129,24 @@ class _Launch:
                 key.data()
             if self._echo is not None and time.monotonic() > self._echo[0]:
                 raise self._echo[1]
-            if self._terminated() and 0 in self._pids.keys() - self._signalled:
+            if self._ending.error is not None:
+                os.ftruncate(self._stop.fileno(), 1)
+            if self._ending.terminated() and 0 in self._pids.keys() - self._signalled:
                 self._signalled.add(0)  # It tells the others.
                 os.kill(self._pids[0], signal.SIGTERM)
         self._hang_up()
         self._relay_asides()
-        if "preempted" in self._ended.values() or self._terminated():
+        if "preempted" in self._ended.values():
             raise SystemExit(signals.EXIT_CODE)
         fd = self._result.fileno()
         return pickling.read(fd, mapped=os.fstat(fd).st_size >= shelf.WORTH_IT)
+
+    def _passing_on(self, take: Callable[..., object], *what: Any) -> None:
+        """A sink may fail, or a stream be closed, while the ranks are sound."""
+        try:
+            take(*what)
+        except (Exception, SystemExit) as error:
+            self._ending.note(error)
 
     def _hang_up(self) -> None:
         """Have the supervisor end the ranks, and wait until it has."""
@@ -147,7 +161,7 @@ class _Launch:
         for fd, (name, decoder) in self._outputs.items():
             with contextlib.suppress(BlockingIOError):
                 if text := decoder.decode(os.read(fd, 1 << 20)):
-                    self._write(getattr(sys, name), text)
+                    self._passing_on(self._write, getattr(sys, name), text)
 
     def _relay_asides(self) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -175,13 +189,15 @@ class _Launch:
         kind, *body = pickle.loads(data)
         self._relay_output()
         if kind == "message":
-            self._tell(*body)
+            self._passing_on(self._tell, *body)
         elif kind == "remark":
             self._remarks(*body)
         elif kind == "input":
             channel.send(_read_line())
         elif kind == "places":
             channel.send(self._survey.pickles(*body))
+        elif kind == "failing":
+            self._ending.note(body[0].exception())
         elif kind == "failed":
             self._on_failure(*body)
         elif kind in ("done", "preempted"):
@@ -192,7 +208,7 @@ class _Launch:
         for rank in failed.silent[:4]:
             found = failure.whereabouts(rank, self._pids[rank], self._stacks.fileno())
             error.args = (f"{error}\n{found}".rstrip(),)
-        if not failed.echo:
+        if not failed.echo or self._ending.error is not None:
             raise error
         self._echo = self._echo or (time.monotonic() + _GRACE, error)
 

@@ -10,11 +10,12 @@ import torch
 from ddpfn.core import context
 from ddpfn.core.step import StepFn, as_step
 from ddpfn.launch import child, join
+from ddpfn.launch.ending import Ending
 from ddpfn.launch.options import choose
 from ddpfn.launch.spawn import Unsendable, launch
-from ddpfn.run import plan, world
+from ddpfn.run import endings, plan, world
 from ddpfn.run.progress import Reporter
-from ddpfn.run.result import Result, completed
+from ddpfn.run.result import Result
 from ddpfn.util import checks, pickling, rng
 
 _WHERE = "run_distributed"
@@ -35,7 +36,8 @@ def run_distributed(
     """Run a step through its data on `world_size` processes.
 
     Under torchrun, or where a process group exists, it joins that world instead of starting one.
-    A rank's exception is raised here, with the rank, the step and its traceback as notes.
+    A rank's exception is raised here, with the rank, the step and its traceback as notes. An
+    error that leaves a sound state has the run so far as its attribute `result`.
 
     Args:
         step: A step with data, from `with_sharded_sampler` or `with_batches`.
@@ -81,20 +83,21 @@ def run_distributed(
     if existing is None:
         join.warn_of_copies(size)
     options = choose(size, existing is not None, device, backend, timeout)
-    options = attrs.evolve(options, handles_sigterm=composed.settings.checkpoints is not None)
-    with Reporter(composed.settings, progress) as reporter:
+    saves = composed.settings.checkpoints is not None
+    options = attrs.evolve(options, handles_sigterm=saves)
+    with Reporter(composed.settings, progress) as reporter, Ending(saves) as ending:
         job = functools.partial(
             world.run_rank, composed, rng.save(), return_state, reporter.listens
         )
-        if options.joined:
-            return join.join(job, options, reporter)
         try:
-            return completed(
-                launch(job, options, reporter, reporter.write), composed.settings.state
-            )
+            if options.joined:
+                outcome = join.join(job, options, reporter, ending)
+            else:
+                outcome = launch(job, options, reporter, reporter.write, ending)
         except Unsendable as error:
             raise TypeError(
                 f"{_WHERE}: the step cannot be sent to other processes, because "
                 f"{pickling.culprit(composed)} ({error}). Create that object inside the function "
                 "that uses it."
             ) from error.__cause__
+        return endings.concluded(outcome, ending, composed.settings.state)

@@ -8,7 +8,7 @@ from torch import Tensor
 from ddpfn.comm import shelf
 from ddpfn.core.context import Run
 from ddpfn.run.frozen import memory_of, replaced, weights_in
-from ddpfn.util import dtensor, tree
+from ddpfn.util import dtensor, tree, unread
 
 
 class BestWeights:
@@ -39,7 +39,9 @@ class BestWeights:
         changed = {name for name, _, digest in large if digest not in self._first[name]}
         names = self._on_any_rank(changed | {name for name, _ in shared if name not in self._first})
         self._shared = [one for one in large if one[0] not in names]
-        return replaced(lambda params: {n: params[n].clone() for n in names & params.keys()}, best)
+        return replaced(
+            lambda params: {n: unread.copy(params[n], None) for n in names & params.keys()}, best
+        )
 
     def check(self) -> None:
         """Tell the user if a write has reached the best state."""

@@ -19,7 +19,7 @@ from ddpfn.comm import shelf
 from ddpfn.comm.group import Group
 from ddpfn.core import walks
 from ddpfn.core.state import TrainState
-from ddpfn.util import dtensor, memory_file, pickling, torch_private
+from ddpfn.util import dtensor, memory_file, pickling, torch_private, unread
 
 
 def separated(placed: Any, start: Any, group: Group, stack: contextlib.ExitStack, own: bool) -> Any:
@@ -59,7 +59,9 @@ def _copied(value: Any, weights: dict[int, Tensor], file: IO[bytes] | None) -> A
         mine = {name: weight for name, weight in params.items() if id(weight) in weights}
         view = memory_file.private_bytes(file) if file and mine else None
         mapped = pickling.read_from(view, mapped=True) if view else {}
-        return {n: mapped[id(w)] if id(w) in mapped else w.clone() for n, w in mine.items()}
+        return {
+            n: mapped[id(w)] if id(w) in mapped else unread.copy(w, None) for n, w in mine.items()
+        }
 
     return replaced(copies, value) if weights else value
 

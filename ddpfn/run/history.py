@@ -1,9 +1,10 @@
 """A run's metrics: merged over the ranks in bulk, and kept by step and by epoch."""
 
 import bisect
+import itertools
 import pickle
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,21 @@ def numbers(values: Mapping[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in plain.items() if isinstance(v, int | float | np.number)}
 
 
+def _pickled(steps: columns.Packed, errors: list[Exception]) -> bytes:
+    """With None in place of each metric that cannot be pickled."""
+    try:
+        return pickling.dumps(steps)
+    except Exception as error:
+        sound = [
+            {k: m if pickling.pickles(m) else None for k, m in one.items()}
+            for one in columns.unpacked(steps)
+        ]
+        bad = next((key for one in sound for key, metric in one.items() if metric is None), None)
+        error.add_note(f"Metric {bad!r} must be pickled, in order to be merged with other ranks'.")
+        errors.append(error)
+        return pickling.dumps(sound)
+
+
 class History:
     """Only rank 0 merges, so rows are gathered, and `then` is called, in one place.
 
@@ -45,6 +61,7 @@ class History:
         self._pending: list[metrics.Metrics] = []
         self._since = time.monotonic()
         self._most = 1
+        self._resumed_at = len(values.history)
 
     def add(self, mine: metrics.Metrics) -> None:
         self._pending.append(mine)
@@ -53,51 +70,91 @@ class History:
     def full(self) -> bool:
         return len(self._pending) >= (self._most if self._outputs is None else 1)
 
-    def flush(self) -> None:
-        """A collective. Rank 0 also says when the next is due, going by the speed of its steps."""
-        pending, group = self._pending, self._run.group
+    def flush(self, raising: bool = True) -> None:
+        """A collective. Rank 0 also says when the next is due, going by the speed of its steps.
+
+        A metric that cannot be sent or merged is an error, but only once all else is merged.
+        """
+        pending, group, errors = self._pending, self._run.group, list[Exception]()
         if not pending:
             return
         pace = (time.monotonic() - self._since) / len(pending) if self._timed else 0
         most = max(1, int(self._seconds / max(pace, self._seconds / _MOST_STEPS)))
         mine = columns.packed(pending)
-        payload = pickling.dumps(mine) if group.rank else most.to_bytes(8)
+        payload = _pickled(mine, errors) if group.rank else most.to_bytes(8)
         group.record("metrics", len(payload))
         first, *others = group.exchange("merging the metrics", payload)
         if group.rank == 0:
             small = others and max(map(len, others)) < _SMALL * len(pending)
             self._seconds = _UNSHOWN_SECONDS if small and not self._shown else _SECONDS
             if self._run.device.type != "cpu":  # The other ranks' tensors arrive on the CPU.
-                mine = pickle.loads(pickling.dumps(mine))
-            self._merge([mine, *map(pickle.loads, others)])
+                mine = pickle.loads(_pickled(mine, errors))
+            self._merge([mine, *map(pickle.loads, others)], errors)
         self._pending, self._most, self._since = [], int.from_bytes(first), time.monotonic()
+        if errors and raising:
+            raise errors[0]
 
-    def _merge(self, by_rank: list[columns.Packed]) -> None:
+    def _merge(self, by_rank: list[columns.Packed], errors: list[Exception]) -> None:
         values = self.values
         if rows := columns.merged(by_rank, values.partial, self._replicated):
             return values.history.extend(rows)
         for step in zip(*map(columns.unpacked, by_rank), strict=True):
-            merged = metrics.merge_ranks(step, self._replicated)
-            if self._outputs is not None:
-                self._set_outputs_aside(merged, self._outputs)
-            values.history.append(metrics.scalars(merged))
-            metrics.merge_into(values.partial, merged)
+            merged: metrics.Metrics = {}
+            values.history.append({})
+            for key in dict.fromkeys(itertools.chain(*step)):
+                try:
+                    merged |= self._merge_one(key, step)
+                except Exception as error:
+                    errors.append(error)
+                    self._lose(key)
+            if self._outputs is not None and merged:
+                self._outputs.append(merged)
+                self.had_outputs = True
 
-    def _set_outputs_aside(self, merged: metrics.Metrics, outputs: list[dict[str, Any]]) -> None:
-        keys = [k for k, m in merged.items() if isinstance(m, metrics.Gather) and m.then is None]
-        if keys:
-            outputs.append({key: merged.pop(key).compute() for key in keys})
-            self.had_outputs = True
+    def _merge_one(self, key: Any, by_rank: Sequence[metrics.Metrics]) -> dict[str, Any]:
+        """Add one metric of one step, or return its rows if they are outputs."""
+        parts = [{key: one[key]} if key in one else {} for one in by_rank]
+        if any(part.get(key, True) is None for part in parts):  # Its rank raises the error.
+            self._lose(key)
+            return {}
+        merged = metrics.merge_ranks(parts, self._replicated)
+        rows = isinstance(metric := merged[key], metrics.Gather) and metric.then is None
+        if rows and self._outputs is not None:
+            return {key: metric.compute()}
+        self.values.history[-1] |= metrics.scalars(merged)
+        metrics.merge_into(self.values.partial, merged)
+        return {}
+
+    def _lose(self, key: Any) -> None:
+        self.values.partial.pop(key, None)
+        if key not in self.values.lost:
+            self.values.lost.append(key)
 
     def take_outputs(self) -> list[dict[str, Any]]:
         taken, self._outputs = self._outputs or [], None if self._outputs is None else []
         return taken
 
+    @property
+    def lacks_code(self) -> bool:
+        """Whether a checkpoint has supplied a metric that no step has returned since."""
+        dormant = (one for one in self.values.partial.values() if type(one) is metrics.Dormant)
+        return any(one.without_code() is None for one in dormant)
+
+    def wake(self, live: metrics.Metrics) -> None:
+        for key, metric in self.values.partial.items():
+            if type(metric) is metrics.Dormant and metric.kind == type(live.get(key)).__name__:
+                self.values.partial[key] = metric.woken(live[key])
+
     def computed(self) -> dict[str, Any]:
         """The values of the epoch so far, on rank 0."""
         values = {}
         for key, metric in self.values.partial.items() if self._run.group.rank == 0 else ():
-            if isinstance(metric, metrics.Dormant) and (metric := metric.without_code()) is None:
+            if key in self.values.lost:
+                self._run.warn_once(
+                    f"Metric {key!r} is left out of this epoch: before the resume, one of its "
+                    "steps could not be merged."
+                )
+            elif isinstance(metric, metrics.Dormant) and (metric := metric.without_code()) is None:
                 self._run.warn_once(
                     f"Metric {key!r} is left out of this epoch: a checkpoint holds no code, and "
                     "no step since the resume has returned that metric again."
@@ -125,6 +182,7 @@ class History:
         values.epoch_ends.append(step)
         values.partial.clear()
         values.logged.clear()
+        values.lost.clear()
 
     def close(self, last: dict[str, Any], step: int, epoch_is_open: bool) -> None:
         """Add the values that were measured only because the run has ended."""
@@ -134,10 +192,10 @@ class History:
         else:
             self.values.epochs[-1] |= last
 
-    def rows(self, after: int, every: int) -> list[dict[str, Any]]:
-        """A log row for each step since `after` that is due, ended an epoch, or has a hook's."""
+    def rows(self, after: int, last: int, every: int) -> list[dict[str, Any]]:
+        """A log row for each of those steps that is due, ended an epoch, or has a hook's values."""
         values, rows = self.values, []
-        for step, scalars in enumerate(values.history[after:], after + 1):
+        for step, scalars in enumerate(values.history[after:last], after + 1):
             epoch = bisect.bisect_left(values.epoch_ends, step)
             ended = values.epoch_ends[epoch : epoch + 1] == [step]
             at = bisect.bisect_left(values.logged_at, step)
@@ -145,7 +203,8 @@ class History:
                 whole = numbers(values.epochs[epoch]) if ended else {}
                 row = {"step": step, "epoch": epoch}
                 row |= {f"epoch_{k}": v for k, v in metrics.by_text(whole, "with_logging").items()}
-                if taken := row.keys() & scalars.keys():
+                # A checkpoint may have the name that ended its run, and that has been changed.
+                if step > self._resumed_at and (taken := row.keys() & scalars.keys()):
                     raise ValueError(
                         f"with_logging: {min(taken)!r} is a column of its own. Rename that metric."
                     )

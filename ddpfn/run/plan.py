@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from ddpfn.checkpoint.record import Record
 from ddpfn.core.source import Source
 from ddpfn.core.step import Reach, Step
 from ddpfn.core.walks import states_in, template_of
@@ -21,6 +22,11 @@ def data_of(step: Step, where: str) -> Source:
             "apply it in ddpfn.compose, which carries settings across it."
         )
     return step.settings.data
+
+
+def data_as_saved(step: Step, record: Record) -> Source:
+    source = data_of(step, "run")
+    return source.with_a_table() if record.always_a_table else source
 
 
 def check_evaluation(step: Step, where: str) -> Source:

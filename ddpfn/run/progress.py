@@ -44,6 +44,7 @@ class Reporter:
         self._first: Progress | None = None
         self._unprinted: Progress | None = None
         self._began = self._printed = 0.0
+        self._has_failed = False
 
     @property
     def listens(self) -> bool:
@@ -69,6 +70,10 @@ class Reporter:
             self._bar.refresh()
 
     def __call__(self, update: Progress) -> None:
+        """After an error it does nothing more, so a resume gives the sinks what they lack."""
+        if self._has_failed:
+            return
+        self._has_failed = True
         self._start = update.step if self._start is None else self._start
         if update.log:
             self._log(update.log)
@@ -76,6 +81,7 @@ class Reporter:
             self._take(outputs)
         if self._shown:
             self._show(update._replace(outputs=[]))
+        self._has_failed = False
 
     def _log(self, rows: list[dict[str, Any]]) -> None:
         """A resumed run offers its whole history, of which each sink gets what it has not had."""

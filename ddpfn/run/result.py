@@ -10,7 +10,8 @@ from ddpfn.checkpoint.record import Values
 from ddpfn.comm import shelf
 from ddpfn.core import walks
 from ddpfn.core.context import Run
-from ddpfn.util import dtensor, tree
+from ddpfn.core.state import TrainState
+from ddpfn.util import dtensor, pickling, subclasses, tree
 
 R = TypeVar("R", bound="Result")
 
@@ -82,6 +83,27 @@ def completed(result: R, start: Any) -> R:
     return attrs.evolve(result, state=state, best_state=best)
 
 
+def sendable(value: Any, path: str, fail: Callable[[Exception], object]) -> Any:
+    """`value`, with text in place of what cannot be pickled. That is an error, for `fail`."""
+
+    def visit(at: str, leaf: Any) -> Any:
+        if isinstance(leaf, TrainState):
+            return walks.evolved(leaf, extras=sendable(leaf.extras, f"{at}.extras", fail))
+        if pickling.pickles(leaf):
+            return leaf
+        text = f"{at} cannot be sent to your process, because {pickling.culprit(leaf)}"
+        fail(TypeError(f"run_distributed: {text}. The result has its repr. Use plain data."))
+        return repr(leaf)
+
+    return value if pickling.pickles(value) else tree.map_by_path(visit, value, path)
+
+
+def with_sendable_states(result: Result, fail: Callable[[Exception], object]) -> Result:
+    names = "state", "best_state"
+    states = {name: sendable(getattr(result, name), f"result.{name}", fail) for name in names}
+    return attrs.evolve(result, **states)
+
+
 def gathered(
     states: tuple[Any, Any],
     values: Values,
@@ -97,7 +119,7 @@ def gathered(
         mine = kept if run.world.rank == 0 else None
         kept = run.world.gather_objects("sending the result", mine)[0]
     run.world.exchange("the end of the run")
-    return Result(state, dict(kept[0][-1]), *kept, best) if wanted else None
+    return Result(state, dict(kept[0][-1]) if kept[0] else {}, *kept, best) if wanted else None
 
 
 def _whole(
@@ -122,8 +144,10 @@ def _whole(
             whole = dtensor.whole(tensor)
             if id(tensor) in known and (same := known[id(tensor)].get(tree.digest(whole))):
                 done[id(tensor)] = same
+            elif place:
+                done[id(tensor)] = place.put(whole)
             else:
-                done[id(tensor)] = place.put(whole) if place else whole.cpu() if wanted else None
+                done[id(tensor)] = subclasses.on_host(whole) if wanted else None
         return done[id(tensor)]
 
     return walks.map_tensors(put, states)

@@ -1,50 +1,64 @@
 """Take a step through its data, for training and for evaluation alike."""
 
 import contextlib
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import Any
 
 import attrs
 
-from ddpfn.checkpoint.record import Position, Record
+from ddpfn.checkpoint.record import Owed, Position, Record
 from ddpfn.core import metrics, walks
 from ddpfn.core.context import Call, Context, Run, Usage
 from ddpfn.core.replica import Replica
 from ddpfn.core.rows import to_device
+from ddpfn.core.settings import Update
 from ddpfn.core.source import Share
 from ddpfn.core.state import in_mode
 from ddpfn.core.step import Step, StepFn, as_step, enter
 from ddpfn.gradients.worker import Worker
 from ddpfn.run import plan
+from ddpfn.run.held import Held
 from ddpfn.run.history import History
+from ddpfn.util import captured, tree
 from ddpfn.util.devices import CPU
 
 
 class Steps:
     """It owns the position in the data, and gives each step's metrics to `history`."""
 
-    def __init__(self, step: Step, run: Run, start: Record, timed: bool, shown: bool) -> None:
-        self._step, self._run = step, run
-        self.source = plan.data_of(step, "run")
+    def __init__(
+        self, step: Step, run: Run, start: Record, held: Held, timed: bool, shown: bool
+    ) -> None:
+        self._step, self._run, self._held = step, run, held
+        self.source = plan.data_as_saved(step, start)
         self._move_to(start.position)
         self.history = History(start.values, run, step.settings, timed, shown)
         self.usage = Usage(step.transforms)
         #: The rows done since this object was made.
         self.rows = 0
-        #: As `Record.bookmarks`.
+        #: As in `Record`. Whoever runs a step's hooks then sets `owed` to None.
         self.bookmarks = start.bookmarks[run.group.rank :][:1]
+        self.owed, self.sampled_rows = start.owed, start.rows
         self._resume_from = start.bookmarks
+        self._before_reading = self.position, self.bookmarks
         self._read = self.source.reader(Context(step.settings, run))
 
     def _move_to(self, position: Position) -> None:
         self.position, source = position, self.source
         self.finished = position.epoch == source.epochs or position.step == source.steps
 
-    def epoch(self, take_state: Callable[[], Any]) -> Generator[tuple[Any, bool], None, None]:
-        """Yields each new state, and whether that step was the last of its epoch."""
+    def forget_the_next_batch(self) -> None:
+        """Go back to just after the last update, where another rank has failed to read on."""
+        position, self.bookmarks = self._before_reading
+        self.owed = Owed.BATCH
+        self._move_to(position)
+
+    def epoch(self) -> Generator[bool, None, None]:
+        """After each step, yields whether it was the last of its epoch."""
         (step, epoch, done, _), steps = self.position, self.source.steps
         bookmarks, self._resume_from = self._resume_from, []
-        shares = self._read(epoch, done, steps and steps - step, bookmarks)
+        again = self.owed is Owed.BATCH  # The last step's batch is read, to get to the next.
+        shares = self._read(epoch, done - again, steps and steps - step + again, bookmarks)
         with contextlib.closing(shares):
             if (share := next(shares, None)) is None:
                 text = next(one.text for one in self._step.transforms if one.key == plan.DATA)
@@ -53,35 +67,46 @@ class Steps:
                     f"{f' after the {done} that are done' * (done > 0)}. Check "
                     "that the data is not empty or used up, and is the same in each run."
                 )
-            while share is not None and not self.finished:
-                # In a list, so that this frame does not hold the state once it is handed on.
-                new = [self._take(take_state(), share)]
-                del share
+            while share is not None and (again or not self.finished):
+                if not again:
+                    self._take(share)
+                again, share = False, None
                 try:
                     share = next(shares)
                     self.bookmarks = [share.bookmark]
                 except StopIteration as end:
-                    share, self.bookmarks = None, [end.value]
+                    self.bookmarks = [end.value]
                     self._move_to(self.position._replace(epoch=epoch + 1, batch=0))
                 except Exception as error:
                     error.add_note("It came from reading the next batch, ahead of its step.")
                     raise
-                yield new.pop(), share is None
+                self.owed = Owed.HOOKS
+                yield share is None
 
-    def _take(self, state: Any, share: Share) -> Any:
-        run, (step, epoch, done, idle), clock = self._run, self.position, walks.clock(state)
+    def _take(self, share: Share) -> None:
+        run, held, (step, epoch, done, idle) = self._run, self._held, self.position
+        replicated, sealed, clock = (
+            self.source.replicate,
+            self._step.sealed,
+            walks.clock(held.state),
+        )
         batch = share.batch if run.device == CPU else to_device(share.batch, run.device)
-        replicated, sealed = self.source.replicate, self._step.sealed
         call = Call(batch, share.loaded, replicated, sealed, clock, idle, self.usage)
         here = Context(self._step.settings, run, call)
-        state, values = enter(self._step, here, state)
+        held.before_step(sealed)
+        state, values = enter(self._step, here, held.state)
         if not sealed:
+            if held.saves:  # A step may fail after its last collective, and on one rank.
+                run.world.exchange("the return of a step")
+            held.take()
             self._finish_updates(here)
         self.history.add(metrics.own(values, call.ledger, run.group.rank))
         idle = idle + 1 if walks.clock(state) == clock else 0
         self._move_to(Position(step + 1, epoch, done + 1, idle))
+        self._before_reading, self.owed = (self.position, self.bookmarks), Owed.BATCH
         self.rows += share.total
-        return state
+        self.sampled_rows = self.sampled_rows or share.sample
+        held.after_step(state)
 
     def _finish_updates(self, here: Context) -> None:
         if here.settings.state is not None:  # It is the run's own step, and no validation.
@@ -101,12 +126,35 @@ def evaluate(run: Run, timed: bool, step: StepFn, state: Any) -> dict[str, Any]:
         step = attrs.evolve(step, settings=once)
     if step.trains is False:  # Once, and not for each batch.
         state = walks.map_states(lambda one: in_mode(one, "eval"), state)
-    held = [state if step.sealed and not step.trains else walks.exposed(state)]
-    steps = Steps(step, run, Record(), timed, shown=False)
-    while not steps.finished:
-        for new, ended in steps.epoch(held.pop):
-            held.append(new)
-            if steps.history.full or ended or steps.finished:
-                steps.history.flush()
+    state = state if step.sealed and not step.trains else walks.exposed(state)
+    steps = _through(step, run, timed, state)
     steps.usage.check()
     return run.world.gather_objects("sending the evaluation", steps.history.computed())[0]
+
+
+def live_metrics(step: Step, run: Run, state: Any) -> metrics.Metrics:
+    """Those of the first batch, on rank 0, from a call of `step` that makes no update."""
+
+    def skipping(_: Update) -> Update:
+        return lambda state, grads: (state, {})
+
+    source, wraps = plan.data_of(step, "run"), (skipping, *step.settings.update_wraps)
+    changes: Any = {"data": source.lasting(None, 1), "state": None, "outputs": None}
+    settings = attrs.evolve(step.settings, update_wraps=wraps, **changes)
+    # A step may change its extras or plain tensors in place, and reading moves a stream on.
+    state = walks.map_states(lambda s: s.replace(extras=walks.snapshot(s.extras)), state)
+    with captured.restored(*(part for _, part in tree.children(source) or ())):
+        run.world.exchange("reading a batch again")  # Simulated ranks share the data's objects.
+        once = attrs.evolve(step, settings=settings)
+        return _through(
+            once, run, False, walks.exposed(walks.snapshot(state))
+        ).history.values.partial
+
+
+def _through(step: Step, run: Run, timed: bool, state: Any) -> Steps:
+    steps = Steps(step, run, Record(), Held(state, run), timed, shown=False)
+    while not steps.finished:
+        for ended in steps.epoch():
+            if steps.history.full or ended or steps.finished:
+                steps.history.flush()
+    return steps

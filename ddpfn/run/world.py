@@ -15,14 +15,15 @@ from ddpfn.core.context import Context, OnMesh, Run
 from ddpfn.core.settings import Mesh
 from ddpfn.core.step import Step
 from ddpfn.launch.process import Process, own_gloo
-from ddpfn.run.loop import Host, train
-from ddpfn.run.result import Result
+from ddpfn.run.endings import Outcome
+from ddpfn.run.loop import train
+from ddpfn.run.start import Host
 from ddpfn.util import cores, pickling, torch_private
 
 
 def run_rank(
     step: Step, random: tuple[Any, ...], return_state: bool, heard: bool, process: Process
-) -> Result | None:
+) -> Outcome:
     settings, options, watchdog = step.settings, process.options, process.watchdog
     world = _group(process.messages, dist.group.WORLD, process)
     process.stack.enter_context(torch_private.gloo_timeouts(options.limit))
@@ -34,20 +35,27 @@ def run_rank(
         return None if settings.virtual else process.shelf(world, size)
 
     tell = process.tell if heard else None
-    host = Host(tell, random, process.terminated, shelf=shelf if return_state else None)
+    asks = process.fail, process.stop_request, process.terminated
+    sends, shelves = not options.joined or options.size > 1, shelf if return_state else None
+    host = Host(tell, random, *asks, sends_result=sends, shelf=shelves)
     if not options.joined:  # The state then lies in a file that the ranks share.
         host = attrs.evolve(host, let_go=pickling.let_go)
 
-    def loop(one: Run) -> Result | None:
-        watchdog.stepping = one.world
-        try:
-            return train(step, one, host)
-        except (AttributeError, KeyError, NameError, ImportError) as error:
-            if one.world.step <= 1 and not options.joined:
+    def loop(one: Run) -> Outcome:
+        def explained(error: BaseException) -> BaseException:
+            missing = isinstance(error, AttributeError | KeyError | NameError | ImportError)
+            if missing and one.world.step <= 1 and not options.joined:
                 error.add_note(
                     "A rank is a fresh process. If this needs something that was registered or "
                     "set up in yours, do it in with_state(function), which runs on every rank."
                 )
+            return error
+
+        watchdog.stepping = one.world
+        try:
+            return train(step, one, attrs.evolve(host, fail=lambda e: host.fail(explained(e))))
+        except Exception as error:
+            explained(error)
             raise
 
     return virtual.spread(settings.virtual, run, loop) if settings.virtual else loop(run)

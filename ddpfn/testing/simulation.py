@@ -6,10 +6,12 @@ from ddpfn.comm.group import Group
 from ddpfn.comm.threads import MOST_RANKS, Collective, Hub
 from ddpfn.core import context, virtual
 from ddpfn.core.step import StepFn, as_step
-from ddpfn.run import plan
-from ddpfn.run.loop import Host, train
+from ddpfn.launch.ending import Ending
+from ddpfn.run import endings, plan
+from ddpfn.run.loop import train
 from ddpfn.run.progress import Reporter
-from ddpfn.run.result import Result, completed
+from ddpfn.run.result import Result
+from ddpfn.run.start import Host
 from ddpfn.util import checks, cores, rng
 
 __all__ = ["Collective", "Simulation", "simulate"]
@@ -50,16 +52,18 @@ def simulate(step: StepFn, world_size: int) -> Simulation:
                 "processes=True."
             )
     log: list[Collective] = []
-    with Reporter(settings, progress=False) as reporter, cores.using(cores.per_rank(size)):
-        host = Host(reporter, rng.save(), timed=False)
+    reporter, ending = Reporter(settings, progress=False), Ending(settings.checkpoints is not None)
+    with reporter, ending, cores.using(cores.per_rank(size)):
+        host = Host(
+            reporter, rng.save(), ending.note, ending.request, ending.terminated, timed=False
+        )
 
-        def main(run: context.Run) -> Result | None:
+        def main(run: context.Run) -> endings.Outcome:
             return train(composed, run, host)
 
         if settings.virtual:
-            result = virtual.spread(settings.virtual, context.Run(), main, log)
+            outcome = virtual.spread(settings.virtual, context.Run(), main, log)
         else:
-            result = Hub(size, Group(), log).run(lambda group: main(context.Run(True, group)))
-    assert result is not None
-    result = completed(result, settings.state)
+            outcome = Hub(size, Group(), log).run(lambda group: main(context.Run(True, group)))
+        result = endings.concluded(outcome, ending, settings.state)
     return Simulation(**attrs.asdict(result, recurse=False), collectives=log)

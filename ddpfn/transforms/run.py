@@ -34,7 +34,8 @@ def with_checkpoints(
 ) -> Transform:
     """Save the run as it goes, and resume it from `folder`, at any world size.
 
-    It also saves at the end, and on SIGTERM, after which the process exits.
+    It also saves when the run ends, even by an error, Ctrl-C or SIGTERM. A resume with other rows
+    is refused.
 
     Args:
         folder: It must be visible to all ranks.

@@ -1,5 +1,6 @@
 """Devices of any type, through the module that torch has for each, such as `torch.xpu`."""
 
+import time
 from typing import Any
 
 import torch
@@ -46,3 +47,14 @@ def fetched(tensors: list[Tensor]) -> list[Tensor]:
     """Copies on the host of dense tensors of one device, after a single wait for it."""
     parts = torch.cat(list(map(tree.raw_bytes, tensors))).cpu().split([t.nbytes for t in tensors])
     return [p.clone().view(t.dtype).view(t.shape) for p, t in zip(parts, tensors, strict=True)]
+
+
+def becomes_idle(device: torch.device, seconds: float) -> bool:
+    """Whether it ends its queued work in time. A collective that another rank missed never ends."""
+    if device.type == "cpu":
+        return True
+    (event := torch.get_device_module(device.type).Event()).record()
+    deadline = time.monotonic() + seconds
+    while not event.query() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return event.query()

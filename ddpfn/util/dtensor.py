@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ddpfn.util import torch_private, unread
+from ddpfn.util import subclasses, torch_private, unread
+
+_CUT_EVENLY = "Use a world size that divides its rows, or do not shard that parameter."
 
 
 def is_sharded(tensor: Any) -> bool:
@@ -22,7 +24,21 @@ def whole(tensor: Any) -> Tensor:
         tensor = snapshot(tensor)  # A collective counts as a write, and the copy would be kept.
     # A shard that was put aside on the host is gathered on its mesh's device.
     full = tensor.to(tensor.device_mesh.device_type).full_tensor()
-    return full.wait() if hasattr(full, "wait") else full
+    full = full.wait() if hasattr(full, "wait") else full
+    return subclasses.like_a_shard(torch_private.shard_of(tensor), full)
+
+
+def try_to_gather(path: str, tensor: Any) -> None:
+    """Fail now if `whole` would, as it does for a class that lacks an operator. A collective."""
+    if not (is_sharded(tensor) and torch_private.is_composite(torch_private.shard_of(tensor))):
+        return
+    try:
+        whole(tensor)
+    except (NotImplementedError, ValueError) as error:
+        raise ValueError(
+            f"The shards of {path} cannot be joined, so it could be neither saved nor returned "
+            f"({error}). {_CUT_EVENLY}"
+        ) from error
 
 
 def local(tensor: Any) -> Tensor:
@@ -31,11 +47,8 @@ def local(tensor: Any) -> Tensor:
 
 def snapshot(tensor: Any) -> Tensor:
     """As `torch_private.snapshot`, for a shard too."""
-    copy = torch_private.snapshot(local(tensor.detach()))
-    if not is_sharded(tensor):
-        return copy
-    layout = {"shape": tensor.shape, "stride": tensor.stride()}
-    return type(tensor).from_local(copy, tensor.device_mesh, tensor.placements, **layout)
+    copy = subclasses.mapped(torch_private.snapshot, local(tensor.detach()))
+    return torch_private.with_shard(tensor, copy) if is_sharded(tensor) else copy
 
 
 def share_memory(first: Any, second: Any) -> bool:
@@ -50,13 +63,26 @@ def share_memory(first: Any, second: Any) -> bool:
 
 def spread_like(param: Any, tensor: Any) -> Any:
     """`tensor` sharded as `param` is, if it is a whole tensor of the same shape."""
-    if not is_sharded(param) or type(tensor) is not Tensor or tensor.shape != param.shape:
+    is_whole = type(tensor) is Tensor or torch_private.is_composite(tensor)
+    if not (is_sharded(param) and is_whole and tensor.shape == param.shape):
         return tensor
     from torch.distributed.tensor import distribute_tensor
 
     # Every rank has the whole, so nothing need be sent.
     copy = unread.copy(tensor, param.device).detach()
-    return distribute_tensor(copy, param.device_mesh, param.placements, src_data_rank=None)
+    place = param.device_mesh, param.placements
+    if not torch_private.is_composite(copy):
+        return distribute_tensor(copy, *place, src_data_rank=None)
+    # Its class may know how to take some rows, and no other way to cut.
+    rows = torch.arange(len(copy), device=param.device).view(-1, *[1] * (copy.ndim - 1))
+    mine = distribute_tensor(rows, *place, src_data_rank=None).to_local().flatten().tolist()
+    try:
+        shard = copy[mine[0] : mine[-1] + 1]
+    except (NotImplementedError, ValueError, IndexError) as error:
+        raise ValueError(
+            f"A {type(copy).__name__} cannot be cut into these shards ({error}). {_CUT_EVENLY}"
+        ) from error
+    return torch_private.with_shard(param, subclasses.copy(shard, None))
 
 
 def total_norm(grads: Iterable[Any]) -> Tensor:

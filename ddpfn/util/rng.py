@@ -89,3 +89,10 @@ def preserved() -> Iterator[None]:
         yield
     finally:
         restore(saved)
+
+
+@contextlib.contextmanager
+def seeded(*key: Any) -> Iterator[None]:
+    with preserved():
+        reseed(*key)
+        yield

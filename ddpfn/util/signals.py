@@ -1,4 +1,4 @@
-"""SIGTERM as a request to save and leave, and words for how a process ended."""
+"""SIGTERM and Ctrl-C as requests to save and leave, and words for how a process ended."""
 
 import contextlib
 import os
@@ -14,6 +14,34 @@ EXIT_CODE = 128 + signal.SIGTERM
 _sparing = False
 
 
+def say(text: str) -> None:
+    """Not by print, which may be what a signal has interrupted."""
+    with contextlib.suppress(OSError):
+        os.write(2, f"{text}\n".encode(errors="replace"))
+
+
+@contextlib.contextmanager
+def holding_back_ctrl_c(note: Callable[[KeyboardInterrupt], object]) -> Iterator[None]:
+    """The first goes to `note`, and a second is raised. A handler of the user's is left alone."""
+    usual, pid = signal.default_int_handler, os.getpid()
+    on_main = threading.current_thread() is threading.main_thread()
+    if not on_main or signal.getsignal(signal.SIGINT) is not usual:
+        yield
+        return
+
+    def first(*_: object) -> None:
+        signal.signal(signal.SIGINT, usual)
+        if os.getpid() == pid:  # Loader workers have this handler too, and must live on.
+            note(KeyboardInterrupt())
+            say("\nCtrl-C: the run will save when this step ends. Press it again to end at once.")
+
+    signal.signal(signal.SIGINT, first)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
+
+
 @contextlib.contextmanager
 def noting_sigterm(wanted: bool) -> Iterator[Callable[[], bool]]:
     """Yields a function that says whether the signal has come. Only the main thread can know."""
@@ -24,9 +52,7 @@ def noting_sigterm(wanted: bool) -> Iterator[Callable[[], bool]]:
 
     def note(*_: object) -> None:
         came.append(True)
-        # Not print, which may be what the signal has interrupted.
-        with contextlib.suppress(OSError):
-            os.write(2, b"SIGTERM: the run will save and exit when this step ends.\n")
+        say("SIGTERM: the run will save and exit when this step ends.")
 
     before = signal.signal(signal.SIGTERM, note)
     try:

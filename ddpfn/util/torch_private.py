@@ -1,6 +1,7 @@
 """Every use of torch's private API, so that a new torch release has one file to break."""
 
 import contextlib
+import dataclasses
 import datetime
 import functools
 import importlib
@@ -25,6 +26,41 @@ LeafNode = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 MODULE_BOOKKEEPING = frozenset(vars(nn.Module()))
 #: How the names begin of what torch keeps on an optimizer for itself, and is no part of its state.
 OPTIMIZER_BOOKKEEPING = ("_optimizer_", "_zero_grad", "_warned", "_opt_called", "_step_supports")
+
+
+#: The attribute that makes a tensor of another class count as a Parameter.
+PARAMETER_MARK = "_is_param"
+
+
+def is_composite(tensor: Any) -> bool:
+    """Whether it is what torch calls a wrapper subclass, other than a sharded or nested tensor."""
+    kind = type(tensor)
+    if kind is Tensor or kind is nn.Parameter or not isinstance(tensor, Tensor):
+        return False
+    if kind.__torch_dispatch__ is Tensor.__torch_dispatch__ or hasattr(kind, "full_tensor"):
+        return False
+    with torch._C.DisableTorchFunctionSubclass():
+        return not tensor.is_nested and Tensor.data_ptr(tensor) == 0
+
+
+def composite(kind: Any, like: Tensor, device: torch.device) -> Tensor:
+    """One without attributes, made as unpickling does: no code of its class runs."""
+    return Tensor._make_wrapper_subclass(
+        kind, like.shape, like.stride(), dtype=like.dtype, device=device
+    )
+
+
+def shard_of(tensor: Tensor) -> Tensor:
+    """A DTensor's own part, or any other tensor. `to_local` needs operators that it may lack."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def with_shard(like: Any, shard: Tensor) -> Tensor:
+    """A DTensor laid out as `like` is. `from_local` would move the shard, and take a view of it."""
+    spec = dataclasses.replace(
+        like._spec, tensor_meta=like._spec.tensor_meta._replace(dtype=shard.dtype)
+    )
+    return type(like)(shard, spec, requires_grad=False)
 
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:
@@ -274,7 +310,8 @@ def _holders(storage: torch.UntypedStorage) -> int:
 
 def is_sole_holder(tensor: Tensor, but: int = 0) -> bool:
     """Whether no other tensor or array can reach the memory of this one, `but` so many tensors."""
-    tensor = getattr(tensor, "_local_tensor", tensor)
+    if is_composite(tensor := shard_of(tensor)):
+        return False
     storage = tensor.untyped_storage()
     # Memory that torch cannot resize is a file's, or has been shared with another library.
     lent = not storage.resizable() or (tensor.is_cpu and storage.is_shared())
@@ -355,11 +392,14 @@ def snapshot(tensor: Tensor) -> Tensor:
 
 def is_snapshot(tensor: Tensor) -> bool:
     """Whether it is either side of a `snapshot`, and has not been written since."""
-    return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+    is_lazy = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+    return not is_composite(tensor) and is_lazy(tensor)
 
 
 def memory_of(tensor: Tensor) -> int:
     """The address of its storage. `data_ptr` counts as a write, and so would copy a snapshot."""
+    if is_composite(tensor):
+        return id(tensor)
     return torch._C._data_address(tensor)  # type: ignore[attr-defined]
 
 

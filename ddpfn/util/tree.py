@@ -127,8 +127,14 @@ def raw_bytes(tensor: Tensor) -> Tensor:
     return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
 
 
+def from_bytes(data: bytes) -> Tensor:
+    return torch.from_numpy(np.frombuffer(data, np.uint8).copy())
+
+
 def same_bits(a: Tensor, b: Tensor) -> bool:
     """For dense tensors of one shape, dtype and device."""
+    if torch_private.is_composite(a):
+        return same_values(a, b)
     plain = type(a) is Tensor and a.is_cpu and a.is_contiguous() and b.is_contiguous()
     if not (plain and _LIBC):
         return torch.equal(raw_bytes(a), raw_bytes(b))
@@ -137,11 +143,23 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
     return not _LIBC.memcmp(first, second, ctypes.c_size_t(a.nbytes))
 
 
+def same_values(a: Tensor, b: Tensor) -> bool:
+    """As `torch.equal`, for sparse and composite tensors too."""
+    if torch_private.is_composite(a):
+        return checksum(a) == checksum(b)
+    if a.is_sparse:
+        return torch.equal(a.coalesce().values(), b.coalesce().values())
+    return torch.equal(a, b)
+
+
 def checksum(leaf: Any) -> int | None:
     """A checksum of a tensor, array or plain value. None for any other object."""
     if isinstance(leaf, Tensor):
         if leaf.is_meta:
             return checksum(repr(leaf.shape))
+        if torch_private.is_composite(leaf):
+            parts = (part for _, part in sorted(leaves(attributes(leaf)), key=lambda pair: pair[0]))
+            return checksum(repr([checksum(part) for part in parts if isinstance(part, Tensor)]))
         if leaf.is_nested or leaf.layout != torch.strided:
             return checksum(repr(list(map(checksum, _dense_parts(leaf.detach())))))
         # Handing a tensor to NumPy counts as a write, and marks its memory as shared for good.

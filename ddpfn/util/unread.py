@@ -13,11 +13,13 @@ import safetensors
 import torch
 from torch import Tensor
 
+from ddpfn.util import subclasses
+
 _READ = "ddpfn_read"
 
 
 def tensor(like: Tensor, read: Callable[[], Tensor], dtype: torch.dtype | None = None) -> Tensor:
-    new = torch.empty_like(like.detach(), dtype=dtype, device="meta")
+    new = subclasses.on_meta(like, dtype)
     vars(new)[_READ] = read
     return new
 
@@ -42,9 +44,9 @@ def read(value: Tensor) -> Tensor:
 
 def copy(value: Tensor, device: torch.device | None) -> Tensor:
     """A tensor with the same values in memory of its own. With no device, it stays where it is."""
-    if device is None and not (value.is_meta or value.requires_grad):
+    if type(value) is Tensor and device is None and not (value.is_meta or value.requires_grad):
         return value.clone()
-    return read(value).detach().to(device, copy=True).requires_grad_(value.requires_grad)
+    return subclasses.copy(read(value), device).requires_grad_(value.requires_grad)
 
 
 def open_file(path: str | os.PathLike[str]) -> Any:

@@ -91,6 +91,15 @@ def test_a_checkpoint_by_itself_needs_the_base_model(tmp_path):
     assert len(list(alone.parent.glob("frozen-*"))) == 1
 
 
+@pytest.mark.parametrize("steps", [2, 5], ids=["finished", "longer"])
+def test_a_damaged_copy_of_the_base_is_told_and_written_again(steps, tmp_path):
+    simulate(saving(adapted(), tmp_path, 2), 2)
+    next(tmp_path.glob("frozen-*/tensors-1.safetensors")).write_bytes(b"torn")
+    with pytest.warns(UserWarning, match="frozen-.* is damaged.*written again"):
+        state = simulate(saving(adapted(), tmp_path, steps), 3).state
+    assert_matches(state, ddpfn.load_weights(tmp_path, mlp(nn.Linear(6, 6), nn.Linear(6, 6))), 0)
+
+
 def test_a_frozen_weight_that_the_run_changes_is_saved_and_returned(tmp_path):
     def halve(state, moment):
         state.params["1.weight"].data /= 2  # Even in a way that torch does not count.

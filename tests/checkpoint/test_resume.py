@@ -102,21 +102,23 @@ class Watched(TensorDataset):
         return super().__getitem__(index)
 
 
-def test_skipped_rows_are_not_loaded_and_a_finished_run_returns_at_once(tmp_path):
-    model, data = mlp(), Watched(*numbered(10).tensors)
+def test_skipped_rows_are_not_loaded_and_a_finished_run_returns_at_once(tmp_path, capsys):
+    model, data = mlp(), Watched(*numbered(100).tensors)
 
     def go(**options):
         data.loaded = []
         saves = with_checkpoints(tmp_path, every=1, keep=2)
-        return simulate(training(model, data, 4, saves, loss=with_ids, **options), 2)
+        return simulate(training(model, data, 40, saves, loss=with_ids, **options), 2)
 
-    first = go(steps=2)
-    assert go(steps=2).metrics == first.metrics and data.loaded == []
+    first, sampled = go(steps=2), list(range(2, 100, 5))  # By these it knows its data.
+    assert capsys.readouterr().err == ""
+    assert go(steps=2).metrics == first.metrics and data.loaded == sampled
+    assert "step-00000002 is the end of this run, so there is nothing" in capsys.readouterr().err
     whole = go()
-    assert data.loaded == [8, 9]
+    assert data.loaded == [*sampled, *range(80, 100)]
     assert_same_bits(go().state, whole.state)
-    assert data.loaded == []
-    assert_matches(go(epochs=2).state, plain(model, batches_of(rows(10), 4, 2)))
+    assert data.loaded == sampled
+    assert_matches(go(epochs=2).state, plain(model, batches_of(rows(100), 40, 2)))
     assert saved(tmp_path) == [5, 6]
     with pytest.raises(ValueError, match="past the end"):
         go()
@@ -240,13 +242,6 @@ def test_another_runs_checkpoint_is_refused_with_the_difference(tmp_path, change
     with pytest.raises(ValueError, match=text):
         go(**usual | change)
     assert saved(tmp_path) == [1, 2]
-
-
-def test_a_changed_learning_rate_is_not_ignored_silently(tmp_path):
-    model, saves = mlp(), with_checkpoints(tmp_path, every=1)
-    simulate(training(model, rows(8), 4, saves, steps=1, optimizer=adamw), 1)
-    with pytest.warns(UserWarning, match="lr was changed from 0.01 to 0.001"):
-        simulate(training(model, rows(8), 4, saves, optimizer=torch.optim.AdamW), 1)
 
 
 def flip(path):
@@ -436,9 +431,38 @@ def test_a_version_1_checkpoint_still_opens(tmp_path):
     assert [epoch["ids"] for epoch in result.epochs] == [list(range(11))] * 2
     assert [c.step for c in result.collectives if c.kind == "gradients"] == [5, 6]
     manifest = folder / "step-00000006/manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 3}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 4}))
     with pytest.raises(RuntimeError, match="Upgrade ddpfn"):
         fixture_run(folder)
+
+
+def third_fixture_run(folder, bug=False, shift=0):
+    """With `bug`, it leaves tests/fixtures/version-3: step 6, whose hooks are owed."""
+
+    def check(state, moment):
+        if bug and moment.step == 6:
+            raise Crash
+        moment.log({"large": torch.arange(1200.0) + moment.step})
+
+    model = mlp()
+    for number, param in enumerate(model.parameters()):
+        param.data = torch.arange(param.numel()).double().add(number).sin().view_as(param)
+    x = torch.arange(shift, shift + 330).double().cos().view(11, 30)
+    data = TensorDataset(x[:, :4], x[:, 4:6], torch.arange(11), x)
+    more = with_checkpoints(folder, every=99), ddpfn.with_hook(check)
+    step = training(model, data, 4, *more, loss=with_ids, optimizer=adamw, epochs=3)
+    return simulate(step, 2), plain(model, batches_of(data, 4, 3), optimizer=adamw)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_version_3_checkpoint_still_opens(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/fixtures/version-3", tmp_path / "run")
+    with pytest.raises(ValueError, match="sampled rows had another row"):
+        third_fixture_run(folder, shift=1)
+    result, expected = third_fixture_run(folder)
+    assert_matches(result.state, expected)
+    assert [epoch["ids"] for epoch in result.epochs] == [list(range(11))] * 3
+    assert [epoch["large"][0] for epoch in result.epochs] == [3, 6, 9]
 
 
 def test_a_state_that_was_created_during_the_run_is_refused_with_the_way_out(tmp_path):

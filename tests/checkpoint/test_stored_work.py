@@ -1,5 +1,7 @@
 """No use of checkpoints loses or swaps weights without a word."""
 
+import errno
+import json
 import os
 import shutil
 import subprocess
@@ -121,6 +123,111 @@ def test_weights_that_turn_to_nan_do_not_prune_the_last_good_ones(tmp_path):
     with pytest.warns(UserWarning, match="step 3 hold NaN.*step-00000002"):
         go(tmp_path, ddpfn.with_hook(poison, every=3))
     assert names(tmp_path) == ["step-00000002", "step-00000005"]
+
+
+def poisoned(factor=torch.nan, at=11):
+    def poison(state, moment):
+        if moment.step == at:
+            return state.replace(params={name: p * factor for name, p in state.params.items()})
+
+    return ddpfn.with_hook(poison, every=1)
+
+
+@pytest.mark.parametrize(("at", "factor"), [(11, torch.nan), (15, torch.inf)])
+def test_a_restart_after_nan_keeps_the_last_finite_checkpoint_and_logs_again(at, factor, tmp_path):
+    def until(steps, *more):
+        parts = with_checkpoints(tmp_path, every=5), ddpfn.with_logging(log.append)
+        return simulate(training(model, DATA, 4, *parts, *more, steps=steps), 2)
+
+    model, log = mlp(), []
+    for steps in (30, 60):
+        with pytest.warns(UserWarning, match="so step-00000010 is not pruned"):
+            until(steps, poisoned(factor, at))
+    later = sorted(tmp_path.glob("step-*"))[1:]
+    assert [path.name[-2:] for path in later] == ["50", "55", "60"]
+    for path in later:
+        shutil.rmtree(path)
+    log.clear()
+    assert_matches(until(20).state, plain(model, batches_of(DATA, 4, 4), losses=(losses := [])))
+    close([(row["step"], row["loss"]) for row in log], list(enumerate(losses, 1))[10:])
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524])
+def test_a_file_system_without_locks(number, tmp_path, monkeypatch):
+    def flock(*_):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    for steps in (2, 5):
+        with pytest.warns(UserWarning, match="cannot be locked") as warned:
+            result = go(tmp_path, model=(model := two_models()["relu"]), steps=steps)
+        assert len(warned) == 1
+    assert_matches(result.state, plain(model, batches_of(DATA, 4)))
+
+
+def without_a_file(manifest, deleted):
+    listing = json.loads(manifest.read_text())
+    del listing["files"]["tensors-1.safetensors"]
+    manifest.write_text(json.dumps(listing))
+    if deleted:
+        manifest.with_name("tensors-1.safetensors").unlink()
+
+
+@pytest.mark.parametrize(
+    ("harm", "text"),
+    [
+        (lambda path: path.write_text("[" * 10**6), "recursion"),
+        (lambda path: os.truncate(path, 4 << 30), "the limit is 16,777,216"),
+        (lambda path: without_a_file(path, deleted=False), "omits tensors-1"),
+        (lambda path: without_a_file(path, deleted=True), "omits tensors-1"),
+        (lambda path: (path.unlink(), path.mkdir()), "it is missing"),
+    ],
+    ids=["nested", "huge", "a file omitted", "a file omitted and gone", "a folder"],
+)
+def test_an_odd_manifest_is_damage_like_any_other(harm, text, tmp_path):
+    go(tmp_path, model=(model := mlp()), keep=2, steps=3)
+    harm(tmp_path / "step-00000003/manifest.json")
+    with pytest.warns(UserWarning, match=f"manifest.json is damaged: .*{text}"):
+        loaded = ddpfn.load_weights(tmp_path, mlp())
+    close(loaded.state_dict(), plain(model, batches_of(DATA, 4)[:2]).state_dict())
+    with pytest.warns(UserWarning, match=f"{text}.*Resuming from .*step-00000002"):
+        assert_matches(go(tmp_path, model=model).state, plain(model, batches_of(DATA, 4)))
+
+
+def gathering(folder, epochs, as_list=False):
+    def predict(state, batch):
+        values = torch.arange(2000.0) + state
+        return state, {"rows": ddpfn.Gather(values.tolist() if as_list else values)}
+
+    validation = ddpfn.with_validation(ddpfn.with_sharded_sampler([0], 1)(predict))
+    parts = ddpfn.with_state(0), validation, with_checkpoints(folder, every="epoch", keep=2)
+    data = ddpfn.with_sharded_sampler([0], 1, epochs=epochs)
+    return simulate(ddpfn.compose(lambda state, batch: (state + 1, {}), data, *parts), 1)
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+def test_a_save_does_not_grow_with_the_arrays_of_past_epochs(as_list, tmp_path):
+    def size(pattern):
+        return sum(path.stat().st_size for path in tmp_path.glob(pattern))
+
+    gathering(tmp_path, 20, as_list)
+    written = {path: path.stat().st_mtime_ns for path in tmp_path.glob("epochs/*")}
+    epochs = gathering(tmp_path, 30, as_list).epochs
+    close(
+        [torch.as_tensor(e["val_rows"]) for e in epochs],
+        [torch.arange(2000.0) + n for n in range(1, 31)],
+        0,
+    )
+    assert size("step-00000030/*") < 8000 and len(written) == 20  # One epoch's rows take 8000.
+    assert all(path.stat().st_mtime_ns == then for path, then in written.items())
+
+
+def test_a_damaged_array_of_a_past_epoch_costs_only_itself(tmp_path):
+    gathering(tmp_path, 3)
+    next(tmp_path.glob("epochs/*")).write_bytes(b"torn")
+    with pytest.warns(UserWarning, match="is damaged or missing, so the result lacks 1 of"):
+        result = gathering(tmp_path, 5)
+    assert result.state == 5 and sum("val_rows" in epoch for epoch in result.epochs) == 4
 
 
 class Complex(nn.Module):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from accelerator import MOST, counting_waits, only_strict, run, run_anyhow
-from support import mlp, mse, rows, sequences, token_loss, token_mean, training
+from support import mlp, mse, report, rows, sequences, token_loss, token_mean, training
 from torch import nn
 
 import ddpfn
@@ -87,3 +87,17 @@ def test_sums_begin_in_backward_whatever_the_order_of_the_layers():
     )
     events = run_anyhow(step, 2).metrics["events"]
     assert events == ["allreduce_", "allreduce_", "the first layer's turn", "allreduce_"]
+
+
+@only_strict
+def test_a_device_that_still_waits_for_a_rank_is_not_read_for_a_save(tmp_path):
+    def fail(state, moment):
+        import strict_device
+
+        strict_device.stalled, ddpfn.run.loop._PATIENCE_TO_SAVE = True, 0
+        raise LookupError
+
+    more = ddpfn.with_hook(fail, every=2), ddpfn.with_checkpoints(tmp_path, every=99)
+    with pytest.raises(LookupError) as caught:
+        run(training(mlp(), rows(9), 3, *more), 1)
+    assert "still waits" in report(caught.value) and not list(tmp_path.glob("step-*"))

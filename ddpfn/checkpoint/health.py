@@ -1,0 +1,53 @@
+"""Whether weights are finite, so that pruning can spare the last checkpoint whose weights are."""
+
+import enum
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from ddpfn.checkpoint import folder, frozen
+from ddpfn.checkpoint.codec import Codec
+from ddpfn.checkpoint.files import opened
+from ddpfn.core import walks
+from ddpfn.util import subclasses, torch_private, tree, unread
+
+
+class Health(enum.IntEnum):
+    """From best to worst. Some models have an infinite weight on purpose, as a mask."""
+
+    FINITE = 0
+    INFINITE = 1
+    NAN = 2
+
+
+def of_state(value: Any) -> Health:
+    """For this rank's shards."""
+    states = walks.states_in(value)
+    params: Any = [state.params for state in states] if states else value
+    return _of(leaf for _, leaf in tree.leaves(params))
+
+
+def of_checkpoint(checkpoint: Path) -> Health:
+    """A damaged one is no better than the worst."""
+    try:
+        folder.verify(checkpoint)
+    except folder.Damaged:
+        return Health.NAN
+    data, from_files = opened(checkpoint)
+    saved = Codec(None).decode(data["state"], lambda *at: at[0] != frozen.FILE and from_files(*at))
+    leaves = list(tree.leaves(saved))
+    params = [leaf for path, leaf in leaves if "['params']" in path]
+    return _of(params or (leaf for _, leaf in leaves))
+
+
+def _of(leaves: Iterable[Any]) -> Health:
+    health = Health.FINITE
+    for tensor in (unread.read(leaf) for leaf in leaves if isinstance(leaf, Tensor)):
+        for part in subclasses.parts(torch_private.shard_of(tensor)):
+            if part.itemsize > 1 and not part.is_sparse and not part.isfinite().all():
+                if part.isnan().any():
+                    return Health.NAN
+                health = Health.INFINITE
+    return health

@@ -1,0 +1,90 @@
+"""What it takes to go back to a state after code of the user's has failed half way through it.
+
+A copy of the tensors would double a run's memory. So only containers are copied, and the tensors
+are watched: if one has been written to, there is no going back.
+"""
+
+import collections
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ddpfn.core import walks
+from ddpfn.core.state import TrainState
+from ddpfn.util import subclasses, torch_private, tree
+
+#: A longer list or dict is taken for a log, whose earlier entries stay as they are.
+_MOST_ITEMS = 1000
+_SAMPLED = 8
+
+
+class Snapshot:
+    def __init__(self, state: Any, memory: Any) -> None:
+        """`memory` is what hooks remember. The states in it are taken to be only read."""
+        self._tensors: list[Tensor] = []
+        self.state = self._copied(state, opens_states=True)
+        self.memory = self._copied(memory, opens_states=False)
+        self._versions, self._samples = self._versions_now(), Samples(self._tensors)
+
+    def is_intact(self) -> bool:
+        return self._versions == self._versions_now() and self._samples.match(self._tensors)
+
+    def _versions_now(self) -> list[int]:
+        return [torch_private.version(t) for t in self._tensors if not t.is_inference()]
+
+    def _copied(self, node: Any, opens_states: bool) -> Any:
+        if type(node) in tree.FIXED:
+            return node
+        if isinstance(node, Tensor):
+            self._tensors.append(node)
+            return node
+        if isinstance(node, TrainState):
+            return self._copied_state(node) if opens_states else node
+        long = isinstance(node, list | dict) and len(node) > _MOST_ITEMS
+        if long or isinstance(node, set | collections.deque | np.ndarray):
+            return copy.copy(node)
+        if (pairs := tree.children(node)) is None:
+            return node
+        return tree.rebuild(node, [(key, self._copied(one, opens_states)) for key, one in pairs])
+
+    def _copied_state(self, state: TrainState) -> TrainState:
+        params, saved = walks.params_of(state), walks.opt_state_of(state)
+        self._tensors += [*params.values(), *state.buffers.values()]
+        if saved is not None:  # The slots are most of the tensors, and only an update writes there.
+            saved = saved | self._copied({k: v for k, v in saved.items() if k != "slots"}, True)
+        tables = {"params": dict(params), "buffers": dict(state.buffers), "opt_state": saved}
+        return walks.evolved(state, **tables, extras=self._copied(state.extras, True))
+
+
+class Samples:
+    """A few values of each tensor. They show a write through `.data`, which has no other mark."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self._values = _sampled(tensors)
+
+    def match(self, tensors: Iterable[Tensor]) -> bool:
+        now = _sampled(tensors)
+        alike = (
+            a.shape == b.shape and tree.same_bits(a, b)
+            for a, b in zip(self._values, now, strict=True)
+        )
+        return len(now) == len(self._values) and all(alike)
+
+
+def _sampled(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """One tensor for each dtype and device. It does not wait for the device."""
+    views = collections.defaultdict(list)
+    for tensor in tensors:
+        plain = type(tensor) is Tensor
+        for part in (tensor,) if plain else subclasses.parts(torch_private.shard_of(tensor)):
+            dense = part.layout == torch.strided and not (part.is_nested or part.is_quantized)
+            if dense and (size := part.numel()) and 0 not in part.stride():
+                count = min(size, _SAMPLED)
+                gap = (size - 1) // max(1, count - 1)
+                views[part.dtype, part.device].append(part.as_strided((count,), (gap,)))
+    with torch.no_grad():
+        return list(map(torch.cat, views.values()))
