@@ -1,6 +1,7 @@
 """Fine-tune distilgpt2 on a text file. Run it again to resume, or with more --epochs to go on.
 
-It needs the `transformers` package, and downloads the model once.
+Ctrl-C or an error saves the last whole step first. It needs the `transformers` package, and
+downloads the model once.
 """
 
 import argparse
