@@ -1,11 +1,13 @@
 """The examples on real pretrained models, against plain PyTorch."""
 
 import functools
+import re
 import runpy
+from pydoc_data.topics import topics
 
 import pytest
 import torch
-from support import ROOT, python
+from support import ROOT, python, script
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 STRICT = "-W", "error:The loss of"
@@ -69,3 +71,68 @@ def test_a_contrastive_batch_in_slices(ranks, tmp_path):
     assert losses[-1] < losses[0]
     got = AutoModel.from_pretrained(tmp_path / "embedder", add_pooling_layer=False)
     assert_same_training(got, model, start)
+
+
+#: It runs the example as it is, with one mishap.
+MISHAPS = """
+    import os, runpy, signal, sys, ddpfn
+    from support import ROOT
+
+    mishap, caller = sys.argv.pop(1), os.getpid()
+    run_distributed, eval_step = ddpfn.run_distributed, ddpfn.eval_step
+
+    def press_ctrl_c(state, moment):
+        if moment.step == 2 and ddpfn.rank() == 0:
+            os.kill(caller, signal.SIGINT)
+
+    if mishap == "Ctrl-C":
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        pressing = ddpfn.with_hook(press_ctrl_c, every=1)
+        ddpfn.run_distributed = lambda step, ranks: run_distributed(pressing(step), ranks)
+    if mishap == "typo":
+        ddpfn.eval_step = lambda fn: eval_step(lambda model, batch: fn(model, batch).itme())
+    try:
+        runpy.run_path(str(ROOT / "examples/finetune_gpt2.py"), run_name="__main__")
+    except (KeyboardInterrupt, AttributeError) as error:
+        print(type(error).__name__)
+"""
+
+
+@pytest.mark.timeout(900)
+def test_a_fine_tune_survives_ctrl_c_and_a_bug_in_its_validation(tmp_path):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    def go(mishap, ranks):
+        options = text, "--model=start", "--epochs=2", "--length=48", f"--ranks={ranks}"
+        printed = python(*STRICT, script(tmp_path, MISHAPS), mishap, *options, cwd=tmp_path)
+        [newest] = tmp_path.glob("finetuned/checkpoints-*/step-*")
+        return printed, int(newest.name.removeprefix("step-"))
+
+    no_dropout = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0)
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", **no_dropout).train()
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "start")
+    made = runpy.run_path(str(ROOT / "examples/finetune_gpt2.py"))
+    (text := tmp_path / "text.txt").write_text(topics["with"], encoding="utf-8")
+    rows = made["windows"](made["read_paragraphs"](text, "utf-8"), tokenizer, 48)
+    rows, held_out = rows[: -(len(rows) // 10)], made["pad"](rows[-(len(rows) // 10) :])
+    steps = -(-len(rows) // 8)
+
+    printed, step = go("Ctrl-C", 2)
+    assert printed == "KeyboardInterrupt\n" and 2 <= step < steps
+    assert go("typo", 2) == ("AttributeError\n", steps)
+    printed, step = go("none", 3)
+
+    start, optimizer = flat(model), torch.optim.AdamW(model.parameters(), lr=5e-5)
+    for epoch, line in enumerate(re.findall(r"(?m)^Epoch.*", printed)):
+        order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(epoch))
+        batches = [made["pad"]([rows[n] for n in part]) for part in order.split(8)]
+        left = iter(batches)
+        _, losses = trained(model, optimizer, lambda m: made["loss_fn"](m, next(left)), steps, 1.0)  # noqa: B023
+        counts = [(batch[:, 1:] != -100).sum().item() for batch in batches]
+        mean = sum(loss * count for loss, count in zip(losses, counts, strict=True)) / sum(counts)
+        expected = [epoch + 1, mean, made["loss_fn"](model, held_out).item()]
+        assert list(map(float, re.findall(r"[\d.]+", line))) == pytest.approx(expected, abs=2e-4)
+    assert (epoch, step) == (1, 2 * steps)
+    assert_same_training(AutoModelForCausalLM.from_pretrained(tmp_path / "finetuned"), model, start)
