@@ -7,6 +7,7 @@ import enum
 import itertools
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -25,6 +26,7 @@ _MAPPINGS: dict[str, Any] = {
 }
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set)}
 _OF_TENSORS = ("deque", "sparse", "complex_tensor", "numpy", "metric")
+_COMPOSITE_CLASS = "ddpfn_composite_class"
 _METRICS: dict[str, Any] = {kind.__name__: kind for kind in BY_STEP}
 
 
@@ -104,7 +106,7 @@ class Codec:
     def _learn(self, node: Any) -> None:
         if isinstance(node, enum.Enum):
             self._enums[type(node).__name__] = type(node)
-        elif torch_private.is_composite(node):
+        elif isinstance(node, Tensor) and type(node) is not Tensor:
             self._learn(subclasses.attributes(node))
         elif (pairs := tree.children(node)) is not None:
             if type(node) not in (dict, list, tuple):
@@ -150,6 +152,8 @@ class Codec:
             return {name: base64.b64encode(value).decode()}
         if kind is torch.dtype:
             return {"dtype": str(value).removeprefix("torch.")}
+        if kind is torch.device or isinstance(value, Path):
+            return {"device" if kind is torch.device else "Path": str(value)}
         if self._enums.get(name) is kind:
             return {"enum": [name, value.name]}
         if kind in _SEQUENCES.values():
@@ -243,12 +247,22 @@ def _subclass(body: list[Any]) -> Tensor:
             new = torch.empty_like(like, device="cpu").copy_(unread.read(values)).as_subclass(kind)
         return subclasses.with_attributes(new, tree.map_tensors(unread.read, held))
 
-    return unread.tensor(like, read)
+    vars(waiting := unread.tensor(like, read))[_COMPOSITE_CLASS] = name if values is None else None
+    return waiting
+
+
+def composite_class(tensor: Tensor) -> str | None:
+    """The name of its class if it is composite, or will be once it is read."""
+    if torch_private.is_composite(tensor):
+        return subclasses.name_of(type(tensor))
+    return vars(tensor).get(_COMPOSITE_CLASS)
 
 
 _SIMPLE: dict[str, Callable[[Any], Any]] = {
     "float": float,
     "complex": complex,
+    "device": torch.device,
+    "Path": Path,
     "bytes": base64.b64decode,
     "dtype": lambda name: {str(v): v for v in vars(torch).values() if type(v) is torch.dtype}[
         f"torch.{name}"

@@ -6,12 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
+from ddpfn.checkpoint.codec import composite_class
 from ddpfn.core import optim, walks
 from ddpfn.core.state import TrainState
 from ddpfn.util import tree
 
 
-def refusal(checkpoint: Path, difference: str) -> ValueError:
+def _refuse(checkpoint: Path, difference: str) -> ValueError:
     return ValueError(
         f"with_checkpoints: {checkpoint} is from another run: {difference}. Undo that change, or "
         "use another folder. ddpfn.load_weights takes the weights alone."
@@ -51,12 +52,12 @@ def same_groups(checkpoint: Path, saved: Mapping[str, Any], now: Mapping[str, An
         for number, names in enumerate(members):
             if moved := [name for name in names if before.get(name, number) != number]:
                 was = f"its optimizer has {moved[0]!r} in group {before[moved[0]]}"
-                raise refusal(checkpoint, f"{was}, not in group {number}")
+                raise _refuse(checkpoint, f"{was}, not in group {number}")
 
 
 def same_base(checkpoint: Path, differing: list[str]) -> None:
     if differing:
-        raise refusal(
+        raise _refuse(
             checkpoint,
             f"it was trained on another base model, whose frozen {differing[0]!r} differs in its "
             "values or its dtype",
@@ -117,7 +118,7 @@ def identities(
         # Between epochs, data that shards itself can be dealt out anew.
         if now.get(name) != value and not (name == "world size" and batch == 0):
             why = ", and with_batches can change it only between epochs" * (name == "world size")
-            raise refusal(checkpoint, f"its {name} is {value!r}, not {now.get(name)!r}{why}")
+            raise _refuse(checkpoint, f"its {name} is {value!r}, not {now.get(name)!r}{why}")
 
 
 def difference(
@@ -133,7 +134,11 @@ def difference(
     for name, tensor in now.items():
         if saved[name].shape != tensor.shape and name not in reshaped:
             return f"its {name!r} has shape {tuple(saved[name].shape)}, not {tuple(tensor.shape)}"
-        if dtypes and saved[name].dtype != tensor.dtype:
+        was, is_now = (composite_class(one) or "plain tensor" for one in (saved[name], tensor))
+        if was.rpartition(":")[2] != is_now.rpartition(":")[2]:  # A library may move a class.
+            return f"its {name!r} is a {was}, not a {is_now}"
+        # A composite tensor cannot be cast.
+        if (dtypes or composite_class(tensor)) and saved[name].dtype != tensor.dtype:
             return f"its {name!r} is {saved[name].dtype}, not {tensor.dtype}"
     return None
 
@@ -144,10 +149,10 @@ def fitted(checkpoint: Path, data: Any, saved: Any, start: Any) -> Any:
         problem = difference(saved.params, start.params)
         reshaped = reshaped_in(data, saved.buffers, start.buffers)
         if problem := problem or difference(saved.buffers, start.buffers, reshaped):
-            raise refusal(checkpoint, problem)
+            raise _refuse(checkpoint, problem)
         counts = [len((one.opt_state or {}).get("groups", ())) for one in (saved, start)]
         if counts[0] != counts[1]:
-            raise refusal(checkpoint, "its optimizer has {} groups, not {}".format(*counts))
+            raise _refuse(checkpoint, "its optimizer has {} groups, not {}".format(*counts))
         params, buffers = (
             {name: optim.laid_out_like(tensor, theirs[name]) for name, tensor in ours.items()}
             for ours, theirs in ((start.params, saved.params), (start.buffers, saved.buffers))
@@ -156,16 +161,16 @@ def fitted(checkpoint: Path, data: Any, saved: Any, start: Any) -> Any:
     if isinstance(start, Tensor) and isinstance(saved, Tensor):
         # An empty tensor is how a list that grows begins.
         if start.numel() and (problem := difference({"state": saved}, {"state": start})):
-            raise refusal(checkpoint, problem.replace("its 'state'", "a tensor of its state"))
+            raise _refuse(checkpoint, problem.replace("its 'state'", "a tensor of its state"))
         return optim.laid_out_like(start, saved).requires_grad_(start.requires_grad)
     ours, theirs = dict(tree.children(start) or ()), tree.children(saved)
     known = dict(theirs or ())
     for key, child in ours.items():
         if key not in known and (isinstance(child, Tensor) or walks.states_in(child)):
-            raise refusal(checkpoint, f"its state lacks {key!r}")
+            raise _refuse(checkpoint, f"its state lacks {key!r}")
     if theirs is None:
         if isinstance(start, TrainState):
-            raise refusal(checkpoint, f"its state is a {type(saved).__name__}, not a TrainState")
+            raise _refuse(checkpoint, f"its state is a {type(saved).__name__}, not a TrainState")
         return saved
     pairs = [(key, fitted(checkpoint, data, child, ours.get(key))) for key, child in theirs]
     return tree.rebuild(saved, pairs)

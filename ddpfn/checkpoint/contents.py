@@ -94,6 +94,7 @@ class Contents:
             bookmarks=decode(data.get("bookmarks", [])),
             owed=owed and Owed(owed),
             rows=data.get("rows"),
+            has_last_best="best" in data,
             always_a_table=data.get("always_a_table", True),
         )
 

@@ -161,8 +161,10 @@ def publish(target: Path, files: Mapping[str, str], replaces: bool = False) -> N
     (source / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
     sync(source / MANIFEST)
     sync(source)
-    if os.path.lexists(target):
-        target.rename(folder / f"{_REPLACED}{target.name}") if replaces else _set_aside(target)
+    if os.path.lexists(target) and replaces:
+        target.rename(folder / f"{_REPLACED}{target.name}")
+    elif os.path.lexists(target):
+        _set_aside(target)
     source.rename(target)
     sync(folder)
     settle_replacements(folder)

@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from ddpfn.checkpoint import folder, frozen
-from ddpfn.checkpoint.codec import Codec
+from ddpfn.checkpoint.codec import Codec, Stored
 from ddpfn.checkpoint.files import opened
-from ddpfn.core import walks
+from ddpfn.core import state, walks
 from ddpfn.util import subclasses, torch_private, tree, unread
 
 
@@ -25,7 +25,7 @@ class Health(enum.IntEnum):
 def of_state(value: Any) -> Health:
     """For this rank's shards."""
     states = walks.states_in(value)
-    params: Any = [state.params for state in states] if states else value
+    params: Any = [one.params for one in states] if states else value
     return _of(leaf for _, leaf in tree.leaves(params))
 
 
@@ -36,10 +36,19 @@ def of_checkpoint(checkpoint: Path) -> Health:
     except folder.Damaged:
         return Health.NAN
     data, from_files = opened(checkpoint)
-    saved = Codec(None).decode(data["state"], lambda *at: at[0] != frozen.FILE and from_files(*at))
-    leaves = list(tree.leaves(saved))
-    params = [leaf for path, leaf in leaves if "['params']" in path]
-    return _of(params or (leaf for _, leaf in leaves))
+
+    def get(file: str, key: str) -> Any:
+        return Stored(file, key) if file == frozen.FILE else from_files(file, key)
+
+    saved = Codec(None).decode(data["state"], get)
+    return _of(leaf for _, leaf in tree.leaves(_params_in(saved) or saved))
+
+
+def _params_in(node: Any) -> list[Any]:
+    """A `TrainState` is decoded as a dict of its fields."""
+    if isinstance(node, dict) and node.keys() == set(state.FIELDS):
+        return [node["params"]]
+    return [params for _, child in tree.children(node) or () for params in _params_in(child)]
 
 
 def _of(leaves: Iterable[Any]) -> Health:

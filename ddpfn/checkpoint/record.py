@@ -59,3 +59,5 @@ class Record:
     rows: Any = None
     #: The run began with a format in which even the largest dataset's order is a table.
     always_a_table: bool = False
+    #: When loaded: the checkpoint has a best state that only the end of the run has found.
+    has_last_best: bool = False

@@ -30,6 +30,7 @@ class Store:
         self.contents = Contents(run, self._where.folder, start, data, self._base)
         #: The checkpoint that a rerun would resume from.
         self.newest: Path | None = None
+        self.consent = self._where.folder / "accept-other-data"
         self._damaged: list[Path] = []
         self._health: dict[Path, Health] = {}
 
@@ -70,6 +71,12 @@ class Store:
         except folder.Damaged as error:
             problem = str(error)
         return next(filter(None, self._patiently("verifying a checkpoint", problem)), None)
+
+    def takes_consent_to_other_data(self) -> bool:
+        """Whether the user has given it. It holds for one resume. A collective."""
+        if given := self._world.rank == 0 and self.consent.exists():
+            self.consent.unlink()
+        return self._world.any("looking for consent", given)
 
     def prepare(self, will_save: bool) -> None:
         if will_save:

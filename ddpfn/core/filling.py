@@ -65,9 +65,11 @@ def filled(
 
 
 def _from_files(model: nn.Module, path: Path) -> dict[str, Tensor]:
-    stored = as_in_the_model(model, weights_at(path))
     first_names = {id(tensor): name for name, tensor in tensors_of(model).items()}
-    named = tensors_of(model, tied=True)
+    # A wrapper, as for activation checkpointing, saves its layer's tensors under the plain names.
+    saved = {key: t for key, t in model.state_dict(keep_vars=True).items() if id(t) in first_names}
+    named = tensors_of(model, tied=True) | saved
+    stored = as_in_the_model(model, named, weights_at(path))
     found: dict[str, Tensor] = {}
     for key in filter(stored.__contains__, named):
         _check_fits(key, stored[key], named[key])
@@ -98,6 +100,11 @@ def _check_fits(key: str, stored: StoredWeight, tensor: Tensor) -> None:
             f"{_WHERE}: {key!r} has shape {stored.shape} in {stored.file}, and "
             f"{tuple(tensor.shape)} in the model."
         )
+    if torch_private.is_composite(tensor):
+        raise ValueError(
+            f"{_WHERE}: {key!r} is a {type(tensor).__name__} in the model, which a file cannot "
+            "fill. Load the weights yourself, then quantise the model, and leave out weights=."
+        )
     wants_floats = tensor.is_floating_point() and tensor.itemsize > 1
     if wants_floats and isinstance(tensor, nn.Parameter) and not stored.is_float:
         raise ValueError(
@@ -108,8 +115,8 @@ def _check_fits(key: str, stored: StoredWeight, tensor: Tensor) -> None:
 
 def _lacking(model: nn.Module, found: Container[str]) -> list[str]:
     """The tensors that a file of this model would have, other than those `found`."""
-    saved = model.state_dict(keep_vars=True)
-    return [name for name in tensors_of(model) if name in saved and name not in found]
+    saved = set(map(id, (*model.parameters(), *model.state_dict(keep_vars=True).values())))
+    return [name for name, t in tensors_of(model).items() if id(t) in saved and name not in found]
 
 
 def _some(names: list[str]) -> str:

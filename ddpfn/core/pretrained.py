@@ -8,6 +8,7 @@ import collections
 import copy
 import functools
 import importlib.util
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -15,15 +16,17 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from ddpfn.core.copying import on_meta, tensors_of
+from ddpfn.core.copying import on_meta
 from ddpfn.core.weight_files import StoredWeight
 
 #: What a converter takes: each weight with the converter's pattern that its name has matched.
 _Sources = list[tuple[str, StoredWeight]]
 
 
-def as_in_the_model(model: nn.Module, stored: dict[str, StoredWeight]) -> dict[str, StoredWeight]:
-    """`stored` in the model's own names and shapes. What has no place in it keeps its name."""
+def as_in_the_model(
+    model: nn.Module, known: dict[str, Tensor], stored: dict[str, StoredWeight]
+) -> dict[str, StoredWeight]:
+    """`stored` in the model's own names and shapes. What is not `known` to it keeps its name."""
     is_theirs = hasattr(type(model), "base_model_prefix")
     # Before release 5 it only renames, so a weight that needs that is reported as unused.
     if not (is_theirs and importlib.util.find_spec("transformers.conversion_mapping")):
@@ -35,12 +38,14 @@ def as_in_the_model(model: nn.Module, stored: dict[str, StoredWeight]) -> dict[s
     rules = conversion_mapping.get_model_conversion_mapping(skeleton)
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-    known, prefix = tensors_of(skeleton, tied=True), skeleton.base_model_prefix
+    prefix = skeleton.base_model_prefix
+    obsolete = getattr(skeleton, "_keys_to_ignore_on_load_unexpected", None) or ()
     found, to_convert = {}, collections.defaultdict[str, _Sources](list)
     for key in sorted(stored, key=loading.dot_natural_key):  # Expert 10 comes after expert 9.
         name, pattern = loading.rename_source_key(key, renamings, converters, prefix, known)
         if name not in known:
-            found[key] = stored[key]
+            if not any(re.search(pattern, key) for pattern in obsolete):
+                found[key] = stored[key]
         elif pattern is None:
             found[name] = stored[key]
         else:

@@ -6,6 +6,7 @@ are watched: if one has been written to, there is no going back.
 
 import collections
 import copy
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -17,47 +18,58 @@ from ddpfn.core import walks
 from ddpfn.core.state import TrainState
 from ddpfn.util import subclasses, torch_private, tree
 
-#: A longer list or dict is taken for a log, whose earlier entries stay as they are.
+#: A longer list or dict is not opened, since a log that grows would make each step slower.
 _MOST_ITEMS = 1000
 _SAMPLED = 8
 
 
 class Snapshot:
-    def __init__(self, state: Any, memory: Any) -> None:
-        """`memory` is what hooks remember. The states in it are taken to be only read."""
+    def __init__(self, value: Any, opens_states: bool) -> None:
+        """Without `opens_states`, the states in `value` are taken to be only read."""
+        self._opens_states, self._has_gaps = opens_states, False
         self._tensors: list[Tensor] = []
-        self.state = self._copied(state, opens_states=True)
-        self.memory = self._copied(memory, opens_states=False)
+        #: They are most of a state's tensors and seldom written to, so they are not sampled.
+        self._slots: list[Tensor] = []
+        self.value = self._copied(value)
         self._versions, self._samples = self._versions_now(), Samples(self._tensors)
 
     def is_intact(self) -> bool:
-        return self._versions == self._versions_now() and self._samples.match(self._tensors)
+        unwritten = self._versions == self._versions_now() and self._samples.match(self._tensors)
+        return unwritten and not self._has_gaps
 
     def _versions_now(self) -> list[int]:
-        return [torch_private.version(t) for t in self._tensors if not t.is_inference()]
+        tensors = itertools.chain(self._tensors, self._slots)
+        return [torch_private.version(t) for t in tensors if not t.is_inference()]
 
-    def _copied(self, node: Any, opens_states: bool) -> Any:
+    def _copied(self, node: Any) -> Any:
         if type(node) in tree.FIXED:
             return node
         if isinstance(node, Tensor):
             self._tensors.append(node)
             return node
         if isinstance(node, TrainState):
-            return self._copied_state(node) if opens_states else node
-        long = isinstance(node, list | dict) and len(node) > _MOST_ITEMS
-        if long or isinstance(node, set | collections.deque | np.ndarray):
+            return self._copied_state(node) if self._opens_states else node
+        if isinstance(node, list | dict) and len(node) > _MOST_ITEMS:
+            kinds = set(map(type, node.values() if isinstance(node, dict) else node))
+            self._has_gaps |= not kinds <= {*tree.FIXED, tuple}
+            return copy.copy(node)
+        if isinstance(node, set | collections.deque | np.ndarray):
             return copy.copy(node)
         if (pairs := tree.children(node)) is None:
             return node
-        return tree.rebuild(node, [(key, self._copied(one, opens_states)) for key, one in pairs])
+        return tree.rebuild(node, [(key, self._copied(child)) for key, child in pairs])
 
     def _copied_state(self, state: TrainState) -> TrainState:
         params, saved = walks.params_of(state), walks.opt_state_of(state)
         self._tensors += [*params.values(), *state.buffers.values()]
-        if saved is not None:  # The slots are most of the tensors, and only an update writes there.
-            saved = saved | self._copied({k: v for k, v in saved.items() if k != "slots"}, True)
+        if saved is not None:
+            slots = {name: dict(one) for name, one in saved["slots"].items()}
+            self._slots += [
+                t for one in slots.values() for t in one.values() if isinstance(t, Tensor)
+            ]
+            saved = self._copied(saved | {"slots": None}) | {"slots": slots}
         tables = {"params": dict(params), "buffers": dict(state.buffers), "opt_state": saved}
-        return walks.evolved(state, **tables, extras=self._copied(state.extras, True))
+        return walks.evolved(state, **tables, extras=self._copied(state.extras))
 
 
 class Samples:

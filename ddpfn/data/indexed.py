@@ -29,7 +29,10 @@ class Indexed(Sharded):
         if here.run.world.rank:
             return None
         rows = where_rows_load(functools.partial(self._sampled, 0), self.dataset, self.options)
-        return {"rows": rows, "choice": recognition.choice_of_rows(self.dataset, self.sampler)}
+        return {
+            "rows": recognition.stored(rows),
+            "choice": recognition.choice_of_rows(self.dataset, self.sampler),
+        }
 
     def compare(
         self, here: context.Context, sample: Any, at_an_end: bool, finished: bool

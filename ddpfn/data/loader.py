@@ -17,6 +17,7 @@ import attrs
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from ddpfn.core import context
+from ddpfn.data import untouched
 from ddpfn.util import signals, torch_private
 from ddpfn.util.exceptions import Packed
 
@@ -122,9 +123,13 @@ def loader(view: Any, dataset: Any, options: Mapping[str, Any]) -> Callable[[], 
 
 
 def where_rows_load(job: Callable[[], T], dataset: Any, options: Mapping[str, Any]) -> T:
-    """`job()`, in a worker if there are any: a dataset may count on being read only in those."""
+    """`job()`, which leaves the dataset as it was.
+
+    It runs in a worker if there are any, since a dataset may count on being read only in those.
+    """
     if not options.get("num_workers"):
-        return _Job(job)[0]
+        with untouched.restoring(dataset):
+            return _Job(job)[0]
     kept = {k: options[k] for k in ("worker_init_fn", "multiprocessing_context") if k in options}
     [result] = loader(_Job(job), dataset, kept | {"num_workers": 1, "sampler": [0]})()
     return result

@@ -15,6 +15,7 @@ from ddpfn.core.rows import UnclearRows
 from ddpfn.core.source import OtherData, Reader, Share
 from ddpfn.data import recognition
 from ddpfn.data.bookmarks import Bookmark, at_the_end, is_stateful, marked, must_catch_up
+from ddpfn.data.checksums import RowSums
 from ddpfn.data.loader import watched
 from ddpfn.data.order import MOST_IN_A_TABLE, Computed, shuffled
 from ddpfn.data.overlap import Overlap
@@ -84,14 +85,20 @@ class Batches:
         """By rank 0's first batch. Every rank makes its own, since `make` may be a collective."""
         if not finished or sample["world size"] != here.run.group.size:
             return None
-        loads = []
-        for _ in range(3):
+        group = here.run.group
+
+        def load(_: int) -> list[RowSums]:
+            if group.rank == 0:
+                group.any("reading the first batch again", True)
             with contextlib.closing(self.own_batches(self._shard(here, 0))) as batches:
-                loads.append(
-                    [recognition.sums_of(batch) for batch, _ in itertools.islice(batches, 1)]
-                )
-        again = itertools.cycle(loads)
-        other = recognition.other_rows(sample["rows"], lambda _: next(again), None)
+                return [recognition.sums_of(batch) for batch, _ in itertools.islice(batches, 1)]
+
+        if group.rank:
+            while group.any("reading the first batch again", False):
+                load(0)
+            return None
+        other = recognition.other_rows(sample["rows"], load)
+        group.any("reading the first batch again", False)
         return other and other._replace(text="its first batch had other rows")
 
     def lasting(self, epochs: int | None, steps: int | None) -> Self:
@@ -161,7 +168,8 @@ class Batches:
             total = sum(counts[rank] for rank in live)
             share = Share(empty, 0, total) if batch is _DRY else Share(batch, None, total, bookmark)
             if unsampled:
-                sample = {"rows": [recognition.sums_of(share.batch)], "world size": group.size}
+                first = recognition.stored([recognition.sums_of(share.batch)])
+                sample = {"rows": first, "world size": group.size}
                 share, unsampled = share._replace(sample=sample), False
             yield share
 

@@ -48,26 +48,23 @@ class Streamed(Sharded):
         job = functools.partial(self._other_rows, sample["rows"])
         return where_rows_load(job, self.dataset, self.options)
 
-    def _other_rows(self, saved: list[RowSums]) -> OtherData | None:
-        ended = []
+    def _other_rows(self, saved: recognition.Stored) -> OtherData | None:
+        was_read_whole = False
 
-        def sums(seed: int) -> Iterator[RowSums]:
-            stream = own_copy(self.dataset, deep=may_count(self.dataset))
+        def sums(seed: int = 0) -> Iterator[RowSums]:
+            nonlocal was_read_whole
+            was_read_whole, stream = False, own_copy(self.dataset, deep=may_count(self.dataset))
             if hasattr(stream, "set_epoch"):
                 stream.set_epoch(0)
             with contextlib.suppress(Exception):  # The run will meet any fault of the stream.
                 yield from map(recognition.sums_of, _rows(stream, self.seed + seed, 0, 0))
-                ended.append(True)
-
-        def every_row() -> Iterator[RowSums]:
-            ended.clear()
-            return sums(0)
+                was_read_whole = True
 
         other = recognition.other_rows(
-            saved, lambda seed: list(itertools.islice(sums(seed), len(saved))), every_row
+            saved, lambda seed: list(itertools.islice(sums(seed), len(saved))), sums
         )
-        # The rows may come later in a long stream that is shuffled without a seed.
-        return other and other._replace(certain=other.certain and bool(ended))
+        # The saved rows may come later in a long stream that is shuffled without a seed.
+        return other and other._replace(certain=other.certain and was_read_whole)
 
 
 class _Reader:
@@ -157,7 +154,11 @@ class _Chunks(IterableDataset[Any]):
                 bookmark = None, mark(chunk)
             sample = None
             if saving and number == self._epoch == 0:
-                sample = {"rows": list(map(recognition.sums_of, chunk[: recognition.ROWS]))}
+                sample = {
+                    "rows": recognition.stored(
+                        list(map(recognition.sums_of, chunk[: recognition.ROWS]))
+                    )
+                }
             start, stop = source.loads(len(chunk), self._here)
             first = number * (source.batch_size or 1) + start
             batch = collate(fn, chunk[start:stop], source.seed, self._epoch, first)

@@ -25,6 +25,7 @@ import torch.distributed as dist
 from ddpfn.comm.distributed import polite_threads
 from ddpfn.comm.shelf import Shelf
 from ddpfn.launch import failure, inherit, relay
+from ddpfn.launch.ending import Stops
 from ddpfn.launch.options import Options
 from ddpfn.launch.process import Preempted, Process
 from ddpfn.launch.surroundings import Surroundings
@@ -157,16 +158,13 @@ def main(rank: int, setup: Setup, files: Files, channel: int, store_path: str) -
             )
         tell = functools.partial(line.send, "message")
         outbox = stack.enter_context(open(files.result, "wb", closefd=False))  # noqa: SIM115
-
-        def fail(error: BaseException) -> None:
-            line.send("failing", failure.describe(error, rank, []))
-
-        def stop_request() -> str:
-            return "an error in the caller" * (rank == 0 and os.fstat(files.stop).st_size)
-
+        stops = Stops(
+            fail=lambda error: line.send("failing", failure.describe(error, rank, [])),
+            request=lambda: "the caller's error" if os.fstat(files.stop).st_size else None,
+            terminated=terminated.is_set,
+        )
         process = Process(
-            *(setup.options, device, dist.group.WORLD, watchdog, tell),
-            *(fail, stop_request, terminated.is_set, stack),
+            *(setup.options, device, dist.group.WORLD, watchdog, tell, stops, stack),
             shelf=lambda _, size: None if rank else Shelf.in_file(outbox, size),
         )
         try:

@@ -1,10 +1,24 @@
 """Hold back an error or a Ctrl-C while the ranks put their work away."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Self
+
+import attrs
 
 from ddpfn.util import signals
 from ddpfn.util.exceptions import summary
+
+
+@attrs.frozen
+class Stops:
+    """How a rank and whatever started it tell each other that the run is to end early."""
+
+    #: Gives the caller an error, to raise once the ranks have put their work away.
+    fail: Callable[[BaseException], object]
+    #: Words for an error of the caller's, such as a sink's or Ctrl-C, if it has one.
+    request: Callable[[], str | None]
+    terminated: Callable[[], bool]
 
 
 class Ending:
@@ -44,6 +58,9 @@ class Ending:
         if self.error is None:
             self.error = error
 
-    def request(self) -> str:
-        """Words for the cause, or nothing while the run is to go on."""
-        return "" if self.error is None else summary(self.error)
+    @property
+    def stops(self) -> Stops:
+        """For ranks in this very process."""
+        return Stops(
+            self.note, lambda: None if self.error is None else summary(self.error), self.terminated
+        )

@@ -124,9 +124,9 @@ def join(
         messages = own_gloo([list(range(options.size))], options, stack)
         stack.enter_context(rng.preserved())
         shelf = functools.partial(Shelf.of_host, stack=stack)
-        asks = ending.note, ending.request, ending.terminated
+        stops = ending.stops
         try:
-            return fn(Process(options, device, messages, watchdog, on_message, *asks, stack, shelf))
+            return fn(Process(options, device, messages, watchdog, on_message, stops, stack, shelf))
         except Preempted:
             raise SystemExit(signals.EXIT_CODE) from None
         except BaseException as error:

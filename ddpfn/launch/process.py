@@ -11,6 +11,7 @@ import torch.distributed as dist
 from ddpfn.comm.distributed import hang_up, polite_threads
 from ddpfn.comm.group import Group
 from ddpfn.comm.shelf import Shelf
+from ddpfn.launch.ending import Stops
 from ddpfn.launch.options import Options
 from ddpfn.launch.watchdog import Watchdog
 
@@ -30,11 +31,7 @@ class Process:
     watchdog: Watchdog
     #: Sends a value to the caller's `on_message`.
     tell: Callable[[Any], object]
-    #: Gives the caller an error to raise once the function has returned on all ranks.
-    fail: Callable[[BaseException], object]
-    #: As `Ending.request`.
-    stop_request: Callable[[], str]
-    terminated: Callable[[], bool]
+    stops: Stops
     #: It closes what the function opens, once the other ranks can no longer be waiting for it.
     stack: contextlib.ExitStack
     #: From all ranks and a size, where to put the large tensors of the result. A collective.

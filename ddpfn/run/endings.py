@@ -5,59 +5,132 @@ there, so it breaks off: the others' next collective raises `PeerFailed`, and th
 """
 
 import concurrent.futures
+import time
 from typing import Any
 
 import attrs
 
 from ddpfn.comm.group import PeerFailed, PeerLost
 from ddpfn.core.context import Run
+from ddpfn.core.step import Step
 from ddpfn.launch import failure
 from ddpfn.launch.ending import Ending
+from ddpfn.run.held import Held
 from ddpfn.run.result import Result, completed
+from ddpfn.run.start import Host
 from ddpfn.util import devices, signals
-from ddpfn.util.exceptions import Drift
+from ddpfn.util.exceptions import Drift, summary
 
-#: What a rank asks for when it has had that signal.
+#: The cause that a rank gives when it has had that signal.
 SIGTERM = "SIGTERM"
 #: What a step or a hook can raise and leave the ranks able to meet.
 ERRORS = Exception, SystemExit, KeyboardInterrupt, PeerFailed
+#: The seconds that a rank with an error waits for the others, beyond twice the last step's time:
+#: without checkpoints, with them, and with them where the others can only be busy and not stuck.
+_PATIENCE, _PATIENCE_TO_SAVE, _PATIENCE_FOR_THE_BUSY = 3.0, 30.0, 600.0
 
 
 @attrs.frozen
 class Outcome:
     #: Only the ranks that have a caller have it.
     result: Result | None
-    #: If the run has ended early, words for why. They serve the processes that lack the error.
-    cause: str = ""
-    #: A sentence on what the checkpoints have of it.
-    saved: str = ""
+    #: As `Stopping.cause`. It serves the processes that lack the error itself.
+    cause: str | None
+    #: A sentence on what the checkpoints have of the run.
+    saved: str
 
 
-def first_request(run: Run, mine: str) -> str:
-    """Why the run is to stop, or nothing. A collective."""
-    if mine not in ("", SIGTERM):
-        mine = f"Rank {run.world.processes.rank} failed first, with {mine}"
-    requests = run.world.exchange("asking whether to stop", mine.encode(errors="replace"))
-    return next(filter(None, requests), b"").decode()
+def add_notes(error: BaseException, step: Step, run: Run, host: Host) -> None:
+    """Say where it was raised, once."""
+    if hasattr(error, "ddpfn_rank"):
+        return
+    vars(error)["ddpfn_rank"] = run.world.rank
+    when = f"in step {run.world.step}" if run.world.step else "before its first step"
+    kind = "virtual rank" if step.settings.virtual else "rank"
+    error.add_note(f"Raised on {kind} {run.world.rank}, {when}.")
+    lacks_something = isinstance(error, AttributeError | KeyError | NameError | ImportError)
+    if lacks_something and host.fresh and run.world.step <= 1:
+        error.add_note(
+            "A rank is a fresh process. If this needs something that was registered or "
+            "set up in yours, do it in with_state(function), which runs on every rank."
+        )
 
 
-def leaves_ranks_able_to_meet(error: BaseException) -> bool:
-    return not (failure.timed_out(error) or failure.lost_peer(error) or isinstance(error, Drift))
+class Stopping:
+    """One rank's part in ending a run early."""
 
+    def __init__(self, step: Step, run: Run, host: Host, held: Held) -> None:
+        self._step, self._run, self._host, self._held = step, run, host, held
+        #: Words for why all ranks have agreed to stop.
+        self.cause: str | None = None
+        self._own_error: str | None = None
+        self._step_began, self._step_seconds = time.monotonic(), 0.0
 
-def meet(run: Run, patience: float) -> None:
-    """Bring all ranks here. It raises if one is held up, as inside a wrapper's own collective."""
-    groups = [group for group in dict.fromkeys((run.world, run.group)) if not group.broken]
-    # Under a mesh there are two, and another rank may be waiting in either.
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        others = [pool.submit(group.break_off, patience) for group in groups[1:]]
-        for group in groups[:1]:
-            group.break_off(patience)
-        for other in others:
-            other.result()
-    if not devices.becomes_idle(run.device, patience):
-        raise PeerLost(f"The device of rank {run.world.rank} still waits for another rank.")
-    run.group.step = run.world.step = 0  # Ranks may have been in different steps.
+    def end_step(self) -> None:
+        now = time.monotonic()
+        self._step_began, self._step_seconds = now, now - self._step_began
+
+    def fail(self, error: BaseException) -> None:
+        """Give the caller this error, and ask to stop at the next meeting."""
+        if self._own_error is None:
+            add_notes(error, self._step, self._run, self._host)
+            self._own_error = summary(error)
+            self._host.stops.fail(error)
+
+    def meet(self) -> None:
+        """Learn whether any rank asks to stop. A collective."""
+        stops, world = self._host.stops, self._run.world
+        mine = SIGTERM if stops.terminated() else ""
+        if error := self._own_error or stops.request():
+            mine = f"Rank {world.processes.rank} failed first, with {error}"
+        requests = world.exchange("asking whether to stop", mine.encode(errors="replace"))
+        self.cause = self.cause or next((text.decode() for text in requests if text), None)
+
+    def holds_back(self, error: BaseException) -> bool:
+        """Whether the ranks may yet keep their work. If so, the caller is given the error now."""
+        if isinstance(error, PeerFailed):
+            return True
+        # Ctrl-C ends a run at once, unless it is the first and there are checkpoints.
+        waits = self._held.saves and not self._host.stops.request()
+        if isinstance(error, KeyboardInterrupt) and not waits:
+            return False
+        if failure.timed_out(error) or failure.lost_peer(error) or isinstance(error, Drift):
+            return False
+        if self._held.go_back():
+            self.fail(error)
+            return True
+        add_notes(error, self._step, self._run, self._host)
+        error.add_note(
+            "The last steps are not kept, because the state may have been changed in place by the "
+            "time of this error."
+        )
+        return False
+
+    def go_back_together(self, step: int, others_may_be_stuck: bool) -> None:
+        """After an error, bring all ranks to the state after `step`, or raise."""
+        run, least = self._run, _PATIENCE
+        if self._held.saves:
+            least = _PATIENCE_TO_SAVE if others_may_be_stuck else _PATIENCE_FOR_THE_BUSY
+        self._break_off(least + 2 * self._step_seconds)
+        run.group.step = run.world.step = 0  # Ranks may have been in different steps.
+        if not run.world.agree("keeping the last step", step if self._held.go_back() else None):
+            raise PeerLost("Some rank had gone on to change its state when another failed.")
+
+    def _break_off(self, patience: float) -> None:
+        run = self._run
+        groups = [group for group in dict.fromkeys((run.world, run.group)) if not group.broken]
+        try:
+            # Under a mesh there are two, and another rank may be waiting in either.
+            with concurrent.futures.ThreadPoolExecutor() as pool:
+                second = [pool.submit(group.break_off, patience) for group in groups[1:]]
+                for group in groups[:1]:
+                    group.break_off(patience)
+                for future in second:
+                    future.result()
+        except Exception as error:
+            raise PeerLost("Another rank was stuck or busy, and did not come in time.") from error
+        if not devices.becomes_idle(run.device, patience):
+            raise PeerLost(f"The device of rank {run.world.rank} still waits for another rank.")
 
 
 def concluded(outcome: Outcome, ending: Ending, start: Any) -> Result:
@@ -66,11 +139,18 @@ def concluded(outcome: Outcome, ending: Ending, start: Any) -> Result:
     result = completed(outcome.result, start)
     if ending.error is None and (ending.terminated() or outcome.cause == SIGTERM):
         raise SystemExit(signals.EXIT_CODE)
-    if ending.error is None and not outcome.cause:
+    if ending.error is None and outcome.cause is None:
         return result
     error = ConnectionError(outcome.cause) if ending.error is None else ending.error
     name = "ddpfn_result" if hasattr(error, "result") else "result"
-    vars(error)[name] = result
+    error.__dict__ = _WithAResult(vars(error), **{name: result})
     steps = len(result.history)
     error.add_note(f"{outcome.saved}This error's `{name}` has the run up to step {steps}.")
     raise error
+
+
+class _WithAResult(dict[str, Any]):
+    """An error's attributes. Pickled, as by a process pool, it leaves the whole model behind."""
+
+    def __reduce__(self) -> Any:
+        return dict, ({k: v for k, v in self.items() if not isinstance(v, Result)},)

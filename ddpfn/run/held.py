@@ -4,6 +4,7 @@ from typing import Any
 
 from ddpfn.core import walks
 from ddpfn.core.context import Run
+from ddpfn.core.hook import Hook
 from ddpfn.core.replica import Replica
 from ddpfn.core.shared_update import SharedUpdate
 from ddpfn.core.snapshot import Samples, Snapshot
@@ -17,49 +18,53 @@ class Held:
         """`in_place`: steps overwrite their state. `saves`: a resume may start from it."""
         self._run, self._in_place, self.saves = run, in_place, saves
         self.put(state)
-        self._first_frozen = Samples(self._frozen()) if saves else None
-        #: A forward writes to frozen weights, as for a momentum teacher, so half a step spoils it.
-        self._forward_writes = False
+        #: A forward may write to frozen weights, as for a momentum teacher. A built-in step has no
+        #: snapshot, so it can be gone back from only while those are as they were at this sample.
+        self._frozen_sample: Samples | None = None
 
     def put(self, state: Any) -> None:
-        self.state, self._is_whole = state, True
+        self.state, self._is_whole, self._in_sealed_step = state, True, False
         self._snapshot: Snapshot | None = None
+        #: The memory of each hook that has been called since, with a snapshot of it.
+        self._memories: list[tuple[dict[str, Any], Snapshot]] = []
 
     def take(self) -> Any:
         """Let go of the state, so that an update can overwrite it. `put` must follow."""
-        state, self.state, self._is_whole, self._snapshot = self.state, None, False, None
+        state = self.state
+        self.put(None)
+        self._is_whole = False
         return state
 
     def before_step(self, sealed: bool) -> None:
         if self._in_place and not all(map(walks.is_private, walks.states_in(self.state))):
             self.put(walks.reclaimed(self.take, self._let_go))
-        if self.saves and not sealed:
-            self._snapshot = Snapshot(self.state, None)
-        self._is_whole = not self._forward_writes
+        if self.saves and sealed:
+            self._in_sealed_step = True
+            self._frozen_sample = self._frozen_sample or Samples(self._frozen())
+        elif self.saves:
+            self._snapshot = Snapshot(self.state, opens_states=True)
 
-    def after_step(self, state: Any) -> None:
-        self.put(state)
-        if self._first_frozen is not None:
-            self._forward_writes = not self._first_frozen.match(self._frozen())
-            self._first_frozen = None
-
-    def before_hooks(self, memory: Any) -> None:
+    def before_hook(self, hook: Hook, memory: dict[str, Any]) -> None:
+        if hook.users_fn:
+            self._frozen_sample = None
         if self.saves:
-            for replica in self._run.kept.all(Replica):
-                replica.evict()
-            self._snapshot = Snapshot(self.state, memory)
+            self._snapshot = self._snapshot or Snapshot(self.state, opens_states=True)
+            self._memories.append((memory, Snapshot(memory, opens_states=False)))
 
-    def go_back(self, memory: dict[str, Any]) -> bool:
-        """Undo what a failed step or hook did to the state and to `memory`, if that can be done."""
+    def go_back(self) -> bool:
+        """Undo what a failed step or hook has done, if that can be done."""
         if not self._is_whole or any(map(walks.is_spent, walks.states_in(self.state))):
             return False
-        if (snapshot := self._snapshot) is not None:
-            if not snapshot.is_intact():
-                return False
-            if snapshot.memory is not None:
-                memory.clear()
-                memory.update(snapshot.memory)
-            self.put(snapshot.state)
+        if self._in_sealed_step and self._frozen_sample is not None:
+            return self._frozen_sample.match(self._frozen())
+        if self._snapshot is None:
+            return True
+        if not all(one.is_intact() for one in (self._snapshot, *(s for _, s in self._memories))):
+            return False
+        for memory, snapshot in self._memories:
+            memory.clear()
+            memory.update(snapshot.value)
+        self.put(self._snapshot.value)
         return True
 
     def _frozen(self) -> list[Any]:

@@ -6,10 +6,13 @@ from typing import Any
 import attrs
 
 from ddpfn.checkpoint.record import Position, Record
+from ddpfn.core import walks
 from ddpfn.core.context import Run
 from ddpfn.core.hook import BEST, Hook, Moment, Requests
 from ddpfn.core.replica import Replica
 from ddpfn.core.step import Step, StepFn
+from ddpfn.run.held import Held
+from ddpfn.util import rng
 
 
 class Hooks:
@@ -49,22 +52,23 @@ class Hooks:
     def call(
         self,
         due: list[Hook],
-        state: Any,
+        held: Held,
         at: Position,
         latest: dict[str, Any],
         epoch: dict[str, Any] | None,
         acting: bool,
     ) -> tuple[Any, dict[str, Any]]:
-        """Call the hooks that are `due`, and return the state and what they logged.
+        """Call those that are `due`. Returns their state, which is not yet `held`, and their logs.
 
         Args:
             latest: The last step's scalars.
             epoch: The values of the epoch, if it has just ended.
             acting: Also call the hooks whose metric has a new value.
         """
-        logged: dict[str, Any] = {}
+        state, logged = held.state, dict[str, Any]()
+        seed = next((one.seed for one in walks.states_in(state)), 0)
         number = at.epoch - (at.batch == 0)  # The position moves on with an epoch's last step.
-        for hook in self.all:
+        for place, hook in enumerate(self.all):
             new = {**(epoch or {}), **logged}
             if hook not in due and not (acting and hook.on in new):
                 continue
@@ -73,6 +77,9 @@ class Hooks:
             moment = Moment(at.step, number, latest | new, memory, self._evaluate, requests)
             for replica in self._run.kept.all(Replica):
                 replica.evict()
+            held.before_hook(hook, memory)
+            if hook.users_fn:  # So that it draws the same numbers when a resume begins with it.
+                rng.reseed("hook", seed, at.step, place, self._run.group.rank)
             changed = hook.fn(state, moment)
             state = state if changed is None else changed
             for replica in self._run.kept.all(Replica) if hook.users_fn else ():

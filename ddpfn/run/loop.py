@@ -7,7 +7,6 @@ that step's hooks have not all run, they are owed, and a resume begins by runnin
 import contextlib
 import functools
 import sys
-import time
 from typing import Any
 
 import attrs
@@ -15,7 +14,7 @@ import attrs
 from ddpfn.checkpoint.codec import Unsavable
 from ddpfn.checkpoint.record import Owed, Record
 from ddpfn.checkpoint.store import Store
-from ddpfn.comm.group import PeerFailed, PeerLost
+from ddpfn.comm.group import PeerFailed
 from ddpfn.core import walks
 from ddpfn.core.context import Call, Context, Run
 from ddpfn.core.hook import Hook, is_due
@@ -33,12 +32,9 @@ from ddpfn.run.progress import Progress
 from ddpfn.run.start import Host, start
 from ddpfn.run.steps import Steps, evaluate, live_metrics
 from ddpfn.util import dtensor, frames, tree
-from ddpfn.util.exceptions import summary
 
 # A step may call `grad` only now and then, so an idle transform is refused only by this step.
 _CHECK_USAGE_AT = 100
-#: The seconds that a rank with an error waits for the others, beyond twice the last step's time.
-_PATIENCE_TO_SAVE, _PATIENCE = 30.0, 3.0
 
 
 @frames.entry
@@ -49,16 +45,8 @@ def train(step: Step, run: Run, host: Host) -> Outcome:
         with outside_steps, contextlib.ExitStack() as stack:
             return _Loop(step, run, host, *start(step, run, host, stack)).run()
     except BaseException as error:
-        _locate(error, step, run)
+        endings.add_notes(error, step, run, host)
         raise
-
-
-def _locate(error: BaseException, step: Step, run: Run) -> None:
-    if not hasattr(error, "ddpfn_rank"):
-        vars(error)["ddpfn_rank"] = run.world.rank
-        when = f"in step {run.world.step}" if run.world.step else "before its first step"
-        kind = "virtual rank" if step.settings.virtual else "rank"
-        error.add_note(f"Raised on {kind} {run.world.rank}, {when}.")
 
 
 class _Loop:
@@ -88,58 +76,59 @@ class _Loop:
         self._first, self._told = start.position.step + 1, 0
         #: The step of the newest checkpoint, and what is owed there.
         self._saved = start.position.step, start.owed
-        #: Words for this rank's own error, and for why all ranks have agreed to stop.
-        self._failure = self._cause = ""
-        self._step_began, self._step_seconds = time.monotonic(), 0.0
+        self._is_closed = False
+        self._stopping = endings.Stopping(step, run, host, self._held)
 
     def run(self) -> Outcome:
-        run, host, problem = self._run, self._host, None
+        run, host, stopping, problem = self._run, self._host, self._stopping, None
+        self._number_the_step()
+        self._prepare()
         try:
             self._train()
             self._wrap_up()
         except endings.ERRORS as error:
-            if not self._begins_to_keep(error):
+            has_work = self._steps.position.step > 0 or isinstance(error, PeerFailed)
+            if not (has_work and stopping.holds_back(error)):
                 raise
             problem = self._keep()
             self._wrap_up()
         states = self._held.state, self._hooks.best_state
         made = result.gathered(states, self._history.values, run, host.shelf, self._reusable)
         if made is not None and host.sends_result and not run.separate:
-            made = result.with_sendable_states(made, self._fail)
+            made = result.with_sendable_states(made, stopping.fail)
         newest = self._store and self._store.newest
         saved = f"A rerun resumes from {newest}. " if newest else ""
-        return Outcome(made, self._cause, f"Saving failed too: {problem}\n" if problem else saved)
+        return Outcome(
+            made, stopping.cause, f"Saving failed too: {problem}\n" if problem else saved
+        )
 
-    def _train(self) -> None:
-        run, steps, store = self._run, self._steps, self._store
-        self._number_the_step()
-        idle = self._over and steps.owed is None
-        if store is not None:
-            store.prepare(will_save=not idle)
-        if store is not None and idle and run.world.rank == 0:
+    def _prepare(self) -> None:
+        if self._store is None:
+            return
+        idle = self._over and self._steps.owed is None and not self._owes_a_validation
+        self._store.prepare(will_save=not idle)
+        if idle and self._run.world.rank == 0:
             print(
-                f"with_checkpoints: {store.newest} is the end of this run, so there is nothing to "
-                "do but return its result. To train anew, use another folder.",
+                f"with_checkpoints: {self._store.newest} is the end of this run, so there is "
+                "nothing to do but return its result. To train anew, use another folder.",
                 file=sys.stderr,
             )
+
+    def _train(self) -> None:
+        steps, stopping = self._steps, self._stopping
         self._tell()
         if steps.owed is Owed.HOOKS:
             self._after_step(ended=steps.position.batch == 0)
-        while steps.owed or not (self._over or self._cause):
+        while steps.owed or not (self._over or stopping.cause):
             self._closing = None
             with contextlib.closing(steps.epoch()) as epoch:
                 for ended in epoch:
                     self._after_step(ended)
-                    if self._over or self._cause:
+                    if self._over or stopping.cause:
                         break
         if self._over:
             self._close()
-            self._check_best()
-            if not idle and (complaint := self._hooks.unheard(at_end=True)):
-                run.warn_once(complaint)
-            if self._settings.outputs and not self._history.had_outputs:
-                run.warn_once("with_outputs: there were none. Return them as a ddpfn.Gather(rows).")
-        elif self._cause == endings.SIGTERM:
+        elif stopping.cause == endings.SIGTERM:
             raise Preempted
 
     @property
@@ -147,58 +136,66 @@ class _Loop:
         return self._steps.finished or self._hooks.stopped
 
     def _after_step(self, ended: bool) -> None:
-        history, hooks, held, run = self._history, self._hooks, self._held, self._run
-        step, last, where = (
-            self._steps.position.step,
-            self._steps.finished,
-            self._settings.checkpoints,
-        )
-        nth = step - self._first + 1
+        history, steps, where = self._history, self._steps, self._settings.checkpoints
+        step = steps.position.step
         saving = where is not None and is_due(where.every, step, ended)
-        due = [hook for hook in hooks.all if is_due(hook.every, step, ended)]
-        if flushing := history.full or ended or bool(due) or saving or last:
+        due = [hook for hook in self._hooks.all if is_due(hook.every, step, ended)]
+        if flushing := history.full or ended or bool(due) or saving or steps.finished:
             history.flush()
         # A resumed run may be past the only steps that use a transform.
-        if nth == _CHECK_USAGE_AT or (self._first == 1 and (ended or last)):
-            self._steps.usage.check()
-        if saving and due and nth and _is_sharded(held.state):
+        if self._steps_here == _CHECK_USAGE_AT or (self._first == 1 and (ended or steps.finished)):
+            steps.usage.check()
+        if saving and due and self._steps_here and _is_sharded(self._held.state):
             # If a hook fails on one rank, the others will wait for its shard, and cannot save.
-            drift.check(held.state, run.world, step)
-            self._save(held.state, self._record())
+            drift.check(self._held.state, self._run.world, step)
+            self._save(self._held.state, self._record())
+        # Under a mesh ranks flush at different steps, so they meet at all of them.
+        self._finish_step(due, ended, where is not None or flushing or self._run.mesh is not None)
+        if stopping := self._stopping.cause is not None:
+            history.flush()
+        self._check_and_save(saving or (stopping and where is not None))
+        if not self._over:
+            if flushing or stopping:
+                self._tell()
+            self._number_the_step()
+
+    def _finish_step(self, due: list[Hook], ended: bool, meeting: bool) -> None:
+        """Call the hooks. What they do counts only once all ranks have come through them."""
+        history, step = self._history, self._steps.position.step
         computed = self._computed() if ended else None
-        state, logged = held.state, dict[str, Any]()
-        if due or (ended and hooks.all):
+        state, logged = self._held.state, dict[str, Any]()
+        if due or (ended and self._hooks.all):
             state, logged = self._call_hooks(due, computed)
-            if complaint := hooks.unheard(at_end=False):
+            if complaint := self._hooks.unheard(at_end=False):
                 raise ValueError(complaint)
-        # No rank passes this point until all have reached it. Under a mesh, they flush apart.
-        if where is not None or flushing or run.mesh is not None:
-            self._cause = endings.first_request(run, self._request())
-        held.put(state)
+        if meeting:
+            self._stopping.meet()
+        self._held.put(state)
         history.log(logged, step)
         if computed is not None:
             history.end_epoch(computed, step)
         self._steps.owed = None
-        now = time.monotonic()
-        self._step_began, self._step_seconds = now, now - self._step_began
-        if self._cause:
-            saving, flushing = where is not None, True
-            history.flush()
-        if saving or self._over or drift.is_due(nth):
-            drift.check(state, run.world, step)
-            self._originals.check(state, "The step", run)
-        if nth == 1:
+        self._stopping.end_step()
+
+    def _check_and_save(self, saving: bool) -> None:
+        state, first = self._held.state, self._steps_here == 1
+        if saving or self._over or drift.is_due(self._steps_here):
+            drift.check(state, self._run.world, self._steps.position.step)
+            self._originals.check(state, "The step", self._run)
+        if first:
             tree.map_by_path(dtensor.try_to_gather, walks.opened(state), "state")
-        if self._over:
+        if self._over:  # `_close` saves it.
             return
         if saving:
             self._check_best()
             self._save(state, self._record())
-        elif self._store is not None and nth == 1:
+        elif first and self._store is not None:
             self._store.contents.rehearse(state, self._record())
-        if flushing:
-            self._tell()
-        self._number_the_step()
+
+    @property
+    def _steps_here(self) -> int:
+        """Those since the start or the resume."""
+        return self._steps.position.step - self._first + 1
 
     def _number_the_step(self) -> None:
         steps, run = self._steps, self._run
@@ -206,7 +203,7 @@ class _Loop:
 
     def _computed(self) -> dict[str, Any]:
         """The epoch's values. A checkpoint holds no code, so a step must first supply that."""
-        if self._steps.position.step < self._first and self._history.lacks_code:
+        if not self._steps_here and self._history.lacks_code:
             self._history.wake(live_metrics(self._step, self._run, self._held.state))
         return self._history.computed()
 
@@ -218,8 +215,7 @@ class _Loop:
         if not hooks.all:
             return held.state, {}
         latest, epoch = self._history.for_hooks(epoch)
-        held.before_hooks(hooks.memory)
-        state, logged = hooks.call(due, held.state, self._steps.position, latest, epoch, acting)
+        state, logged = hooks.call(due, held, self._steps.position, latest, epoch, acting)
         if any(hook.users_fn for hook in hooks.all):
             self._originals.check(state, "A hook", self._run)
         return state, logged
@@ -248,6 +244,12 @@ class _Loop:
             self._store.save(state, record, best)
         self._saved = record.position.step, record.owed
 
+    @property
+    def _owes_a_validation(self) -> bool:
+        """Whether the last weights are yet to be measured, once the run is over."""
+        at = self._steps.position
+        return self._closing is None and bool(self._hooks.owed_at_the_end(at.step, at.batch > 0)[0])
+
     def _close(self) -> None:
         """Validate the last weights, and report an epoch that the run has ended inside.
 
@@ -256,74 +258,50 @@ class _Loop:
         """
         step, is_open = self._steps.position.step, self._steps.position.batch > 0
         measuring, acting = self._hooks.owed_at_the_end(step, is_open)
-        unsaved = self._saved != (step, None) or (self._closing is None and bool(measuring))
+        unsaved = self._saved != (step, None) or self._owes_a_validation
         if self._closing is None and (is_open or measuring):
             computed = self._computed()
             self._closing = computed | self._call_hooks(measuring, computed, acting=False)[1]
         if unsaved:
             self._save(self._held.state, self._record())
-        if self._closing is None:
-            return
-        state, best = walks.exposed(self._held.state), self._hooks.best_state
-        saved = attrs.evolve(self._record(), memory=walks.snapshot(self._hooks.memory))
-        last_state, logged = self._call_hooks(acting, self._closing)
-        if unsaved and self._hooks.best_state is not best:
-            self._save(state, saved, self._hooks.best_state)
-        self._held.put(last_state)
-        self._history.close(self._closing | logged, step, is_open)
+        if self._closing is not None:
+            state, best = walks.exposed(self._held.state), self._hooks.best_state
+            before = attrs.evolve(self._record(), memory=walks.snapshot(self._hooks.memory))
+            last_state, logged = self._call_hooks(acting, self._closing)
+            if self._hooks.best_state is not best and (unsaved or not self._start.has_last_best):
+                self._save(state, before, self._hooks.best_state)
+            self._held.put(last_state)
+            self._history.close(self._closing | logged, step, is_open)
+        self._is_closed = True
+        self._check_best()
+        if self._steps_here and (complaint := self._hooks.unheard(at_end=True)):
+            self._run.warn_once(complaint)
+        if self._settings.outputs and not self._history.had_outputs:
+            self._run.warn_once(
+                "with_outputs: there were none. Return them as a ddpfn.Gather(rows)."
+            )
 
     def _tell(self) -> None:
         if self._run.world.rank != 0 or self._host.tell is None:
             return
         values, logging, steps = self._history.values, self._settings.logging, self._steps
-        # A row is complete only once its step's hooks have run.
-        told, self._told = self._told, len(values.history) - (steps.owed is not None)
+        last_is_open = steps.owed is not None or (self._over and not self._is_closed)
+        told, self._told = self._told, len(values.history) - last_is_open
         latest = numbers(values.logged | (values.history[-1] if values.history else {}))
         total, outputs = total_steps(steps.source), self._history.take_outputs()
         try:
             rows = self._history.rows(told, self._told, logging.every) if logging else []
             self._host.tell(Progress(steps.position.step, total, steps.rows, latest, rows, outputs))
         except (Exception, SystemExit) as error:  # All ranks stop after the next step.
-            self._fail(error)
-
-    # Ending.
-
-    def _fail(self, error: BaseException) -> None:
-        if not self._failure:
-            _locate(error, self._step, self._run)
-            self._failure = summary(error)
-            self._host.fail(error)
-
-    def _request(self) -> str:
-        terminated = endings.SIGTERM * self._host.terminated()
-        return self._failure or self._host.stop_request() or terminated
-
-    def _begins_to_keep(self, error: BaseException) -> bool:
-        """Whether the ranks are to meet after this error. It then goes to the caller."""
-        if isinstance(error, PeerFailed):
-            return True
-        # Ctrl-C ends a run at once, unless it is the first and there are checkpoints.
-        at_once = isinstance(error, KeyboardInterrupt) and (not self._store or self._request())
-        start, steps = self._start, self._steps
-        has_new_work = (steps.position.step, steps.owed) != (start.position.step, start.owed)
-        if at_once or not has_new_work or not endings.leaves_ranks_able_to_meet(error):
-            return False
-        if can_go_back := self._held.go_back(self._hooks.memory):
-            self._fail(error)
-        elif self._store is not None:
-            error.add_note(_SPOILT)
-        return can_go_back
+            self._stopping.fail(error)
 
     def _keep(self) -> Exception | None:
         """After an error on some rank, save the last whole step, or return why that failed."""
         run, steps, held = self._run, self._steps, self._held
-        patience = _PATIENCE if self._store is None else _PATIENCE_TO_SAVE
-        endings.meet(run, patience + 2 * self._step_seconds)
-        mine = held.go_back(self._hooks.memory) and steps.position.step, steps.owed
-        reached, owed = zip(*run.world.gather_objects("keeping the last step", mine), strict=True)
-        if not all(reached) or len(set(reached)) > 1:
-            raise PeerLost("Some ranks had begun the next update when another failed.")
-        if Owed.BATCH in owed:
+        # Inside a step they may be in a gradient sum, and with shards in any forward.
+        may_be_stuck = steps.owed is None or _is_sharded(held.state)
+        self._stopping.go_back_together(steps.position.step, may_be_stuck)
+        if run.world.any("the next batch", steps.owed is Owed.BATCH):
             steps.forget_the_next_batch()
         self._history.flush(raising=False)
         drift.check(held.state, run.world, steps.position.step)
@@ -339,15 +317,8 @@ class _Loop:
         self._tell()
         if self._host.sends_result and self._run.world.rank == 0:
             epochs = self._history.values.epochs
-            epochs[:] = result.sendable(epochs, "result.epochs", self._fail)
-        cause = endings.first_request(self._run, self._request())
-        self._cause = self._cause or cause
-
-
-_SPOILT = (
-    "The steps since the last save are not kept, because the state had been changed in place by "
-    "the time of this error."
-)
+            epochs[:] = result.sendable(epochs, "result.epochs", self._stopping.fail)
+        self._stopping.meet()
 
 
 def _is_sharded(state: Any) -> bool:

@@ -8,7 +8,6 @@ from typing import Any
 import attrs
 from torch import Tensor
 
-from ddpfn.checkpoint import compatibility
 from ddpfn.checkpoint.record import Record
 from ddpfn.checkpoint.store import Store
 from ddpfn.comm.shelf import Shelf
@@ -16,6 +15,7 @@ from ddpfn.core import walks
 from ddpfn.core.context import Context, Run
 from ddpfn.core.hook import BEST
 from ddpfn.core.step import Step
+from ddpfn.launch.ending import Stops
 from ddpfn.run import companions, drift, frozen, placement, plan, result
 from ddpfn.run.best_weights import BestWeights, loaded_anew
 from ddpfn.run.progress import Progress
@@ -30,15 +30,13 @@ class Host:
     tell: Callable[[Progress], object] | None
     #: The caller's random state, in which `with_state` calls its function.
     random: tuple[Any, ...]
-    #: Told of an error at once. The caller raises it when the ranks have put their work away.
-    fail: Callable[[BaseException], object]
-    #: Words for an error of the caller's, such as a sink's or Ctrl-C. Nothing if it has none.
-    stop_request: Callable[[], str]
-    terminated: Callable[[], bool]
+    stops: Stops
     #: Whether the clock may decide how often metrics are merged.
     timed: bool = True
     #: Whether the result is pickled, for another process.
     sends_result: bool = False
+    #: The ranks are new processes, which lack what the caller has set up outside its modules.
+    fresh: bool = False
     #: Told of each tensor of the given state, once the run has its own copy.
     let_go: Callable[[Tensor], object] = lambda tensor: None
     #: From a size, where to put the large tensors of the result. None if no state is wanted.
@@ -101,9 +99,11 @@ def _with_its_data(record: Record, step: Step, run: Run, store: Store) -> Record
         rows = record.rows if record.rows and not other else source.sample(here)
     run.wait_for_all()
     if other := run.world.gather_objects("comparing the data", other)[0]:
-        assert store.newest is not None
-        if other.certain or finished:
-            seeding = "If it is meant to be the same, seed any random split, and sort its files"
-            raise compatibility.refusal(store.newest, f"{other.text}. {seeding}")
+        if (other.certain or finished) and not store.takes_consent_to_other_data():
+            raise ValueError(
+                f"with_checkpoints: {store.newest} is from another run: {other.text}. Use another "
+                "folder, or the same data: seed a random split, and sort a list of files. To go on "
+                f"with this data all the same, make an empty file {store.consent}."
+            )
         run.warn_once(f"with_checkpoints: {store.newest} may be of other data: {other.text}.")
     return attrs.evolve(record, rows=rows)

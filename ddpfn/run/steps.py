@@ -106,7 +106,7 @@ class Steps:
         self._before_reading, self.owed = (self.position, self.bookmarks), Owed.BATCH
         self.rows += share.total
         self.sampled_rows = self.sampled_rows or share.sample
-        held.after_step(state)
+        held.put(state)
 
     def _finish_updates(self, here: Context) -> None:
         if here.settings.state is not None:  # It is the run's own step, and no validation.

@@ -35,28 +35,14 @@ def run_rank(
         return None if settings.virtual else process.shelf(world, size)
 
     tell = process.tell if heard else None
-    asks = process.fail, process.stop_request, process.terminated
     sends, shelves = not options.joined or options.size > 1, shelf if return_state else None
-    host = Host(tell, random, *asks, sends_result=sends, shelf=shelves)
+    host = Host(tell, random, process.stops, sends_result=sends, shelf=shelves)
     if not options.joined:  # The state then lies in a file that the ranks share.
-        host = attrs.evolve(host, let_go=pickling.let_go)
+        host = attrs.evolve(host, fresh=True, let_go=pickling.let_go)
 
     def loop(one: Run) -> Outcome:
-        def explained(error: BaseException) -> BaseException:
-            missing = isinstance(error, AttributeError | KeyError | NameError | ImportError)
-            if missing and one.world.step <= 1 and not options.joined:
-                error.add_note(
-                    "A rank is a fresh process. If this needs something that was registered or "
-                    "set up in yours, do it in with_state(function), which runs on every rank."
-                )
-            return error
-
         watchdog.stepping = one.world
-        try:
-            return train(step, one, attrs.evolve(host, fail=lambda e: host.fail(explained(e))))
-        except Exception as error:
-            explained(error)
-            raise
+        return train(step, one, host)
 
     return virtual.spread(settings.virtual, run, loop) if settings.virtual else loop(run)
 

@@ -15,7 +15,7 @@ from ddpfn.core.metrics import unpack
 from ddpfn.core.state import TrainState
 from ddpfn.core.step import Step, StepFn
 from ddpfn.core.walks import fields_of
-from ddpfn.util import pickling, rng, tree
+from ddpfn.util import pickling, rng, subclasses, tree
 
 _FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
 _GENERATORS = ("torch's", "the accelerator's", "Python's", "NumPy's")
@@ -87,7 +87,7 @@ def _marks(value: Any) -> list[Any]:
 
 def _copy(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
-        return leaf.detach().clone()
+        return subclasses.copy(leaf, None)
     return copy.copy(leaf) if isinstance(leaf, np.ndarray) else None
 
 

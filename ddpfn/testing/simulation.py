@@ -54,9 +54,7 @@ def simulate(step: StepFn, world_size: int) -> Simulation:
     log: list[Collective] = []
     reporter, ending = Reporter(settings, progress=False), Ending(settings.checkpoints is not None)
     with reporter, ending, cores.using(cores.per_rank(size)):
-        host = Host(
-            reporter, rng.save(), ending.note, ending.request, ending.terminated, timed=False
-        )
+        host = Host(reporter, rng.save(), ending.stops, timed=False)
 
         def main(run: context.Run) -> endings.Outcome:
             return train(composed, run, host)

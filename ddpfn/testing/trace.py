@@ -1,5 +1,6 @@
 """Record one process's run, and hold other runs to it."""
 
+import contextlib
 import math
 from collections.abc import Mapping
 from typing import Any, Self
@@ -14,7 +15,7 @@ from ddpfn.core import state as states
 from ddpfn.core.metrics import unpack
 from ddpfn.core.step import Step
 from ddpfn.run import drift
-from ddpfn.util import dtensor, tree
+from ddpfn.util import dtensor, subclasses, torch_private, tree
 from ddpfn.util.still import Still
 
 _RTOL = {torch.bfloat16: 5e-2, torch.float16: 1e-2, torch.float32: 2e-4, torch.float64: 1e-9}
@@ -49,6 +50,11 @@ class Frame:
 
 def wide(value: Any) -> Tensor:
     tensor = dtensor.whole(value) if isinstance(value, Tensor) else torch.tensor(np.asarray(value))
+    if torch_private.is_composite(tensor):  # Its class may know next to no operators.
+        with contextlib.suppress(TypeError, RuntimeError):
+            tensor = tensor.dequantize()
+        if torch_private.is_composite(tensor):
+            return torch.cat([wide(part).reshape(-1) for part in subclasses.parts(tensor)])
     tensor = tensor.detach().to_dense().cpu()
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).double()
 

@@ -4,7 +4,6 @@ import collections
 import contextlib
 import functools
 import operator
-import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -68,13 +67,13 @@ def _remember(value: Any, undos: list[_Undo]) -> list[Any]:
     if isinstance(value, tuple | list | set | dict | collections.deque):
         if len(value) > _MOST_ITEMS:
             return []
-        items = _items(value)
+        items = items_of(value)
         if not isinstance(value, tuple):
-            undos.append(functools.partial(_refill, value, items))
+            undos.append(functools.partial(refill, value, items))
         return items
-    file = getattr(sys.modules.get(type(value).__module__), "__file__", None) or ""
-    users = type(value).__module__ == "__main__" or (file and not frames.is_installed(file))
-    opened = users or isinstance(value, torch.nn.Module | types.SimpleNamespace)
+    opened = frames.is_users(type(value)) or isinstance(
+        value, torch.nn.Module | types.SimpleNamespace
+    )
     return [vars(value)] if opened and type(getattr(value, "__dict__", None)) is dict else []
 
 
@@ -94,15 +93,15 @@ def _remember_variables(fn: types.FunctionType, undos: list[_Undo]) -> list[Any]
     return [*named.values(), *(held for _, held in cells), fn.__defaults__]
 
 
-def _items(container: Any) -> list[Any]:
+def items_of(container: Any) -> list[Any]:
     if isinstance(container, dict):
         # One call, which another thread that adds a key cannot interrupt.
         return [part for pair in dict.items(dict.copy(container)) for part in pair]
     return list(container)
 
 
-def _refill(container: Any, items: list[Any]) -> None:
-    now = _items(container)
+def refill(container: Any, items: list[Any]) -> None:
+    now = items_of(container)
     if len(now) == len(items) and all(map(operator.is_, now, items)):
         return
     container.clear()

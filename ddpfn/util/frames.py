@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import sysconfig
 import threading
 import traceback
@@ -30,6 +31,11 @@ def is_library(file: str) -> bool:
 
 def is_installed(file: str) -> bool:
     return is_library(file) or file.startswith(_STANDARD) or f"-packages{os.sep}" in file
+
+
+def is_users(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return kind.__module__ == "__main__" or bool(file and not is_installed(file))
 
 
 def entry(fn: F) -> F:

@@ -55,7 +55,7 @@ def like_a_shard(shard: Tensor, whole: Tensor) -> Tensor:
 
 
 def copy(tensor: Tensor, device: torch.device | None) -> Tensor:
-    """A copy out of any graph, with the same class and attributes."""
+    """A copy out of any graph, with its class and attributes. `unread.copy` also reads it."""
     if torch_private.is_composite(shard := torch_private.shard_of(tensor)) and shard is not tensor:
         return torch_private.with_shard(tensor, copy(shard, device))
     new = mapped(lambda part: part.detach().to(device, copy=True), tensor, device)

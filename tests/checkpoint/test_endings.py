@@ -2,10 +2,12 @@
 
 import functools
 import os
+import pickle
 import signal
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 import torch
@@ -264,7 +266,108 @@ def test_a_state_that_was_half_changed_in_place_is_not_saved(who, through, tmp_p
     saves, loss = with_checkpoints(tmp_path, every=3), mse if more else loss
     with pytest.raises(Crash) as caught:
         simulate(training(model, DATA, 2, *more, saves, loss=loss), 1)
-    assert saved(tmp_path) == [3] and "had been changed in place" in report(caught.value)
+    assert saved(tmp_path) == [3] and "may have been changed in place" in report(caught.value)
+
+
+def test_a_teacher_that_begins_to_move_late_is_not_saved_half_updated(tmp_path):
+    def loss(model, batch):
+        if (count := next(calls)) >= 2:
+            model[0].bias.data.mul_(0.5)
+        if count == 4:
+            raise Crash
+        return mse(model, batch)
+
+    (model := mlp())[0].bias.requires_grad_(False)
+    calls = iter(range(99))
+    with pytest.raises(Crash):
+        simulate(training(model, DATA, 2, with_checkpoints(tmp_path, every=3), loss=loss), 1)
+    assert saved(tmp_path) == [3]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda state, memory: state.opt_state["slots"]["0.bias"]["momentum_buffer"].mul_(0.5),
+        lambda state, memory: memory.setdefault("by class", {n: [] for n in range(1001)})[5].append(
+            1
+        ),
+    ],
+    ids=["a slot", "deep in a large memory"],
+)
+def test_a_hook_that_cannot_be_undone_is_not_run_twice(change, tmp_path):
+    def hook(state, moment):
+        change(state, moment.memory)
+        if moment.step == 4:
+            raise Crash
+
+    more = ddpfn.with_hook(hook, every=1), with_checkpoints(tmp_path, every=3)
+    with pytest.raises(Crash):
+        simulate(training(mlp(), DATA, 2, *more), 2)
+    assert saved(tmp_path) == [3]
+
+
+@pytest.mark.parametrize("place", ["validation", "hook", "sink"])
+def test_an_error_while_a_run_closes_inside_an_epoch(place, tmp_path):
+    def go(folder, log, bug=None):
+        def fail(here, when=True):
+            if here == bug and when:
+                raise Crash
+
+        def noisy(state, moment):
+            fail("hook", moment.step == 5)
+            moment.log({"noise": torch.rand(()).item(), "score": moment.step})
+
+        def sink(row):
+            fail("sink", row["step"] == 5)
+            log.append(row)
+
+        def check(state, batch):
+            fail("validation", state.step == 5)
+            return ddpfn.eval_step(mse)(state, batch)
+
+        hooks = (
+            ddpfn.with_validation(ddpfn.with_sharded_sampler(HELD_OUT, 7)(check)),
+            ddpfn.with_hook(noisy),
+        )
+        more = ddpfn.with_best_state("score", mode="max"), ddpfn.with_logging(sink)
+        return simulate(
+            training(model, DATA, 4, *hooks, *more, with_checkpoints(folder, every=9), steps=5), 2
+        )
+
+    model, log = mlp(), []
+    for _ in range(2):
+        with pytest.raises(Crash) as caught:
+            go(tmp_path / "broken", log, place)
+        assert caught.value.result.state.step == 5
+    go(tmp_path / "broken", log)
+    go(tmp_path / "whole", whole_log := [])
+    assert log == whole_log and "epoch_val_loss" in log[-1]
+    best = ddpfn.load_weights(tmp_path / "broken", mlp(), best=True)
+    close(best.state_dict(), plain(model, BATCHES[:5]).state_dict())
+
+
+def test_a_rank_that_is_only_busy_is_waited_for(tmp_path):
+    def hook(state, moment):
+        ddpfn.run.endings._PATIENCE_TO_SAVE = 0
+        if ddpfn.rank():
+            raise Crash
+        time.sleep(1)
+
+    with pytest.raises(Crash):
+        run(training(mlp(), DATA, 4, ddpfn.with_hook(hook), with_checkpoints(tmp_path, every=9)), 2)
+    assert saved(tmp_path) == [3]
+
+
+def test_an_error_that_is_pickled_leaves_its_result_behind():
+    def fail(state, moment):
+        raise FloatingPointError("diverged")
+
+    (model := mlp()).unpicklable = lambda: None
+    with pytest.raises(FloatingPointError) as caught:
+        run(training(model, DATA, 4, ddpfn.with_hook(fail)), 2)
+    copied = pickle.loads(pickle.dumps(caught.value))
+    assert report(copied) == report(caught.value) and not hasattr(copied, "result")
+    assert caught.value.result.state.step == 3
 
 
 def test_an_update_that_fails_half_way_is_not_saved(tmp_path):

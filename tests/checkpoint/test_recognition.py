@@ -53,6 +53,17 @@ def hugging_face(indices):
     return datasets.Dataset.from_dict({"ids": [[n] * 30 for n in range(200)]}).select(indices)
 
 
+class Example:
+    def __init__(self, text):
+        self.text = text
+
+
+def graphs(chosen):
+    from torch_geometric.data import Data
+
+    return [Data(x=X[n, 0]) for n in chosen]
+
+
 DATASETS = {
     "tensors": lambda chosen: TensorDataset(X[chosen]),
     "a Subset": lambda chosen: Subset(Made(lambda n: X[n] + torch.randn(3, 12, 12)), chosen),
@@ -61,17 +72,28 @@ DATASETS = {
     "images": lambda chosen: Made(lambda n: (X[n] * 30 + 128).byte().numpy(), chosen),
     "augmented, with labels": lambda chosen: Made(lambda n: (torch.rand(3), n), chosen),
     "paths": lambda chosen: [f"/data/{n}.png" for n in chosen],
+    "paths with one name": lambda chosen: [f"/data/case{n}/image.nii" for n in chosen],
     "Hugging Face": hugging_face,
+    "objects": lambda chosen: [Example(f"Row {n}") for n in chosen],
+    "graphs": graphs,
+    "sensors": lambda chosen: torch.linspace(20, 300, 24) * (1 + X[chosen, 0, :2].flatten(1) / 100),
 }
 
 
 @pytest.mark.parametrize("epochs", [1, 2], ids=["finished", "longer"])
 @pytest.mark.parametrize("make", DATASETS.values(), ids=DATASETS)
 def test_the_next_fold_is_refused(make, epochs, tmp_path):
-    go(tmp_path, with_sharded_sampler(make(fold(3)), 90))
+    go(tmp_path, with_sharded_sampler(make(fold(3)), 90, collate_fn=list))
     with pytest.raises(ValueError, match=r"is from another run: .*(another row|other rows)"):
-        go(tmp_path, with_sharded_sampler(make(fold(4)), 90, epochs=epochs), 3)
-    assert len(go(tmp_path, with_sharded_sampler(make(fold(3)), 90, epochs=2), 1).history) == 4
+        go(tmp_path, with_sharded_sampler(make(fold(4)), 90, epochs=epochs, collate_fn=list), 3)
+    assert (
+        len(
+            go(
+                tmp_path, with_sharded_sampler(make(fold(3)), 90, epochs=2, collate_fn=list), 1
+            ).history
+        )
+        == 4
+    )
 
 
 @pytest.mark.parametrize("sampler", [list, SubsetRandomSampler, np.array])
@@ -120,6 +142,7 @@ HONEST = {
     "another decoder": lambda machine: (X * 30 + 128 + 0.1 * machine * X.flip(0)).byte(),
     "another folder": lambda machine: [(f"/mnt/{machine}/{n}.png", n) for n in range(200)],
     "the machine's name": lambda machine: [{"x": n, "host": f"node{machine}"} for n in range(200)],
+    "a process's id": lambda machine: [(n, 4711 + machine) for n in range(200)],
     "another dtype": lambda machine: X.to([torch.float32, torch.bfloat16][machine]),
     "a row that failed": lambda machine: Made(lambda n: X[n] if machine or n != 195 else 1 / 0),
 }
@@ -143,6 +166,79 @@ def test_a_mended_row_and_another_order_only_warn_while_they_do_no_harm(tmp_path
         go(tmp_path / "a", with_sharded_sampler(X.flip(0), 50, steps=5))
     with pytest.raises(ValueError, match="is from another run"):  # An epoch is open.
         go(tmp_path / "a", with_sharded_sampler(X, 50, steps=6))
+
+
+def test_the_user_may_accept_other_data_once(tmp_path):
+    go(tmp_path, with_sharded_sampler(X[:100], 50, steps=1))
+    with pytest.raises(ValueError, match=f"make an empty file {tmp_path}/accept-other-data"):
+        go(tmp_path, with_sharded_sampler(X[100:], 50))
+    (tmp_path / "accept-other-data").touch()
+    with pytest.warns(UserWarning, match="may be of other data"):
+        go(tmp_path, with_sharded_sampler(X[100:], 50))
+    go(tmp_path, with_sharded_sampler(X[100:], 50, epochs=2))
+    with pytest.raises(ValueError, match="is from another run"):
+        go(tmp_path, with_sharded_sampler(X[:100], 50, epochs=3))
+
+
+def test_a_sampler_that_draws_its_indices_anew_is_no_other_fold(tmp_path):
+    class Undersampler:
+        def __init__(self):
+            iter(self)
+
+        def __iter__(self):
+            self.indices = random.sample(range(200), 40)
+            return iter(self.indices)
+
+    for epochs in (1, 2):
+        go(tmp_path, with_sharded_sampler(X, 40, sampler=Undersampler(), epochs=epochs))
+
+
+class Stateful:
+    """It changes in every way that a dataset may when it is read."""
+
+    def __init__(self):
+        self.cursor, self.cache, self.order = 0, {}, list(range(24))
+        self.tensor, self.array = torch.ones(24), np.ones(24)
+        self.generators = [random.Random(0), np.random.RandomState(0), np.random.default_rng(0)]
+
+    def row(self, index):
+        self.cursor += 1
+        self.tensor[index].mul_(2)
+        self.array[index] *= 3
+        drawn = [one.random() for one in self.generators]
+        first = self.cache.setdefault(index, self.cursor)
+        return torch.tensor([self.cursor, first, self.tensor[index], self.array[index], *drawn])
+
+
+class StatefulRows(Stateful):
+    __getitem__ = Stateful.row
+
+    def __len__(self):
+        return 24
+
+
+class StatefulStream(Stateful, IterableDataset):
+    def __iter__(self):
+        self.generators[0].shuffle(self.order)
+        return map(self.row, self.order)
+
+
+@pytest.mark.parametrize(("kind", "stops"), [(StatefulRows, [6]), (StatefulStream, [2, 6])])
+def test_sampling_leaves_no_trace_in_the_data(kind, stops, tmp_path):
+    for steps in stops:
+        data = with_sharded_sampler(kind(), 4, steps=steps)
+        parts = data, with_checkpoints(tmp_path, every=9)
+        result = run(ddpfn.compose(lambda s, b: (s, {"rows": ddpfn.Gather(b)}), *parts), 1)
+    assert torch.equal(result.metrics["rows"], torch.cat(list(DataLoader(kind(), 4))))
+
+
+@pytest.mark.parametrize("make", [np.ones, lambda shape: torch.ones(shape).double().numpy()])
+def test_large_arrays_and_their_views_stay_writeable(make, tmp_path):
+    data = Made(lambda n: data.view[n].sum())
+    data.whole = make((200, 20_000))
+    data.view = data.whole[:, 1:]
+    go(tmp_path, with_sharded_sampler(data, 200))
+    assert data.whole.flags.writeable and data.view.flags.writeable
 
 
 def test_a_dataset_is_sampled_only_in_a_worker_if_it_has_those(tmp_path):

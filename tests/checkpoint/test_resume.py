@@ -110,14 +110,14 @@ def test_skipped_rows_are_not_loaded_and_a_finished_run_returns_at_once(tmp_path
         saves = with_checkpoints(tmp_path, every=1, keep=2)
         return simulate(training(model, data, 40, saves, loss=with_ids, **options), 2)
 
-    first, sampled = go(steps=2), list(range(2, 100, 5))  # By these it knows its data.
+    first = go(steps=2)
     assert capsys.readouterr().err == ""
-    assert go(steps=2).metrics == first.metrics and data.loaded == sampled
+    assert go(steps=2).metrics == first.metrics and data.loaded == []
     assert "step-00000002 is the end of this run, so there is nothing" in capsys.readouterr().err
     whole = go()
-    assert data.loaded == [*sampled, *range(80, 100)]
+    assert data.loaded == [*range(80, 100)]
     assert_same_bits(go().state, whole.state)
-    assert data.loaded == sampled
+    assert data.loaded == []
     assert_matches(go(epochs=2).state, plain(model, batches_of(rows(100), 40, 2)))
     assert saved(tmp_path) == [5, 6]
     with pytest.raises(ValueError, match="past the end"):

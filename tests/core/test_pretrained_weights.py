@@ -113,8 +113,18 @@ def test_older_names(tmp_path):
     assert_as_from_pretrained(transformers.BertModel, tmp_path)
 
 
+def test_a_model_that_is_wrapped_for_activation_checkpointing(tmp_path):
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    (saved := transformers.GPT2Model(gpt2())).save_pretrained(tmp_path)
+    model = transformers.GPT2Model(gpt2())
+    model.h[0] = checkpoint_wrapper(model.h[0])
+    close(state_of(model, weights=tmp_path).to_module().state_dict(), saved.state_dict(), 0)
+
+
 def test_a_new_head_is_named(tmp_path):
     (base := transformers.GPT2Model(gpt2())).save_pretrained(tmp_path)
+    rewrite(tmp_path, lambda w: w | {"h.0.attn.bias": torch.ones(8, 8)})  # An obsolete buffer.
     with pytest.warns(UserWarning, match="lacks 'score.weight', whose values come from init"):
         state = from_folder(transformers.GPT2ForSequenceClassification, tmp_path)
     close(state.params["transformer.wte.weight"], base.wte.weight.detach(), 0)

@@ -2,8 +2,10 @@
 
 import functools
 import io
+from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 from support import (
     assert_matches,
@@ -170,6 +172,29 @@ def test_weights_that_are_rounded_at_random_stay_equal_and_resume_bit_for_bit(tm
     assert (whole - expected).norm() < 0.05 * (outputs(network()) - expected).norm()
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_weight_of_another_class_is_refused(order, tmp_path):
+    saved, other = (network, functools.partial(quantised, "mixed"))[::order]
+    simulate(training(saved(), DATA, 5, saves := with_checkpoints(tmp_path, every=9), steps=1), 1)
+    with pytest.raises(ValueError, match=r"another run: its '2\.weight' is a .*plain tensor"):
+        simulate(training(other(), DATA, 5, saves), 1)
+    with pytest.raises(ValueError, match=r"another model: its '2\.weight' is a .*plain tensor"):
+        ddpfn.load_weights(tmp_path, other())
+
+
+def test_a_file_does_not_undo_a_quantisation(tmp_path):
+    safetensors.torch.save_file(network().state_dict(), tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match="is a Int8Tensor in the model"):
+        state_of(quantised("int8"), trained_only, weights=tmp_path)
+
+
+@pytest.mark.parametrize("case", ["AdamW8bit", "a frozen int8 weight", "a frozen nf4 weight"])
+def test_the_testing_tools_take_them(case):
+    make, optimizer = CASES[case]
+    ddpfn.testing.assert_equivalent(training(make(), DATA, 12, optimizer=optimizer, steps=1))
+    ddpfn.testing.assert_pure(ddpfn.train_step(mse), state_of(make(), optimizer), BATCHES[0])
+
+
 class Tagged(torch.Tensor):
     pass
 
@@ -181,7 +206,7 @@ class TaggingSGD(torch.optim.Optimizer):
         super().__init__(params, {})
 
     def notes(self):
-        return {"decay": 0.9}
+        return {"decay": 0.9, "where": (torch.device("cpu"), Path("here"))}
 
     @torch.no_grad()
     def step(self):

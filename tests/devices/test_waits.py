@@ -94,7 +94,7 @@ def test_a_device_that_still_waits_for_a_rank_is_not_read_for_a_save(tmp_path):
     def fail(state, moment):
         import strict_device
 
-        strict_device.stalled, ddpfn.run.loop._PATIENCE_TO_SAVE = True, 0
+        strict_device.stalled, ddpfn.run.endings._PATIENCE_FOR_THE_BUSY = True, 0
         raise LookupError
 
     more = ddpfn.with_hook(fail, every=2), ddpfn.with_checkpoints(tmp_path, every=99)
