@@ -4,18 +4,16 @@ import functools
 import hashlib
 import pickle
 import time
-from collections.abc import Callable, Container, Iterable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ddpfn.util import frames, pickling, tree
-from ddpfn.util.cuts import even_parts
 
-T = TypeVar("T")
 Wait = Callable[[], object]
-_NARROW_TERMS, _VECTOR = 8, 1024
+_NARROW_TERMS = 8
 #: No stamp of a call is so high.
 _BREAK = b"\xff" * 8
 
@@ -72,8 +70,6 @@ class Group:
 
     rank = 0
     size = 1
-    #: How many of the ranks are in this process.
-    hosted = 1
     #: The loop's step. It is part of each call, so that calls of different steps never pair up.
     step = 0
     #: Since when this rank's host has been waiting for the others.
@@ -90,8 +86,13 @@ class Group:
 
     @property
     def processes(self) -> "Group":
-        """The group with one rank for each process. What `once` runs may use it."""
+        """The group with one rank for each process."""
         return self
+
+    @property
+    def common(self) -> dict[Any, Any] | None:
+        """A dict for the ranks that share this process, if there are several."""
+        return None
 
     def swap(self, message: bytes) -> list[bytes]:
         """Every rank's message, in rank order."""
@@ -108,39 +109,8 @@ class Group:
         wait = self.start_sum(wide := flat.float())
         return lambda: (wait(), flat.copy_(wide))
 
-    def part(self, length: int, rank: int) -> slice:
-        """A rank's part of a flat tensor. Its ends fall between a kernel's vectors."""
-        start, stop = even_parts(-(-length // _VECTOR), self.size)[rank]
-        return slice(start * _VECTOR, min(stop * _VECTOR, length))
-
-    def start_part_sum(self, flat: Tensor) -> Wait:
-        """As `start_sum`, but only this process's `part`, in its first rank, need be right."""
-        return self.start_sum(flat)
-
-    def common_memory(self, like: Tensor, views: int) -> list[Tensor] | None:
-        """New memory that all ranks have, if they can: see `memory_file.views`. A collective."""
-        return None
-
-    def once(self, make: Callable[[], T]) -> T:
-        """`make()`, which ranks that share a process call only once between them.
-
-        All must ask for the same things in the same order. `make` may make collectives only on
-        `processes`, since the ranks that share this one are waiting.
-        """
-        return make()
-
-    def keep_turn(self) -> None:
-        """Let the last of the ranks that share a process go on first from the next `exchange`.
-
-        That spares two changes of thread. Their order must not matter until the next collective.
-        """
-
-    def sum_in_order(self, sums: list[tuple[Tensor, ...]], in_parts: Container[int] = ()) -> None:
-        """In each sum, replace this rank's terms with all ranks', added one by one in order.
-
-        Of those numbered in `in_parts`, only this rank's `part` of its first term need be right.
-        All ranks must give the same numbers.
-        """
+    def sum_in_order(self, sums: list[tuple[Tensor, ...]]) -> None:
+        """In each sum, replace this rank's terms with all ranks', added one by one in order."""
         for flats in sums:
             self._pass_round(flats)
 

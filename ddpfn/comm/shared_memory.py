@@ -16,7 +16,7 @@ import itertools
 import mmap
 import os
 import time
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ from torch import Tensor
 
 from ddpfn.comm.distributed import DistributedGroup
 from ddpfn.comm.group import Group, PeerFailed, PeerLost, Stalled, Wait, done, met_a_sum
-from ddpfn.util import frames, memory_file
+from ddpfn.util import frames
 from ddpfn.util.cuts import even_parts
 
 _FOLDER = "/dev/shm"
@@ -205,46 +205,7 @@ class SharedMemoryGroup(Group):
                 self._sum_in_parts(chunk)
         return done
 
-    def common_memory(self, like: Tensor, views: int) -> list[Tensor] | None:
-        memory, path = None, None
-        with memory_file.create() as file:
-            with contextlib.suppress(OSError):
-                os.posix_fallocate(file.fileno(), 0, like.nbytes if self.rank == 0 else 1)
-                path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
-            if (path := self.gather_objects("offering memory", path)[0]) is not None:
-                with contextlib.suppress(OSError, RuntimeError):
-                    memory = memory_file.views(path, like, views)
-            return None if self.any("mapping memory", memory is None) else memory
-
-    def start_part_sum(self, flat: Tensor) -> Wait:
-        """Each rank sends the others their parts, and adds up its own in rank order.
-
-        A slot has a place for each other rank, in the order in which they follow its owner.
-        """
-        rank, size, dtype = self.rank, self.size, flat.dtype
-        most, length = self._slot // flat.itemsize // (size - 1), flat.numel()
-
-        def place(slot: int, source: int, target: int, chunk: Tensor) -> Tensor:
-            return self._view(slot, dtype, chunk.numel(), (target - source - 1) % size * most)
-
-        parts = [flat[self.part(length, owner)] for owner in range(size)]
-        cuts = [part.split(most) if part.numel() > most else (part,) for part in parts]
-        for chunks in itertools.zip_longest(*cuts, fillvalue=flat[:0]):
-            for owner, chunk in enumerate(chunks):
-                if owner != rank:
-                    place(self._mine(), rank, owner, chunk).copy_(chunk)
-            slots, mine = enumerate(self._hand_over()), chunks[rank]
-            terms = [
-                mine if peer == rank else place(slot, peer, rank, mine) for peer, slot in slots
-            ]
-            # The terms before its own are added in rank 0's slot, where no other rank reads.
-            if rank > 1:
-                _add(terms[:rank], terms[0])
-                del terms[1:rank]
-            _add(terms, mine)
-        return done
-
-    def sum_in_order(self, sums: list[tuple[Tensor, ...]], in_parts: Container[int] = ()) -> None:
+    def sum_in_order(self, sums: list[tuple[Tensor, ...]]) -> None:
         """A pipeline: in each round a rank adds to the chunk that the rank before it just left.
 
         A chunk's running total stays in one slot, and the chunks take the slots of both banks in
@@ -252,44 +213,31 @@ class SharedMemoryGroup(Group):
         """
         if not all(flats[0].is_cpu for flats in sums):
             return self._base.sum_in_order(sums)
-        chunks = [c for n, flats in enumerate(sums) for c in self._chunks(flats, n in in_parts)]
+        chunks = [chunk for flats in sums for chunk in self._chunks(flats)]
         slots = (n % (2 * self.size) for n in itertools.count(self._bank * self.size))
-        totals = [self._view(next(slots), first.dtype, first.numel()) for (first, *_), _ in chunks]
+        totals = [self._view(next(slots), first.dtype, first.numel()) for first, *_ in chunks]
         rank, last = self.rank, self.size - 1
         for turn in range(len(chunks) + last):
             if 0 <= turn - rank < len(chunks):
-                (terms, owner), total = chunks[turn - rank], totals[turn - rank]
+                terms, total = chunks[turn - rank], totals[turn - rank]
                 if rank:
-                    _add([total, *terms], terms[0] if rank == last == owner else total)
+                    _add([total, *terms], total)
                 elif len(terms) > 1:
                     _add([*terms], total)
                 else:
                     total.copy_(terms[0])
-                for term in terms if rank == last and owner is None else ():
+                for term in terms if rank == last else ():
                     term.copy_(total)  # Now, while no other core has it.
             self._barrier()
-            if turn >= last > rank:
-                terms, owner = chunks[turn - last]
-                for term in terms if owner is None else terms[: owner == rank]:
-                    term.copy_(totals[turn - last])
+            for term in chunks[turn - last] if turn >= last > rank else ():
+                term.copy_(totals[turn - last])
         self._barrier()
 
-    def _chunks(
-        self, flats: tuple[Tensor, ...], in_parts: bool
-    ) -> Iterator[tuple[tuple[Tensor, ...], int | None]]:
-        """Cuts of this rank's terms that fit a slot, each with the rank that alone needs its sum.
-
-        That is None if all do. The cuts are even, since a round lasts as long as its largest takes.
-        """
-        most, whole = self._slot // flats[0].itemsize, range(flats[0].numel())
-        sizes, owners = [], []
-        for owner in range(self.size) if in_parts else (None,):
-            length = len(whole if owner is None else whole[self.part(len(whole), owner)])
-            for start, stop in even_parts(length, -(-length // most)) if length else ():
-                sizes.append(stop - start)
-                owners.append(owner)
-        cuts = zip(*[flat.split_with_sizes(sizes) for flat in flats], strict=True)
-        return zip(cuts, owners, strict=True)
+    def _chunks(self, flats: tuple[Tensor, ...]) -> Iterator[tuple[Tensor, ...]]:
+        """Cuts of this rank's terms that fit a slot. They are even, so that no round is slow."""
+        length, most = flats[0].numel(), self._slot // flats[0].itemsize
+        bounds = even_parts(length, -(-length // most)) if length else ()
+        return (tuple(flat[start:stop] for flat in flats) for start, stop in bounds)
 
     def _sum_everywhere(self, chunk: Tensor) -> None:
         kind = chunk.dtype, chunk.numel()

@@ -2,11 +2,9 @@
 
 One thread runs at a time, in rank order, so a run is deterministic and each rank can have the
 global random generators to itself. With an `outer` group, each of its ranks hosts a contiguous
-block of these ranks, and sums still add them one by one in rank order. Only `keep_turn` lets the
-last of a block run ahead of the others.
+block of these ranks, and sums still add them one by one in rank order.
 """
 
-import collections
 import contextlib
 import inspect
 import pickle
@@ -51,20 +49,16 @@ class RankThread(threading.Thread):
 
 
 class ThreadGroup(Group):
-    def __init__(self, hub: "Hub", rank: int, hosted: int) -> None:
-        self.rank, self.size, self.hosted = rank, hub.size, hosted
+    def __init__(self, hub: "Hub", rank: int) -> None:
+        self.rank, self.size = rank, hub.size
         # Threads that take turns gain nothing by it, but `simulate` must run a network's path.
         self.overlaps = self.size > 1 and hub.log is not None
         #: The rank before it releases this. A semaphore would take several times as long.
         self.turn = threading.Lock()
         self.turn.acquire()
         self.mail: Any = None
-        #: The results of `once` that a rank before this one has made.
-        self.made: collections.deque[Any] = collections.deque()
         self._hub = hub
-        #: Each with whether only a part of its sum is needed.
-        self._unsummed: list[tuple[Tensor, bool]] = []
-        self._keeps_turn = False
+        self._unsummed: list[Tensor] = []
 
     @property
     def processes(self) -> Group:
@@ -74,10 +68,13 @@ class ThreadGroup(Group):
         if self.rank == 0 and self._hub.log is not None:
             self._hub.log.append(Collective(kind, self.step, size))
 
+    @property
+    def common(self) -> dict[Any, Any] | None:
+        return self._hub.common
+
     def swap(self, message: bytes) -> list[bytes]:
         _refuse_inside_functional_call()  # A sum always follows a message.
-        stay, self._keeps_turn = self._keeps_turn, False
-        return self._hub.meet(self, message, self._hub.swap, stay)
+        return self._hub.meet(self, message, self._hub.swap)
 
     def break_off(self, patience: float) -> None:
         self._hub.patience = patience
@@ -87,17 +84,9 @@ class ThreadGroup(Group):
     def forget(self) -> None:
         """Drop what was under way when a rank broke off."""
         self.broken, self._unsummed = True, []
-        self.made.clear()
-
-    def keep_turn(self) -> None:
-        self._keeps_turn = self is self._hub.last
 
     def start_sum(self, flat: Tensor) -> Wait:
-        self._unsummed.append((flat, False))
-        return self._finish_sums
-
-    def start_part_sum(self, flat: Tensor) -> Wait:
-        self._unsummed.append((flat, True))
+        self._unsummed.append(flat)
         return self._finish_sums
 
     def _finish_sums(self) -> None:
@@ -106,17 +95,6 @@ class ThreadGroup(Group):
             self._unsummed = []
             self._hub.meet(self, flats, self._hub.sum)
 
-    def once(self, make: Callable[[], T]) -> T:
-        hub = self._hub
-        # The first rank makes it, even if this one has run ahead.
-        if not self.made and hub.patience is None:
-            hub.switch(self, hub.first)
-        if not self.made:
-            if hub.patience is not None:
-                hub.meet(self, b"", hub.swap)
-            hub.hand_out(make())
-        return self.made.popleft()
-
 
 class Hub:
     """Runs this process's block of `size` ranks."""
@@ -124,8 +102,9 @@ class Hub:
     def __init__(self, size: int, outer: Group, log: list[Collective] | None = None) -> None:
         self.size, self.log, self.outer = size, log, outer
         block = range(*even_parts(size, outer.size)[outer.rank])
-        self._groups = [ThreadGroup(self, rank, len(block)) for rank in block]
+        self._groups = [ThreadGroup(self, rank) for rank in block]
         self.first, self.last = self._groups[0], self._groups[-1]
+        self.common: dict[Any, Any] | None = {} if len(block) > 1 else None
         self._arrived = 0
         #: While a rank waits in `break_off`, its patience.
         self.patience: float | None = None
@@ -195,10 +174,8 @@ class Hub:
                 raise _Abandoned
             rng.restore(saved)
 
-    def meet(
-        self, group: ThreadGroup, item: Any, combine: Callable[[list[Any]], Any], stay: bool = False
-    ) -> Any:
-        """The rank that arrives last combines the items. With `stay`, it is the first to go on."""
+    def meet(self, group: ThreadGroup, item: Any, combine: Callable[[list[Any]], Any]) -> Any:
+        """The rank that arrives last combines the items, and the first rank goes on first."""
         if self._failure is not None:
             raise _Abandoned
         group.mail, self._arrived = item, (self._arrived + 1) % len(self._groups)
@@ -210,7 +187,7 @@ class Hub:
             except BaseException as error:
                 self._failure = error  # The others have no result, even if this rank catches it.
                 raise
-            self.switch(group, group if stay else self.first)
+            self.switch(group, self.first)
         result, group.mail = group.mail, None
         if result is PeerFailed:
             raise PeerFailed
@@ -236,14 +213,8 @@ class Hub:
         self.outer.step, self.outer.call = group.step, group.call
         return combine([member.mail for member in self._groups])
 
-    def hand_out(self, result: Any) -> None:
-        for member in self._groups:
-            member.made.append(result)
-
-    def sum(self, by_rank: list[list[tuple[Tensor, bool]]]) -> None:
-        """The first rank makes the update for all, so it says which sums it needs in part."""
-        sums = [tuple(flat for flat, _ in terms) for terms in zip(*by_rank, strict=True)]
-        self.outer.sum_in_order(sums, {n for n, (_, part) in enumerate(by_rank[0]) if part})
+    def sum(self, by_rank: list[list[Tensor]]) -> None:
+        self.outer.sum_in_order(list(zip(*by_rank, strict=True)))
 
     def swap(self, messages: list[bytes]) -> list[bytes]:
         blocks = self.outer.exchange("a call of virtual ranks", pickle.dumps(messages))

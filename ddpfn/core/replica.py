@@ -22,8 +22,6 @@ from ddpfn.util import dtensor, subclasses, torch_private, tree
 Tensors = Mapping[str, Tensor]
 #: A module, and the attribute under which it holds a tensor.
 Place = tuple[nn.Module, str]
-#: Below this many bytes, a copy costs less than finding out whether it is needed.
-_SMALL = 1 << 20
 
 
 def _place(model: nn.Module, name: str) -> Place:
@@ -64,7 +62,6 @@ class Replica:
         self.housed: dict[str, Tensor] | None = None
         self._buffers_from: dict[str, Tensor] = {}
         self._watched: tuple[list[Any], Tensors] | None = None
-        self._trained_bytes = 0
         #: It makes the update that has been put off.
         self.unfinished: Callable[[], None] | None = None
         #: Held while that is made, since a step may hand its new state to another thread.
@@ -179,6 +176,11 @@ class Replica:
         self.bound, self._buffers_from = None, {}
         self.stepper.forget()
 
+    def forget_edits(self) -> None:
+        """As `forget`, but pinned parameters keep their values, which take long to copy in."""
+        self.bound = self.bound if self.pinned else None
+        self.stepper.forget()
+
     def bind_params(self, params: Tensors, trusted: bool = False) -> None:
         """`trusted`: no user code can have changed the dict since it was last bound."""
         if (self.pinned or trusted) and params is self.bound:
@@ -198,7 +200,7 @@ class Replica:
 
     def _marks(self) -> list[Any]:
         params = self.params.values()
-        places = () if self.pinned else map(Tensor.data_ptr, params)
+        places = () if self.pinned else map(torch_private.address, params)
         return [list(map(torch_private.flag_and_version, params)), list(places)]
 
     def check_unchanged(self) -> None:
@@ -285,15 +287,6 @@ class Replica:
             yield
         finally:
             self.restore_modes()
-
-    def is_small(self, params: Tensors) -> bool:
-        self._trained_bytes = self._trained_bytes or sum(params[n].nbytes for n in self.trainable)
-        return self._trained_bytes < _SMALL
-
-    def alone_holds(self, params: Tensors) -> bool:
-        """A loss function sees the parameters too, and may have kept a view of one."""
-        bound = params is self.bound
-        return bound and all(torch_private.is_sole_holder(params[n], 1) for n in self.trainable)
 
     def finish_update(self) -> None:
         """An update uses the working copy, so one that was put off must come before another use."""

@@ -60,7 +60,7 @@ class Snapshot:
         return tree.rebuild(node, [(key, self._copied(child)) for key, child in pairs])
 
     def _copied_state(self, state: TrainState) -> TrainState:
-        params, saved = walks.params_of(state), walks.opt_state_of(state)
+        params, saved = walks.params_of(state), state.opt_state
         self._tensors += [*params.values(), *state.buffers.values()]
         if saved is not None:
             slots = {name: dict(one) for name, one in saved["slots"].items()}

@@ -11,11 +11,10 @@ from torch import Tensor, nn
 
 from ddpfn.core import context, filling, metrics, optim
 from ddpfn.core.copying import tensors_of
-from ddpfn.core.dispatch import dispatched
-from ddpfn.core.ownership import Lease
 from ddpfn.core.replica import Replica, replica_for
 from ddpfn.core.settings import Update
 from ddpfn.core.template import Template
+from ddpfn.core.update import Lease, updated
 from ddpfn.util import checks, devices, dtensor, rng, subclasses, torch_private, tree, unread
 
 FIELDS = ("params", "buffers", "opt_state", "step", "extras", "seed", "loss_scale")
@@ -116,7 +115,7 @@ class TrainState(tree.Leaf):
     def __reduce_ex__(self, protocol: Any) -> Any:
         if self._lease.bound_for or self._lease.finish:  # A stored state must stand alone.
             self._make_readable()
-        self._lease.seen = True
+        self._lease.weights_were_read = True
         return object.__reduce_ex__(self, protocol)
 
     def _check_not_donated(self) -> None:
@@ -131,7 +130,7 @@ class TrainState(tree.Leaf):
     def params(self) -> dict[str, Tensor]:
         """All parameters, by the bare model's names. Tied weights have their first name."""
         self._make_readable()
-        self._lease.seen = True
+        self._lease.weights_were_read = True
         return self._params
 
     @property
@@ -144,7 +143,6 @@ class TrainState(tree.Leaf):
     def opt_state(self) -> optim.OptState | None:
         """The optimizer's `"slots"` by parameter name, and its `"groups"` of hyperparameters."""
         self._make_readable()
-        self._lease.seen = True
         return self._opt_state
 
     def replace(self, **fields: Any) -> Self:
@@ -200,7 +198,7 @@ class TrainState(tree.Leaf):
         if settings.spy is not None:
             grads = settings.spy(grads)
         with _drawing_alike(old, replica, here):
-            params, saved, lease = dispatched(replica, old._params, before, old._lease, grads, here)
+            params, saved, lease = updated(replica, old._params, before, old._lease, grads, here)
         # Spelled out, since attrs.evolve is a measurable part of a small step.
         return type(old)(
             params=params,

@@ -1,6 +1,5 @@
 """A working copy of the optimizer and its scheduler, onto which a state's slots are bound."""
 
-import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,12 +7,9 @@ import torch
 from torch import Tensor
 
 from ddpfn.core import context, optim
-from ddpfn.core.fused import FusedAdam
 from ddpfn.util import captured, dtensor, torch_private, tree
 
 _ADAMS = (torch.optim.Adam, torch.optim.AdamW)
-#: A kept call holds on to its gradients, so they must take fewer bytes than this.
-_MOST_KEPT = 1 << 20
 
 
 class Stepper:
@@ -32,8 +28,8 @@ class Stepper:
         self.owner_step: Callable[[], Any] | None = None
         self._steps = 0
         self._bound: optim.OptState | None = None
-        #: The last call of the kernel, with the slots, parameters and gradients that it is for.
-        self._prepared: tuple[FusedAdam, list[Any]] | None = None
+        #: The kinds of the last gradients that an update at once has taken.
+        self.accepted_grads: list[Any] = []
 
     @property
     def _holder(self) -> Any:
@@ -55,7 +51,7 @@ class Stepper:
         return self.schedules_apart and not torch_private.has_step_hooks(self.optimizer)
 
     def forget(self) -> None:
-        self._bound = self._prepared = None
+        self._bound = None
 
     def let_go(self) -> None:
         if self.optimizer is not None:
@@ -120,33 +116,6 @@ class Stepper:
         for group in self.owner.param_groups:
             group.update(optim.hyperparameters(source[id(group["params"][0])]))
         (self.owner_step or self.owner.step)()
-
-    def step_fused(
-        self,
-        params: Mapping[str, Tensor],
-        saved: optim.OptState,
-        grads: Mapping[str, Tensor],
-        keep: bool,
-    ) -> bool:
-        """Step in place with torch's kernel, or return False if that cannot stand for `step`.
-
-        With `keep`, no code of the user's can change the slots. So a call on small gradients is
-        kept, for a next step that brings the same tensors.
-        """
-        if not (self.is_adam and self.is_plain):
-            return False
-        last, self._prepared = self._prepared, None
-        given = [saved["slots"], *params.values(), *grads.values(), None]  # None marks the end.
-        if keep and last and all(map(operator.is_, last[1], given)):
-            call = last[0]
-        elif made := FusedAdam.of(saved, self.groups, params, grads):
-            call = made
-            keep = keep and call.lasting and sum(g.nbytes for g in grads.values()) < _MOST_KEPT
-        else:
-            return False
-        call.step(saved["groups"])
-        self._prepared = (call, given) if keep else None
-        return True
 
     def step_scheduler(self, saved: optim.OptState, *metric: float) -> optim.OptState:
         self.bind({**optim.copied({**saved, "slots": {}}, {}, None), "slots": saved["slots"]})

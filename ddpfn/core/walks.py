@@ -15,9 +15,9 @@ from torch import Tensor
 
 from ddpfn.comm.group import Group
 from ddpfn.core import optim
-from ddpfn.core.ownership import Claim, Lease
 from ddpfn.core.state import FIELDS, TrainState
 from ddpfn.core.template import Template
+from ddpfn.core.update import Claim, Lease
 from ddpfn.util import devices, dtensor, tree, unread
 
 
@@ -29,12 +29,6 @@ def params_of(state: TrainState) -> dict[str, Tensor]:
     """`state.params`, for code that keeps none of them."""
     state._make_readable()
     return state._params
-
-
-def opt_state_of(state: TrainState) -> optim.OptState | None:
-    """`state.opt_state`, for code that keeps none of its tensors."""
-    state._make_readable()
-    return state._opt_state
 
 
 def fields_of(state: TrainState) -> dict[str, Any]:
@@ -105,16 +99,14 @@ def device_of(value: Any) -> torch.device:
     return devices.CPU
 
 
-def private_copy(value: Any, device: torch.device, keep_shards: bool = False) -> Any:
+def private_copy(value: Any, device: torch.device) -> Any:
     """A copy on `device` that a run may update in place. It shares only frozen parameters.
 
-    `keep_shards` says that the sharded tensors were made just now, and need no copy.
+    Its sharded tensors must have been made just now, since they are not copied.
     """
 
     def own(tensor: Tensor, to: torch.device | None) -> Tensor:
-        return (
-            tensor.to(to) if keep_shards and dtensor.is_sharded(tensor) else unread.copy(tensor, to)
-        )
+        return tensor.to(to) if dtensor.is_sharded(tensor) else unread.copy(tensor, to)
 
     def visit(leaf: Any) -> Any:
         if not isinstance(leaf, TrainState):
@@ -132,6 +124,11 @@ def private_copy(value: Any, device: torch.device, keep_shards: bool = False) ->
     return tree.map_leaves(visit, value)
 
 
+def copy_on_host(value: Any) -> Any:
+    """A copy that shares nothing, not even frozen weights."""
+    return map_tensors(lambda tensor: unread.copy(tensor, devices.CPU), value)
+
+
 def is_private(state: TrainState) -> bool:
     return state._lease.private
 
@@ -141,9 +138,8 @@ def is_spent(state: TrainState) -> bool:
     return state._lease.spent
 
 
-def is_unseen(state: TrainState) -> bool:
-    """Whether no code that might change its parameters has asked for them."""
-    return not state._lease.seen
+def begin_step(state: TrainState) -> None:
+    state._lease.weights_were_read = False
 
 
 def reclaimed(take: Callable[[], Any], let_go: Callable[[], object]) -> Any:

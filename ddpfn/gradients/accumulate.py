@@ -23,9 +23,9 @@ from ddpfn.gradients import loss, mistakes, notes, tally
 from ddpfn.gradients.counting import Counts, Root, Seen
 from ddpfn.gradients.denominators import Denominators
 from ddpfn.gradients.graph import Graph
-from ddpfn.gradients.job import Begun, Job, Outcome, Routine
+from ddpfn.gradients.job import Job, Outcome
 from ddpfn.gradients.loss import Kind, Output
-from ddpfn.gradients.native import Engine, Factor, Forward, seed
+from ddpfn.gradients.native import Forward
 from ddpfn.gradients.notes import Note, Notes
 from ddpfn.gradients.replay import Answers, Replay
 from ddpfn.gradients.rules import LOSS, Key
@@ -45,7 +45,6 @@ class Pass:
         self._replay = Replay()
         #: The context of the latest forward. Activation checkpointing needs it in backward too.
         self._inside = here
-        self._begun: Begun | None = None
         self._flags = notes.SPLITS_GROUPS * any(rows % job.grain for _, rows in self._slices)
         self._begin()
 
@@ -55,23 +54,21 @@ class Pass:
         self._metrics: dict[Any, Any] = {}
         self._kind, self._seen, self._used = Kind.NONE, 0, 0
 
-    def run(self, scale: float, begun: Begun | None = None) -> Outcome:
+    def run(self, scale: float) -> Outcome:
         """The loss is multiplied by `scale` during backward, and the gradient divided by it."""
-        self._begun = begun
         try:
             return self._run(scale)
         finally:
             # It refers back to this pass, and a cycle would keep the old state in memory.
-            self._inside, self._begun = self._here, None
+            self._inside = self._here
 
     def _run(self, scale: float) -> Outcome:
         job, engine = self._job, self._engine
         if engine.lockstep or job.lockstep:
             self._keep_in_step(self._count(flags=notes.ASKS))
         rehearsed = self._rehearse() if job.rehearse and job.cut.most > 1 else None
-        if self._begun is None:
-            engine.begin()
-        index, last, routine = 0, False, None
+        engine.begin()
+        index, last = 0, False
         while not last:
             last = index == self._last_round()
             with engine.round(last), self._leaving_no_trace(index >= len(self._slices)):
@@ -84,13 +81,11 @@ class Pass:
                     # A collective in backward could fall between different buckets on two ranks.
                     early = last and not total.flags & ~notes.COMPILED
                     factor = functools.partial(estimates.factor, scale)
-                    routine = self._routine(forward, factor) if scale == 1 else None
                     with self._inside:
                         engine.backward(forward, factor, total.used if early else None)
                 del forward
             index += 1
-        outcome = self._sum(total, estimates, scale)
-        return outcome._replace(routine=routine) if routine and outcome.grads else outcome
+        return self._sum(total, estimates, scale)
 
     def _last_round(self) -> int:
         if self._engine.lockstep:
@@ -114,8 +109,7 @@ class Pass:
             gathers = bool(self._flags & notes.GATHERS)
             return job.posing(index, gathers) if job.posing else (rank, self._group.size)
 
-        view = Slice(place, stands_in, functools.partial(self.on_collective, answers), [])
-        view = self._begun.view if self._begun else view
+        view = Slice(place, stands_in, functools.partial(self._on_collective, answers), [])
         # A slice may be run again, so a loss that changes it in place must get a copy.
         batch = tree.map_tensors(Tensor.clone, batch) if sliced else batch
 
@@ -130,8 +124,7 @@ class Pass:
             roots = self._take(output, size, given, index)
             return output, roots + (self._replay.roots(answers, index) if answers else [])
 
-        if self._begun is None:
-            rng.reseed(*job.seed(index))
+        rng.reseed(*job.seed(index))
         if rehearsing and not sharded:
             return Forward(call(batch)[1], Graph([], False))
         forward = self._engine.forward(call, batch, view)
@@ -144,13 +137,11 @@ class Pass:
 
     def _call_loss(self, batch: Any, rows: int, view: Slice) -> Output:
         job, here, shortcut = self._job, self._here, self._job.shortcut
-        shortcut.latest = None
         trace = None if shortcut.usable else Trace(self._on_distributed)
         try:
             self._inside = Context(here.settings, here.run, here.call, view)
             with self._inside:
-                given = job.fn, job.replica.model, own_dicts(batch), trace
-                result = self._begun.result if self._begun else traced(*given)
+                result = traced(job.fn, job.replica.model, own_dicts(batch), trace)
         except Exception as error:
             if not job.cut.unclear:
                 slices, ranks = len(self._slices), self._group.size
@@ -200,7 +191,7 @@ class Pass:
 
     # Collectives inside the loss.
 
-    def on_collective(self, answers: Answers | None, name: str, values: list[Any]) -> Any:
+    def _on_collective(self, answers: Answers | None, name: str, values: list[Any]) -> Any:
         """The result, or None if the ranks are to make the collective now."""
         self._flags |= notes.GATHERS
         if answers is not None:
@@ -239,10 +230,7 @@ class Pass:
             *(counts.tallies if final else tally.unread(counts.tallies), counts.layouts),
             *(self._engine.footprint(forward), self._used, changed, self._flags | flags),
         )
-        begun, self._begun = self._begun, None
-        heard = (begun and begun.heard) or notes.exchanged(mine, self._group, self._job.name)
-        self._exchange = mine, heard
-        return heard
+        return notes.exchanged(mine, self._group, self._job.name)
 
     def _count_after(
         self, forward: Forward | None, index: int, final: bool
@@ -297,22 +285,6 @@ class Pass:
             with self._inside:
                 self._replay.learn(answers, forward.roots if forward else [], denominators)
         self._engine.release()
-
-    def _routine(self, forward: Forward | None, factor: Factor) -> Routine | None:
-        """What the next pass may take over, if this one has one slice and one counted mean."""
-        job, (mine, heard) = self._job, self._exchange
-        total, mean = heard.total, job.shortcut.latest
-        simple = job.cut.most == 1 and type(job.engine) is Engine and not total.flags
-        if not (simple and mean and forward and len(forward.roots) == 1):
-            return None
-        key, copies = [*mine.tallies][-1], self._copies(total)
-        counted = total.tallies.keys() == {(LOSS,), key} and total.tallies[key].is_plain
-        if not counted or type(mean.length) is not int or mean.dtype.itemsize < 4:
-            return None
-        report = self._counts.reporter(key, total.tallies, copies)
-        start = seed(forward.roots[0], factor)
-        outline, top = job.outline(self._here), job.shortcut.top
-        return Routine(outline, mean, top, mine, heard, start, report, copies)
 
     # Sum.
 

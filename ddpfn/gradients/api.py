@@ -60,8 +60,6 @@ def grad(loss_fn: LossFn) -> Callable[[TrainState, Any], tuple[TrainState, Grads
             torch_private.set_autograd(*modes)
             if random is not None:
                 rng.restore(random)
-        if not here.call.sealed:
-            worker.sharing.watch(grads, here)
         return state, grads, metrics
 
     return gradient

@@ -18,6 +18,7 @@ from torch import Tensor
 from ddpfn.core.context import Context
 from ddpfn.core.rows import to_device
 from ddpfn.core.state import TrainState
+from ddpfn.core.walks import params_of
 from ddpfn.gradients import fitting
 from ddpfn.gradients.fitting import Tolerance
 from ddpfn.gradients.job import Job
@@ -54,8 +55,7 @@ class Finding:
     calls_distributed: bool = False
     #: Why the experiment could not be made.
     obstacle: str | None = None
-    #: Whether the loss writes to a weight, and the name of one that each call changes again.
-    writes: bool = False
+    #: The name of a weight that each call of the loss changes again.
     rewrites: str | None = None
     #: In how many of the two slices each term was not zero. Zeros fit any rule.
     live: dict[Key, int] = attrs.Factory(dict)
@@ -74,7 +74,7 @@ def audit(
     common = math.gcd(*(rows for one in by_rank for rows in one))
     grains = [n for n in range(1, _LARGEST_GROUP + 1) if common % n == 0]
     auditors = [rank for rank, one in enumerate(by_rank) if one][:_AUDITORS]
-    params, rows, lent = whole_weights(state.params), job.cut.rows, None
+    params, rows, lent = whole_weights(params_of(state)), job.cut.rows, None
     if len(auditors) > 1 and min(sum(by_rank[rank]) for rank in auditors) < 2 * grains[-1]:
         mine = (share, rows) if group.rank in auditors and rows <= _MOST_ROWS else None
         shares = group.gather_objects(f"{job.name}, in its audit", mine)
@@ -92,7 +92,6 @@ def audit(
             finding = _Auditor(job, here, scratch).finding(share, lent, grains)
         if scratch.writes.repeated:  # The slices had other weights than the whole.
             finding = Finding(rewrites=scratch.writes.repeated)
-        finding = attrs.evolve(finding, writes=scratch.writes.seen)
     return [
         one
         for one in group.gather_objects(f"{job.name}, after its audit", finding)

@@ -2,19 +2,17 @@
 
 import contextlib
 import functools
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ddpfn.comm.group import Group, Wait
-from ddpfn.core.shared_update import worth_sharing
 from ddpfn.gradients import aliases
 from ddpfn.gradients.graph import Graph
 from ddpfn.util import dtensor, torch_private
 
-_SMALL = 1 << 20
 _HIDDEN_BACKWARD = (
     "The gradient of {name!r} grew after it had been sent to the other ranks, because a custom "
     "autograd function runs a backward of its own. Use torch.utils.checkpoint for recomputation."
@@ -32,17 +30,17 @@ def _zeros(param: Any) -> Tensor:
     return torch.zeros_like(param, dtype=param.grad_dtype)
 
 
-def _in_memory_order(param: Tensor, own: bool = False) -> Tensor:
+def _in_memory_order(param: Tensor, may_overwrite: bool = False) -> Tensor:
     """The gradient, with the strides of `param`, in memory that may be overwritten.
 
-    `own` says that its own may be.
+    `may_overwrite`: nothing else uses `param.grad`.
     """
     grad = param.grad
     if grad is None:
         return _zeros(param)
     # It may be a view of the gradient of an activation, which backward is still to read.
     fits = not grad.is_sparse and grad.stride() == param.stride()
-    if not (fits and (own or torch_private.is_sole_holder(grad))):
+    if not (fits and (may_overwrite or torch_private.is_sole_holder(grad))):
         grad = torch.empty_like(param, dtype=grad.dtype).copy_(grad.to_dense())
     return grad
 
@@ -59,7 +57,7 @@ def _dense_grads(params: list[Tensor]) -> list[Tensor]:
 
 
 class Buckets:
-    """A plan that all ranks share. Between steps, it keeps at most a small last bucket.
+    """A plan that all ranks share. It keeps no memory between steps.
 
     Small gradients are packed together. A large one is a bucket by itself, and is summed where
     autograd left it. Buckets are filled and sent in the order of `params`.
@@ -70,12 +68,10 @@ class Buckets:
         self._loose = [n for n, p in params.items() if n in sparse or dtensor.is_sharded(p)]
         self._buckets: list[list[str]] = []
         dense = {n: p for n, p in params.items() if n not in self._loose and p.numel()}
-        # Ranks can each sum only their part of a gradient that is a bucket by itself.
-        alone = () if group.overlaps else set(worth_sharing(dense))
         filling: dict[Any, tuple[list[str], int]] = {}
         for name, param in dense.items():
             most = group.bucket_bytes(param.device)
-            if param.nbytes * 2 >= most or name in alone:
+            if param.nbytes * 2 >= most:
                 self._buckets.append([name])
                 continue
             kind = (param.dtype, param.device)
@@ -92,50 +88,28 @@ class Buckets:
         self._unpacked = [p for n, p in params.items() if n in self._loose or p.nbytes in sizes]
         self._bytes = sum(param.numel() * param.itemsize for param in params.values())
         self._sent: list[tuple[dict[str, Tensor], Wait]] = []
-        packed = len(self._buckets) == 1 and len(self._buckets[0]) > 1
-        #: All the gradients fit in one small bucket.
-        self.is_small = packed and not self._loose and self._bytes < _SMALL
-        self._kept: tuple[Tensor, list[Tensor], dict[str, Tensor]] | None = None
 
-    def _packed(
-        self, index: int, order: Iterable[str], reuse: bool
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """A bucket's gradients end to end, and views of them by name in that `order`.
+    @property
+    def can_overlap(self) -> bool:
+        """Whether some bucket may be full before backward ends."""
+        return len(self._buckets) > 1
 
-        With `reuse`, a small last bucket is kept and filled again.
-        """
-        grads = _dense_grads(self._members[index])
-        reuse = reuse and index == len(self._buckets) - 1
-        if reuse and self._kept is not None:
-            flat, views, by_name = self._kept
-        else:
-            flat = grads[0].new_empty(sum(map(Tensor.numel, grads)))
-            views = torch_private.unflatten(flat, grads)
-            by_name = dict(zip(self._buckets[index], views, strict=True))
-            by_name = {name: by_name[name] for name in order if name in by_name}
-            if reuse and flat.nbytes < _SMALL:
-                self._kept = flat, views, by_name
-        torch_private.copy_(views, grads)
-        return flat, by_name
-
-    def _send_next(
-        self, in_parts: Container[str], own: Container[int] = (), reuse: bool = False
-    ) -> None:
-        index = len(self._sent)
-        names, params = self._buckets[index], self._members[index]
+    def _send_next(self, unshared: Container[int] = ()) -> None:
+        """`unshared` has the ids of the parameters whose gradients are sure to share no memory."""
+        names, params = self._buckets[len(self._sent)], self._members[len(self._sent)]
         if len(params) == 1:
-            grad = _in_memory_order(params[0], id(params[0]) in own)
-            flat, grads = _flat(grad), {names[0]: grad}
+            grads = [_in_memory_order(params[0], may_overwrite=id(params[0]) in unshared)]
+            flat = _flat(grads[0])
         else:
-            flat, grads = self._packed(index, names, reuse)
+            parts = _dense_grads(params)
+            flat = parts[0].new_empty(sum(map(Tensor.numel, parts)))
+            torch_private.copy_(grads := torch_private.unflatten(flat, parts), parts)
         for param in params:
             param.grad = None
-        partly = len(params) == 1 and names[0] in in_parts
-        start = self._group.start_part_sum if partly else self._group.start_wide_sum
-        self._sent.append((grads, start(flat)))
+        self._sent.append((dict(zip(names, grads, strict=True)), self._group.start_wide_sum(flat)))
 
     @contextlib.contextmanager
-    def overlapping(self, found: Graph, in_parts: Container[str]) -> Iterator[None]:
+    def overlapping(self, found: Graph) -> Iterator[None]:
         """Send each bucket, in order, once the backward inside has reached all its leaves."""
         coming, own = set(map(id, found.leaves)), aliases.sure_to_be_own(found)
         waiting = [{n for n in names if id(self._params[n]) in coming} for names in self._buckets]
@@ -147,7 +121,7 @@ class Buckets:
             while len(self._sent) < len(waiting) - 1 and not waiting[len(self._sent)]:
                 if self._buckets[len(self._sent)] == [name] and id(param) not in own:
                     break  # Autograd holds it until this hook returns, so it would be copied.
-                self._send_next(in_parts, own)
+                self._send_next(own)
 
         # The last bucket has nothing left to overlap with, but its hooks may send the one before.
         hooks = [
@@ -166,13 +140,13 @@ class Buckets:
             for hook in hooks:
                 hook.remove()
 
-    def finish(self, in_parts: Container[str] = (), reuse: bool = False) -> dict[str, Tensor]:
-        """The sums. With `reuse`, a later call may overwrite them."""
+    def finish(self) -> dict[str, Tensor]:
+        """The sums."""
         self._group.call = "the gradient sum"
         self._group.record("gradients", self._bytes)
         aliases.separate(self._unpacked)
         while len(self._sent) < len(self._buckets):
-            self._send_next(in_parts, reuse=reuse)
+            self._send_next()
         sent, self._sent = self._sent, []
         grads: dict[str, Tensor] = {}
         for sums, wait in sent:
@@ -181,14 +155,6 @@ class Buckets:
         for name in self._loose:
             param = self._params[name]
             grads[name] = self._sharded(param) if dtensor.is_sharded(param) else self._sparse(param)
-        return grads
-
-    def finish_small(self, order: Iterable[str], reuse: bool) -> dict[str, Tensor]:
-        """As `finish`, with less to do. Its dict is in that `order`."""
-        self._group.call = "the gradient sum"
-        self._group.record("gradients", self._bytes)
-        flat, grads = self._packed(0, order, reuse)
-        self._group.start_wide_sum(flat)()
         return grads
 
     def _sharded(self, param: Any) -> Tensor:

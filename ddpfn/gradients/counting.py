@@ -1,7 +1,6 @@
 """Count the terms of one rank's slices, and give each term its weight in backward."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -129,12 +128,6 @@ class Counts:
         )
         weight, mine = self._weights(name, keys, everyone)
         return Mean(part * weight, mine)
-
-    def reporter(self, key: Key, everyone: Tallies, copies: int) -> Callable[[Tensor], Mean]:
-        """`metric` as a function of the value, for a loss that is one mean with these counts."""
-        size, denominator = self.tallies[key].count, everyone[key].denominator(copies)
-        weight, mine = self._weights(LOSS, list(everyone), everyone)
-        return lambda value: Mean(size * wide(value) / denominator * weight, mine)
 
     def _weights(self, name: Any, keys: list[Key], everyone: Tallies) -> tuple[float, Number]:
         """How much a scalar counts among an epoch's steps, and this rank's part of that."""

@@ -46,13 +46,9 @@ def walk(*tensors: Tensor | None) -> Graph:
     return Graph(leaves, custom and any(map(torch_private.is_reentrant, nodes)), nodes, custom)
 
 
-def top(loss: Tensor, found: Graph | None = None) -> tuple[type, ...]:
-    """The types of its nearest nodes, which tell apart the means that a loss function may return.
-
-    `found` is its graph, if that has been walked.
-    """
-    nodes = _under([loss.grad_fn], _TOP) if found is None else found.nodes
-    return tuple(map(type, nodes[:_TOP]))
+def top(loss: Tensor) -> tuple[type, ...]:
+    """The types of its nearest nodes, which tell apart the means that a loss may return."""
+    return tuple(map(type, _under([loss.grad_fn], _TOP)[:_TOP]))
 
 
 def arrival(found: Graph) -> list[Tensor]:

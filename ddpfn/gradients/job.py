@@ -1,22 +1,18 @@
 """What a pass is asked to run, and what it gives back."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import attrs
-from torch import Tensor
-
 from ddpfn.core import metrics
-from ddpfn.core.context import Context, Slice
+from ddpfn.core.context import Context
 from ddpfn.core.replica import Replica
 from ddpfn.core.rows import UnclearRows
 from ddpfn.core.settings import LossFn
 from ddpfn.gradients.loss import Output
 from ddpfn.gradients.native import Engine, Grads
-from ddpfn.gradients.notes import Note, Notes
+from ddpfn.gradients.notes import Note
 from ddpfn.gradients.rules import Rules
-from ddpfn.gradients.shortcut import Measure, Shortcut
+from ddpfn.gradients.shortcut import Shortcut
 
 
 class Cut(NamedTuple):
@@ -68,42 +64,6 @@ class Job(NamedTuple):
     posing: Callable[[int, bool], tuple[int, int]] | None = None
     watch: Callable[[int, Output], object] = lambda index, output: None
 
-    def outline(self, here: Context) -> tuple[Any, ...]:
-        """Jobs with one outline count alike, if their losses do."""
-        run = here.run
-        return self.engine, self.cut[1:], run.group.size, run.device, here.call.replicated
-
-
-@attrs.frozen
-class Begun:
-    """The only slice's call of the loss, made before the pass, and the notes if those were sent."""
-
-    view: Slice
-    result: Any
-    heard: Notes | None = None
-
-
-@attrs.frozen(slots=False)
-class Routine:
-    """What a pass over one slice, whose loss was one mean, has worked out. See routine.py."""
-
-    outline: tuple[Any, ...]
-    mean: Measure
-    #: As `graph.top`.
-    top: tuple[type, ...]
-    #: This rank's note, and every rank's.
-    note: Note
-    heard: Notes
-    #: What backward starts with.
-    seed: Tensor
-    #: From the loss, this rank's part of its metric.
-    report: Callable[[Tensor], metrics.Mean]
-    copies: int
-
-    @functools.cached_property
-    def packed(self) -> bytes:
-        return self.note.packed()
-
 
 class Outcome(NamedTuple):
     total: Note
@@ -113,4 +73,3 @@ class Outcome(NamedTuple):
     metrics: metrics.Metrics
     #: How many times the ranks together ran each row.
     copies: int
-    routine: Routine | None = None

@@ -8,7 +8,6 @@ from typing import Any
 from ddpfn.core.context import Run
 from ddpfn.core.step import name_of
 from ddpfn.gradients import audit, notes
-from ddpfn.gradients.job import Routine
 from ddpfn.gradients.notes import Note
 from ddpfn.gradients.rules import LOSS, Key, Rule, Rules
 from ddpfn.gradients.shortcut import Shortcut
@@ -42,14 +41,12 @@ _FOR_A_METRIC = (
 
 
 class Knowledge:
-    """But for `shortcut` and `routine`, it learns only what all ranks are told."""
+    """Each rank has its own `shortcut`. All other fields are equal on every rank."""
 
     def __init__(self, fn: Any, rules: Rules) -> None:
         self.fn, self.rules, self.shortcut = fn, rules, Shortcut()
         #: What the next pass must do. `job.Job` says what each means.
         self.rehearse, self.lockstep, self.grain = False, False, 1
-        #: What the last pass has worked out, unless something has been learnt since.
-        self.routine: Routine | None = None
         self._splits, self._extra_audits = 0, 0
         self._fits: dict[Key, set[Rule]] = {}
         #: The terms that an audit has seen other than zero, and that a split step has.
@@ -70,10 +67,6 @@ class Knowledge:
     @property
     def audit_is_due(self) -> bool:
         return LOSS not in self._wrong and audit.is_due(self._splits + 1)
-
-    def has_settled(self, total: Note) -> bool:
-        """Whether there is nothing more to learn from passes with this total."""
-        return total is self._settled
 
     def wants_an_audit_after(self, total: Note) -> bool:
         """Whether the pass has met a term that audits have not seen, or have seen only as zero."""

@@ -17,7 +17,7 @@ from ddpfn.core import context
 from ddpfn.core.copying import copy_model, tensors_of
 from ddpfn.core.replica import Replica
 from ddpfn.core.state import TrainState
-from ddpfn.core.walks import template_of
+from ddpfn.core.walks import params_of, template_of
 from ddpfn.gradients import probe, writes
 from ddpfn.util import dtensor, rng, subclasses, torch_private, tree
 
@@ -55,7 +55,7 @@ class Leftovers:
         changed = [name for name in now | first if now.get(name) != first.get(name)]
         if not world.any("checking the model's attributes", bool(changed)):
             return
-        if any(map(dtensor.is_sharded, state.params.values())):
+        if any(map(dtensor.is_sharded, params_of(state).values())):
             suspects = [name for name in changed if self._is_read(name)]
         else:
             suspects = changed if trial and self._matter(trial, state, train, here) else []
@@ -107,7 +107,7 @@ class Leftovers:
 
     def _matter(self, trial: Trial, state: TrainState, train: bool, here: context.Context) -> bool:
         fresh, working = Replica(template_of(state)), self._replica
-        fresh.bind_params(state.params)
+        fresh.bind_params(params_of(state))
         fresh.bind_buffers(state.buffers)
         # The second copy of the working model shows how much a kernel varies from call to call.
         with contextlib.suppress(Exception):  # The pass itself has run, so the model is sound.
@@ -116,7 +116,7 @@ class Leftovers:
                 for replica in (fresh, working, working)
             )
             eps = max(
-                torch.finfo(p.dtype).eps for p in state.params.values() if p.is_floating_point()
+                torch.finfo(p.dtype).eps for p in params_of(state).values() if p.is_floating_point()
             )
             noise = 10 * (used - again).norm() + min(100 * eps, 0.01) * used.norm()
             return new.shape != used.shape or bool((new - used).norm() > noise)
@@ -135,7 +135,7 @@ def _outcome(
     trial: Trial, replica: Replica, state: TrainState, train: bool, here: context.Context
 ) -> Tensor:
     """The loss, the metrics and a sample of the gradient, from a copy that is then thrown away."""
-    params = {id(param): state.params[name] for name, param in replica.params.items()}
+    params = {id(param): params_of(state)[name] for name, param in replica.params.items()}
     live = replica.live_buffers(detached=False)
     buffers = {id(live[n]): subclasses.mapped(Tensor.clone, t) for n, t in state.buffers.items()}
     model = copy_model(replica.model, params | buffers, {})
@@ -144,7 +144,7 @@ def _outcome(
     with (
         context.Context(here.settings, context.Run()),
         rng.seeded("trial"),
-        writes.undone(state.params),
+        writes.undone(params_of(state)),
     ):
         loss, values = trial(model)
         parts = [

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import attrs
@@ -75,10 +75,8 @@ class Engine:
     lockstep = False
     #: Forwards communicate too, so ranks compare notes after each of them.
     sharded = False
-    #: The gradients of which each rank needs only the part that it updates.
-    in_parts: Container[str] = ()
-    #: No code of the user's sees a pass's gradients, so the next pass may reuse their memory.
-    fleeting = False
+    #: No code of the user's sees a pass's gradients, so they may stay in a wrapper's own memory.
+    may_reuse_grad_memory = False
 
     def __init__(self, replica: Replica, run: context.Run) -> None:
         self.group = run.group
@@ -136,12 +134,12 @@ class Engine:
     def forward(self, call: Call, batch: Any, view: context.Slice) -> Forward:
         output, roots = call(batch)
         roots = [root for root in roots if root.tensor.requires_grad]
-        found, used = self.examine(view, output.value, *[root.tensor for root in roots])
+        found, used = self._examine(view, output.value, *[root.tensor for root in roots])
         if not roots:
             roots = [Root(tensor, 0.0, None) for tensor in zero_roots(output.value, view, found)]
         return Forward(roots, found, used)
 
-    def examine(self, view: context.Slice, *roots: Tensor | None) -> tuple[graph.Graph, int]:
+    def _examine(self, view: context.Slice, *roots: Tensor | None) -> tuple[graph.Graph, int]:
         """The graph of a forward that has just ended, and the parameters in it."""
         if self._untouched and [p for p in self.params.values() if p.grad is not None]:
             raise RuntimeError(
@@ -173,9 +171,9 @@ class Engine:
         # `inputs` keeps gradients out of other modules, such as a teacher that the loss calls.
         inputs = list(self.params.values()) if self._foreign and not self._opaque else []
         self._started = self._plan(used) if used is not None and self.group.overlaps else None
-        if self._started is None or self._started.is_small:
+        if self._started is None or not self._started.can_overlap:
             return torch_private.backward(tensors, seeds, inputs)
-        with self._started.overlapping(found, self.in_parts):
+        with self._started.overlapping(found):
             torch_private.backward(tensors, seeds, inputs)
 
     def touched(self, predicted: int) -> int:
@@ -185,17 +183,12 @@ class Engine:
     def finish(self, used: int) -> Grads:
         """The sum over ranks of the gradients of the `used` parameters."""
         if self.group.size > 1:
-            plan = self._started or self._plan(used)
-            if plan.is_small:
-                grads = plan.finish_small(self.params, self.fleeting)
-            else:
-                # With several plans, each would keep a bucket of its own.
-                grads = plan.finish(self.in_parts, self.fleeting and len(self._plans) == 1)
-                grads = {name: grads[name] for name in self.params if name in grads}
+            sums = (self._started or self._plan(used)).finish()
+            grads = {name: sums[name] for name in self.params if name in sums}
         else:
             for name, param in self.params.items():
                 if param.grad is None and self.bits[id(param)] & self._reached:
-                    zeros = torch.zeros_like(param)
+                    zeros = torch.zeros_like(param, dtype=param.grad_dtype)
                     param.grad = zeros.to_sparse(1) if name in self._sparse else zeros
             aliases.separate(self.params.values())
             grads = {n: settled(p) for n, p in self.params.items() if p.grad is not None}

@@ -71,11 +71,11 @@ SPLITS_GROUPS = 32
 UNTRACED = 64
 
 
-def exchanged(mine: Note, group: Group, call: str, packed: bytes | None = None) -> Notes:
-    """Every rank's note. A collective. `packed` spares packing the same note again."""
+def exchanged(mine: Note, group: Group, call: str) -> Notes:
+    """Every rank's note. A collective."""
     if group.size == 1:
         return Notes([mine])
-    packed = packed or mine.packed()
+    packed = mine.packed()
     group.record("control", len(packed))
     return _unpacked(*group.exchange(call, packed))
 

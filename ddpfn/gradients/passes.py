@@ -10,16 +10,15 @@ from ddpfn.core.context import Context
 from ddpfn.core.rows import own_dicts
 from ddpfn.core.settings import LossFn
 from ddpfn.core.state import TrainState, adopted
-from ddpfn.core.walks import evolved, is_private, is_unseen, params_of
+from ddpfn.core.walks import evolved, is_private, params_of
 from ddpfn.gradients import loss, mistakes, notes
 from ddpfn.gradients.accumulate import Pass
 from ddpfn.gradients.audit import audit
 from ddpfn.gradients.buffers import warn_local
-from ddpfn.gradients.job import Cut, Job, Outcome, Routine
+from ddpfn.gradients.job import Cut, Job, Outcome
 from ddpfn.gradients.knowledge import Knowledge
 from ddpfn.gradients.loss import Kind
 from ddpfn.gradients.native import Grads
-from ddpfn.gradients.routine import repeat
 from ddpfn.gradients.rules import LOSS
 from ddpfn.gradients.terms import Scalars
 from ddpfn.gradients.worker import Worker
@@ -47,11 +46,10 @@ def run_pass(
     if replica.pinned:
         state = adopted(state, replica)
         if train and here.call.sealed and is_private(state):
-            replica.house(state.params)
-    if train and settings.virtual:
-        worker.one_update.before_pass(params_of(state), here)
+            replica.house(params_of(state))
     # An optimizer or a step hook of the user's may keep a gradient, or give it other memory.
-    engine.fleeting = here.call.sealed and settings.spy is None and replica.stepper.is_plain
+    unseen = here.call.sealed and settings.spy is None
+    engine.may_reuse_grad_memory = unseen and replica.stepper.is_plain
     cut = Cut.of(share, settings.micro_batches if train and not settings.plain else 1, here)
     # A model that is only evaluated never changes its step, so its seed follows the run's clock.
     step = state.step if train else max(state.step, here.call.clock)
@@ -68,14 +66,7 @@ def run_pass(
         known.shortcut,
         lambda: worker.statistics.changed(buffers) if buffers else 0,
     )
-    last, known.routine, outcome = known.routine, None, None
-    quiet = not (known.audit_is_due and _may_audit(cut, here))
-    if last and quiet and scale == 1 and last.outline == job.outline(here):
-        outcome = _bound_pass(job, last, state, here, worker, 1.0)
-    if outcome is not None and outcome.routine is last:
-        known.routine = last
-    else:
-        outcome = _learning_passes(job, outcome, state, share, here, worker, known, scale or 1.0)
+    outcome = _learning_passes(job, state, share, here, worker, known, scale or 1.0)
     assert outcome.grads is not None
     if buffers:
         new = worker.statistics.reconciled(buffers, outcome.total.changed, cut.rows, here)
@@ -94,7 +85,6 @@ def _may_audit(cut: Cut, here: Context) -> bool:
 
 def _learning_passes(
     first: Job,
-    made: Outcome | None,
     state: TrainState,
     share: Any,
     here: Context,
@@ -102,7 +92,7 @@ def _learning_passes(
     known: Knowledge,
     scale: float,
 ) -> Outcome:
-    """Run passes, after one that is `made` already, until one teaches nothing that changes it."""
+    """Run passes until one teaches nothing that changes it."""
     may_audit, on_mesh = _may_audit(first.cut, here), here.run.mesh is not None
 
     def job() -> Job:
@@ -111,18 +101,16 @@ def _learning_passes(
     def run_audit() -> None:
         if findings := audit(job(), share, state, here, worker.scratch):
             known.learn_from_audit(findings, on_mesh)
-            if any(finding.writes for finding in findings):
-                worker.one_update.expect_writes()
 
     if audited := may_audit and known.audit_is_due:
         run_audit()
     for _ in range(_MOST_PASSES):
-        outcome, made = made or _bound_pass(job(), None, state, here, worker, scale), None
+        outcome = _bound_pass(job(), state, here, worker, scale)
         total, steady = outcome.total, dict(known.rules.steady)
         split = total.slices > outcome.copies
         if total.flags & notes.UNTRACED:
             continue
-        if outcome.grads and _spoilt_by_an_empty_slice(outcome.grads, total, here):
+        if outcome.grads and _spoilt_by_an_empty_slice(outcome.grads, total):
             known.rules.patient = True
             continue
         if total.flags & notes.COMPILED and split and not known.rules.compiled:
@@ -143,21 +131,14 @@ def _learning_passes(
         )
     if first.train:
         _check_loss(outcome, first.cut, here)
-    # A repeat skips all of the above, so it must be of a pass that leaves nothing to do here.
-    if not (audited or known.lockstep or _has_an_empty_slice(total)):
-        known.routine = outcome.routine if not split or known.has_settled(total) else None
     return outcome
 
 
 def _bound_pass(
-    job: Job, last: Routine | None, state: TrainState, here: Context, worker: Worker, scale: float
+    job: Job, state: TrainState, here: Context, worker: Worker, scale: float
 ) -> Outcome:
     replica, params, sealed = worker.replica, params_of(state), here.call.sealed
-    # Only an update in place is shared.
-    shared = worker.shared.common and job.train and sealed and is_private(state)
-    saved = state.opt_state if shared else None
-    job.engine.in_parts = worker.shared.in_parts(params, saved, here) if saved else ()
-    replica.bind_params(params, trusted=sealed or is_unseen(state))
+    replica.bind_params(params, trusted=sealed)
     if replica.buffers:
         replica.bind_buffers(state.buffers, sealed)
     worker.statistics.before_pass(here, job.train)
@@ -165,7 +146,7 @@ def _bound_pass(
     worker.leftovers.before_pass()
     with _TRAINING if job.train else replica.evaluating(params):
         replica.watch(params)
-        outcome = repeat(last, job, here) if last else Pass(job, here).run(scale)
+        outcome = Pass(job, here).run(scale)
         replica.check_unchanged()
         layer = worker.statistics.local_layer()
     if layer is not None and outcome.total.slices > outcome.copies:
@@ -173,14 +154,9 @@ def _bound_pass(
     return outcome
 
 
-def _has_an_empty_slice(total: notes.Note) -> bool:
-    return any(tally.hollow for tally in total.tallies.values())
-
-
-def _spoilt_by_an_empty_slice(grads: Grads, total: notes.Note, here: Context) -> bool:
-    """A collective, since a rank may have only its part of a sum."""
-    hollow = _has_an_empty_slice(total)
-    return hollow and here.run.group.any("an empty slice", not dtensor.all_finite(grads.values()))
+def _spoilt_by_an_empty_slice(grads: Grads, total: notes.Note) -> bool:
+    had_zero_count = any(tally.hollow for tally in total.tallies.values())
+    return had_zero_count and not dtensor.all_finite(grads.values())
 
 
 def _check_loss(outcome: Outcome, cut: Cut, here: Context) -> None:

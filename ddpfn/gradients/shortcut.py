@@ -44,8 +44,6 @@ class Shortcut(Scalars):
         self.top: tuple[type, ...] = ()
         #: The loss has returned something else, so it is traced from now on.
         self.failed = False
-        #: What `terms` has last been given.
-        self.latest: Measure | None = None
 
     @property
     def usable(self) -> bool:
@@ -60,7 +58,7 @@ class Shortcut(Scalars):
                 self._like, self.top = attrs.evolve(term, value=None), graph.top(loss)
 
     def terms(self, scalar: Any) -> list[Term]:
-        self.latest = found = measure(scalar)
+        found = measure(scalar)
         if self._like is None or found is None or graph.top(scalar) != self.top:
             self.failed = True
             return [Term(scalar)]

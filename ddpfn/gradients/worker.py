@@ -4,13 +4,10 @@ import functools
 from typing import Any
 
 from ddpfn.core.context import Context
-from ddpfn.core.late_sharing import late_sharing
-from ddpfn.core.one_update import one_update
 from ddpfn.core.replica import kept_for, replica_for
 from ddpfn.core.settings import LossFn
-from ddpfn.core.shared_update import shared_update
 from ddpfn.core.state import TrainState, adopted
-from ddpfn.core.walks import template_of
+from ddpfn.core.walks import params_of, template_of
 from ddpfn.gradients.buffers import Statistics
 from ddpfn.gradients.knowledge import Knowledge
 from ddpfn.gradients.leftovers import Leftovers
@@ -27,20 +24,19 @@ class Worker:
         run, template = here.run, template_of(state)
         self.replica = replica = replica_for(template, run)
         replica.bind_buffers(state.buffers)
-        trainable = {name: state.params[name] for name in replica.trainable}
+        trainable = {name: params_of(state)[name] for name in replica.trainable}
         layout = [(name, p.shape, p.stride(), p.dtype) for name, p in trainable.items()]
-        self._shapes = {tuple(param.shape) for param in state.params.values()}
+        self._shapes = {tuple(param.shape) for param in params_of(state).values()}
         number = len(run.kept.all(Worker)) + 1
         name = f"{template.name} #{number} (layout {rng.mix(layout):x})"
         #: By `train`. Ranks compare it before they reduce, so that models' gradients never mix.
         self.names = {True: f"grad on {name}", False: f"eval_step on {name}"}
         if run.mesh is not None and run.mesh.shard is not None:
             shard = functools.partial(run.mesh.shard, replica.model)
-            replica.rewire(shard, "with_mesh", state.params, run.device)
+            replica.rewire(shard, "with_mesh", params_of(state), run.device)
         skip_plain_layers(replica.model)
         self.statistics, self.leftovers = Statistics(replica), Leftovers(replica)
-        self._native, self.shared = Engine(replica, run), shared_update(template, run)
-        self.sharing, self.one_update = late_sharing(replica, run), one_update(replica, run)
+        self._native = Engine(replica, run)
         self._wrapped: WrappedEngine | None = None
         self._knowledge: dict[Any, Knowledge] = {}
         self._losses: dict[Any, tuple[Any, LossFn]] = {}
@@ -67,9 +63,9 @@ class Worker:
         """The wrapper's engine, if it has gradients to reduce or holds the model in shards."""
         wrap = here.settings.wrap if here.run.active and not here.settings.plain else None
         if train and wrap is not None and self._wrapped is None:
-            state = state if self.replica.holds(state.params) else adopted(state, self.replica)
+            state = state if self.replica.holds(params_of(state)) else adopted(state, self.replica)
             self.replica.bind_buffers(state.buffers)
-            self._wrapped = WrappedEngine(self.replica, here.run, wrap, state.params)
+            self._wrapped = WrappedEngine(self.replica, here.run, wrap, params_of(state))
         if self._wrapped is None or not (train or self._wrapped.sharded):
             return self._native
         if train and self._wrapped.wrap is not wrap:

@@ -112,7 +112,7 @@ class WrappedEngine(Engine):
             self._sync_next = False
             if finish := wrapper.offers("finish_grad_sync"):
                 finish()
-            self._take(copy=not last or not self.fleeting or bool(self._homes))
+            self._take(copy=not last or not self.may_reuse_grad_memory or bool(self._homes))
 
     def _take(self, copy: bool) -> None:
         """Move reduced gradients out of the wrapper's reach, so that none is reduced twice."""

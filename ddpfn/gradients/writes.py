@@ -17,8 +17,7 @@ from ddpfn.util.watching import Watching
 
 class Writes:
     def __init__(self) -> None:
-        #: Whether a weight was written, and the name of one that a second call changed again.
-        self.seen = False
+        #: The name of a weight that a second call has changed again.
         self.repeated: str | None = None
         self._names: dict[int, str] = {}
         #: For each call of the loss, the tensors that it wrote to and their values before.
@@ -34,7 +33,6 @@ class Writes:
         for _, target in tree.leaves(argument):
             if self._calls and _memory(target) in self._names:
                 self._calls[-1].append((target.data, target.data.clone()))
-                self.seen = True
 
     def undo(self) -> None:
         while self._calls:

@@ -6,7 +6,6 @@ from ddpfn.core import walks
 from ddpfn.core.context import Run
 from ddpfn.core.hook import Hook
 from ddpfn.core.replica import Replica
-from ddpfn.core.shared_update import SharedUpdate
 from ddpfn.core.snapshot import Samples, Snapshot
 from ddpfn.run.frozen import weights_in
 
@@ -38,9 +37,11 @@ class Held:
     def before_step(self, sealed: bool) -> None:
         if self._in_place and not all(map(walks.is_private, walks.states_in(self.state))):
             self.put(walks.reclaimed(self.take, self._let_go))
+        for state in () if sealed else walks.states_in(self.state):
+            walks.begin_step(state)
         if self.saves and sealed:
             self._in_sealed_step = True
-            self._frozen_sample = self._frozen_sample or Samples(self._frozen())
+            self._frozen_sample = self._frozen_sample or Samples(weights_in(self.state))
         elif self.saves:
             self._snapshot = Snapshot(self.state, opens_states=True)
 
@@ -56,7 +57,7 @@ class Held:
         if not self._is_whole or any(map(walks.is_spent, walks.states_in(self.state))):
             return False
         if self._in_sealed_step and self._frozen_sample is not None:
-            return self._frozen_sample.match(self._frozen())
+            return self._frozen_sample.match(weights_in(self.state))
         if self._snapshot is None:
             return True
         if not all(one.is_intact() for one in (self._snapshot, *(s for _, s in self._memories))):
@@ -67,11 +68,6 @@ class Held:
         self.put(self._snapshot.value)
         return True
 
-    def _frozen(self) -> list[Any]:
-        return [weight for _, weight in weights_in(self.state, only_frozen=True)]
-
     def _let_go(self) -> None:
         for replica in self._run.kept.all(Replica):
             replica.let_go()
-        for shared in self._run.kept.all(SharedUpdate):
-            shared.leave()

@@ -12,7 +12,6 @@ import numpy as np
 from ddpfn.checkpoint.record import Values
 from ddpfn.core import metrics
 from ddpfn.core.context import Run
-from ddpfn.core.metrics import columns
 from ddpfn.core.settings import Settings
 from ddpfn.util import pickling
 
@@ -27,15 +26,12 @@ def numbers(values: Mapping[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in plain.items() if isinstance(v, int | float | np.number)}
 
 
-def _pickled(steps: columns.Packed, errors: list[Exception]) -> bytes:
+def _pickled(steps: list[metrics.Metrics], errors: list[Exception]) -> bytes:
     """With None in place of each metric that cannot be pickled."""
     try:
         return pickling.dumps(steps)
     except Exception as error:
-        sound = [
-            {k: m if pickling.pickles(m) else None for k, m in one.items()}
-            for one in columns.unpacked(steps)
-        ]
+        sound = [{k: m if pickling.pickles(m) else None for k, m in one.items()} for one in steps]
         bad = next((key for one in sound for key, metric in one.items() if metric is None), None)
         error.add_note(f"Metric {bad!r} must be pickled, in order to be merged with other ranks'.")
         errors.append(error)
@@ -80,7 +76,7 @@ class History:
             return
         pace = (time.monotonic() - self._since) / len(pending) if self._timed else 0
         most = max(1, int(self._seconds / max(pace, self._seconds / _MOST_STEPS)))
-        mine = columns.packed(pending)
+        mine = pending
         payload = _pickled(mine, errors) if group.rank else most.to_bytes(8)
         group.record("metrics", len(payload))
         first, *others = group.exchange("merging the metrics", payload)
@@ -94,11 +90,9 @@ class History:
         if errors and raising:
             raise errors[0]
 
-    def _merge(self, by_rank: list[columns.Packed], errors: list[Exception]) -> None:
+    def _merge(self, by_rank: list[list[metrics.Metrics]], errors: list[Exception]) -> None:
         values = self.values
-        if rows := columns.merged(by_rank, values.partial, self._replicated):
-            return values.history.extend(rows)
-        for step in zip(*map(columns.unpacked, by_rank), strict=True):
+        for step in zip(*by_rank, strict=True):
             merged: metrics.Metrics = {}
             values.history.append({})
             for key in dict.fromkeys(itertools.chain(*step)):

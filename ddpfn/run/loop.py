@@ -22,7 +22,6 @@ from ddpfn.core.source import total_steps
 from ddpfn.core.step import Step
 from ddpfn.launch.process import Preempted
 from ddpfn.run import drift, endings, plan, result
-from ddpfn.run.best_weights import BestWeights
 from ddpfn.run.endings import Outcome
 from ddpfn.run.held import Held
 from ddpfn.run.history import numbers
@@ -187,7 +186,6 @@ class _Loop:
         if self._over:  # `_close` saves it.
             return
         if saving:
-            self._check_best()
             self._save(state, self._record())
         elif first and self._store is not None:
             self._store.contents.rehearse(state, self._record())
@@ -219,10 +217,6 @@ class _Loop:
         if any(hook.users_fn for hook in hooks.all):
             self._originals.check(state, "A hook", self._run)
         return state, logged
-
-    def _check_best(self) -> None:
-        for weights in self._run.kept.all(BestWeights):
-            weights.check()
 
     def _record(self) -> Record:
         hooks, steps = self._hooks, self._steps
@@ -273,7 +267,6 @@ class _Loop:
             self._held.put(last_state)
             self._history.close(self._closing | logged, step, is_open)
         self._is_closed = True
-        self._check_best()
         if self._steps_here and (complaint := self._hooks.unheard(at_end=True)):
             self._run.warn_once(complaint)
         if self._settings.outputs and not self._history.had_outputs:

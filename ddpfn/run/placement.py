@@ -1,5 +1,6 @@
 """Put a run's starting state on its device, in shards from the first where the step shards it."""
 
+import functools
 from typing import Any
 
 from ddpfn.core import walks
@@ -9,7 +10,6 @@ from ddpfn.core.replica import Replica
 from ddpfn.core.state import TrainState, spread
 from ddpfn.core.step import Step
 from ddpfn.gradients.worker import Worker
-from ddpfn.util import devices
 
 Memory = dict[str, dict[str, Any]]
 
@@ -22,8 +22,10 @@ def placed(state: Any, memory: Memory, step: Step, run: Run) -> tuple[Any, Memor
     if len(trained) == 1 and (settings.wrap or (run.mesh and run.mesh.shard)):
         new = _wrapped(trained[0], Context(settings, run))
         state = walks.map_states(lambda one: new if one is trained[0] else one, state)
-    memory = {key: _own(value, run, at_hand=key != BEST) for key, value in memory.items()}
-    return _own(state, run, at_hand=True), walks.exposed(memory)
+    own = functools.partial(walks.private_copy, device=run.device)
+    copiers = {key: walks.copy_on_host if key == BEST else own for key in memory}
+    memory = {key: copiers[key](_sharded(value, run)) for key, value in memory.items()}
+    return own(_sharded(state, run)), walks.exposed(memory)
 
 
 def _wrapped(state: TrainState, here: Context) -> TrainState:
@@ -37,7 +39,6 @@ def _wrapped(state: TrainState, here: Context) -> TrainState:
     return walks.evolved(state, params=params)
 
 
-def _own(value: Any, run: Run, at_hand: bool) -> Any:
+def _sharded(value: Any, run: Run) -> Any:
     shapes = {replica.template: replica.params for replica in run.kept.all(Replica)}
-    value = walks.map_states(lambda s: spread(s, shapes.get(walks.template_of(s), {})), value)
-    return walks.private_copy(value, run.device if at_hand else devices.CPU, keep_shards=True)
+    return walks.map_states(lambda s: spread(s, shapes.get(walks.template_of(s), {})), value)

@@ -13,11 +13,9 @@ from ddpfn.checkpoint.store import Store
 from ddpfn.comm.shelf import Shelf
 from ddpfn.core import walks
 from ddpfn.core.context import Context, Run
-from ddpfn.core.hook import BEST
 from ddpfn.core.step import Step
 from ddpfn.launch.ending import Stops
 from ddpfn.run import companions, drift, frozen, placement, plan, result
-from ddpfn.run.best_weights import BestWeights, loaded_anew
 from ddpfn.run.progress import Progress
 from ddpfn.util import rng
 
@@ -59,7 +57,6 @@ def start(
     if settings.checkpoints is not None:
         store = Store(settings, run, state, source.identity(run.group.size))
         resumed = store.resume(state, stack)
-    changed = loaded_anew(resumed[0], state) if resumed else set()
     if resumed is not None:
         state, record = resumed
         at = record.position
@@ -75,11 +72,7 @@ def start(
     placed, memory = placement.placed(state, record.memory, step, run)
     # A launched rank that is a whole process has its own copy-on-write view of the given state.
     own = run.group is run.group.processes and (callable(given) or not run.separate)
-    state = frozen.separated(placed, state, run.group, stack, own)
-    if any(hook.key == BEST for hook in settings.hooks):
-        weights = run.kept.get(BestWeights, BEST, lambda: BestWeights(state, changed, run))
-        if "state" in memory.get(BEST, ()):  # It may have the same base model as the last state.
-            memory[BEST]["state"] = weights.separated(memory[BEST]["state"], state)
+    state = frozen.separated(placed, state, own, run.group)
     walks.map_tensors(host.let_go, given)
     stack.enter_context(companions.following(step, run.device))
     run.wait_for_all()

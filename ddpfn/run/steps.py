@@ -15,7 +15,6 @@ from ddpfn.core.settings import Update
 from ddpfn.core.source import Share
 from ddpfn.core.state import in_mode
 from ddpfn.core.step import Step, StepFn, as_step, enter
-from ddpfn.gradients.worker import Worker
 from ddpfn.run import plan
 from ddpfn.run.held import Held
 from ddpfn.run.history import History
@@ -99,7 +98,8 @@ class Steps:
             if held.saves:  # A step may fail after its last collective, and on one rank.
                 run.world.exchange("the return of a step")
             held.take()
-            self._finish_updates(here)
+            for replica in run.kept.all(Replica):
+                replica.finish_update()
         self.history.add(metrics.own(values, call.ledger, run.group.rank))
         idle = idle + 1 if walks.clock(state) == clock else 0
         self._move_to(Position(step + 1, epoch, done + 1, idle))
@@ -107,13 +107,6 @@ class Steps:
         self.rows += share.total
         self.sampled_rows = self.sampled_rows or share.sample
         held.put(state)
-
-    def _finish_updates(self, here: Context) -> None:
-        if here.settings.state is not None:  # It is the run's own step, and no validation.
-            for worker in here.run.kept.all(Worker):  # Every rank has these, in one order.
-                worker.sharing.end_step(here)
-        for replica in here.run.kept.all(Replica):
-            replica.finish_update()
 
 
 def evaluate(run: Run, timed: bool, step: StepFn, state: Any) -> dict[str, Any]:
@@ -139,7 +132,7 @@ def live_metrics(step: Step, run: Run, state: Any) -> metrics.Metrics:
         return lambda state, grads: (state, {})
 
     source, wraps = plan.data_of(step, "run"), (skipping, *step.settings.update_wraps)
-    changes: Any = {"data": source.lasting(None, 1), "state": None, "outputs": None}
+    changes: Any = {"data": source.lasting(None, 1), "outputs": None}
     settings = attrs.evolve(step.settings, update_wraps=wraps, **changes)
     # A step may change its extras or plain tensors in place, and reading moves a stream on.
     state = walks.map_states(lambda s: s.replace(extras=walks.snapshot(s.extras)), state)

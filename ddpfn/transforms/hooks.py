@@ -7,15 +7,14 @@ from typing import Any
 import attrs
 from torch import Tensor
 
-from ddpfn.core import context, metrics, walks
+from ddpfn.core import metrics, walks
 from ddpfn.core.hook import BEST, Hook, Moment
 from ddpfn.core.settings import Settings
 from ddpfn.core.state import TrainState, in_mode
 from ddpfn.core.step import BuiltIn, Reach, StepFn, Transform, as_step, name_of
 from ddpfn.core.walks import map_states, template_of
 from ddpfn.run import plan
-from ddpfn.run.best_weights import BestWeights
-from ddpfn.util import checks, devices, tree
+from ddpfn.util import checks, tree
 
 
 def _adding(hook: Hook) -> BuiltIn:
@@ -153,9 +152,7 @@ def with_best_state(metric: str = "val_loss", *, mode: str | None = None) -> Tra
         if improves(moment):
             moment.memory.pop("state", None)
             evaluated = map_states(lambda one: in_mode(one, "eval"), state)
-            best = walks.exposed(walks.private_copy(evaluated, devices.CPU))
-            [weights] = context.current().run.kept.all(BestWeights)
-            moment.memory["state"] = weights.separated(best, state)
+            moment.memory["state"] = walks.copy_on_host(evaluated)
 
     return _adding(Hook(keep, BEST, f"with_best_state({metric!r})", on=metric))
 

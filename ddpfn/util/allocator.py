@@ -23,12 +23,6 @@ def return_freed_memory() -> None:
     _set(_MMAP_THRESHOLD, 1 << 20)
 
 
-def trim() -> None:
-    """Hand back what is free now, after freeing something that no step will need again."""
-    if sys.platform == "linux":
-        getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
-
-
 def _set(option: int, value: int) -> None:
     if sys.platform == "linux" and not any(name.startswith("MALLOC_") for name in os.environ):
         getattr(ctypes.CDLL(None), "mallopt", lambda *_: None)(option, value)

@@ -1,7 +1,6 @@
 """Seed, save and restore the global generators of torch, NumPy and `random`."""
 
 import contextlib
-import ctypes
 import hashlib
 import pickle
 import random
@@ -35,32 +34,14 @@ def reseed(*key: Any) -> None:
     np.random.seed(seed >> 24)
 
 
-def _numpy_seed() -> int | None:
-    """Its seed, if NumPy has drawn nothing since. Reading its state takes twenty times as long."""
-    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    if type(generator) is not np.random.MT19937:
-        return None
-    # Its words, then its place. Seeding makes each word from the last, and a draw changes them all.
-    words = (ctypes.c_uint32 * 625).from_address(generator.ctypes.state_address)
-    seed, second, third = words[:3]
-    fresh = words[624] == 624 and (second, third) == (_next_word(seed, 1), _next_word(second, 2))
-    return seed if fresh else None
-
-
-def _next_word(word: int, place: int) -> int:
-    return (1812433253 * (word ^ word >> 30) + place) % 2**32
-
-
 def others() -> tuple[Any, ...]:
     """The state of the generators other than torch's, in a form that can be compared."""
-    if (seed := _numpy_seed()) is not None:
-        return random.getstate(), seed
     return random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
 
 
 def save() -> tuple[Any, ...]:
     device = module.get_rng_state() if (module := devices.accelerator_in_use()) else None
-    numpy = np.random.get_state(legacy=False) if (seed := _numpy_seed()) is None else seed
+    numpy = np.random.get_state(legacy=False)
     return torch.default_generator.get_state(), device, random.getstate(), numpy
 
 
@@ -70,12 +51,10 @@ def restore(saved: tuple[Any, ...]) -> None:
     if device is not None and (module := devices.accelerator_in_use()):
         module.set_rng_state(device)
     random.setstate(python)
-    kind = "MT19937" if type(numpy) is int else numpy["bit_generator"]
+    kind = numpy["bit_generator"]
     if type(np.random.get_bit_generator()).__name__ != kind:  # type: ignore[attr-defined]
         np.random.set_bit_generator(getattr(np.random, kind)())  # type: ignore[attr-defined]
-    if type(numpy) is int:
-        np.random.seed(numpy)
-    elif kind == "MT19937":  # NumPy reads the key number by number, and a list four times as fast.
+    if kind == "MT19937":  # NumPy reads the key number by number, and a list four times as fast.
         key = numpy["state"]["key"].tolist()
         np.random.set_state(numpy | {"state": numpy["state"] | {"key": key}})
     else:

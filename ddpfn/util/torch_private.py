@@ -205,21 +205,6 @@ def set_autograd(recording: bool, threads: bool) -> tuple[bool, bool]:
     return before
 
 
-def fused_adam_(tensors: list[list[Tensor]], group: dict[str, Any]) -> None:
-    """Adam's kernel, on its six lists. The last is the steps, which must count this one already."""
-    (beta1, beta2), recording = group["betas"], torch.is_grad_enabled()
-    kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
-    torch._C._set_grad_enabled(False)
-    try:
-        kernel(
-            *tensors, lr=group["lr"], beta1=float(beta1), beta2=float(beta2),
-            eps=group["eps"], weight_decay=group["weight_decay"], amsgrad=group["amsgrad"],
-            maximize=group["maximize"],
-        )  # fmt: skip
-    finally:
-        torch._C._set_grad_enabled(recording)
-
-
 @functools.cache
 def is_python_function(kind: type) -> bool:
     """Whether this type of graph node is that of a `torch.autograd.Function`."""
@@ -285,10 +270,6 @@ def copy_(targets: list[Tensor], sources: list[Any]) -> None:
     torch._foreach_copy_(targets, sources)
 
 
-def add_(tensors: list[Tensor], number: float) -> None:
-    torch._foreach_add_(tensors, number)
-
-
 def scale_(tensors: list[Tensor], factor: float | Tensor) -> None:
     if tensors:
         torch._foreach_mul_(tensors, factor)
@@ -299,23 +280,15 @@ def abort_process_groups() -> None:
     dist.distributed_c10d._abort_process_group()
 
 
-def holders(tensor: Tensor) -> int:
-    """How many tensors have its storage, itself included."""
-    return _holders(tensor.untyped_storage())
-
-
-def _holders(storage: torch.UntypedStorage) -> int:
-    return torch._C._storage_Use_Count(storage._cdata) - 1  # That Python object holds it too.
-
-
-def is_sole_holder(tensor: Tensor, but: int = 0) -> bool:
-    """Whether no other tensor or array can reach the memory of this one, `but` so many tensors."""
+def is_sole_holder(tensor: Tensor) -> bool:
+    """Whether no other tensor or array can reach the memory of this one."""
     if is_composite(tensor := shard_of(tensor)):
         return False
     storage = tensor.untyped_storage()
     # Memory that torch cannot resize is a file's, or has been shared with another library.
     lent = not storage.resizable() or (tensor.is_cpu and storage.is_shared())
-    return not lent and _holders(storage) == 1 + but
+    # The Python object for the storage holds it too.
+    return not lent and torch._C._storage_Use_Count(storage._cdata) == 2
 
 
 def fsdp_casts(unit: Any) -> tuple[torch.dtype | None, torch.dtype | None]:

@@ -5,7 +5,6 @@ import contextlib
 import copy
 import ctypes
 import dataclasses
-import os
 import types
 import zlib
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
@@ -20,7 +19,6 @@ from ddpfn.util import torch_private
 
 #: Values of these types hold nothing, and cannot change.
 FIXED = {int, float, bool, str, type(None)}
-_LIBC = ctypes.CDLL(None) if os.name == "posix" else None
 
 
 class Leaf:
@@ -135,12 +133,7 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
     """For dense tensors of one shape, dtype and device."""
     if torch_private.is_composite(a):
         return same_values(a, b)
-    plain = type(a) is Tensor and a.is_cpu and a.is_contiguous() and b.is_contiguous()
-    if not (plain and _LIBC):
-        return torch.equal(raw_bytes(a), raw_bytes(b))
-    # On the CPU, torch.equal takes as long as a fused update of the same weights.
-    first, second = (ctypes.c_void_p(torch_private.address(one)) for one in (a, b))
-    return not _LIBC.memcmp(first, second, ctypes.c_size_t(a.nbytes))
+    return torch.equal(raw_bytes(a), raw_bytes(b))
 
 
 def same_values(a: Tensor, b: Tensor) -> bool:

@@ -34,40 +34,18 @@ def test_messages_arrive_whole_whether_or_not_they_fit_in_a_slot():
     assert count_right(check, 2) == len(pairs)
 
 
-@pytest.mark.parametrize("world", [2, 3, 4])
-def test_a_ranks_part_of_a_sum_is_added_in_rank_order(world):
-    """Parts are empty, fill their place in a slot exactly, or need different numbers of rounds."""
-    room = shared_memory._slot_bytes(world) // 4 // (world - 1)
-    lengths = [1, 1025, room * world, room * world + 1, 3 * room * world + 777]
-
-    def check(group):
-        for length in lengths:
-            terms = torch.randn(world, length, generator=torch.Generator().manual_seed(length))
-            group.start_part_sum(flat := terms[group.rank].clone())()
-            part = group.part(length, group.rank)
-            yield torch.equal(flat[part], functools.reduce(torch.add, terms)[part])
-
-    assert count_right(check, world) == len(lengths)
-
-
 @pytest.mark.parametrize("counts", [(1, 1), (2, 2), (3, 2, 2), (2, 1, 1, 1)], ids=str)
-def test_several_terms_of_each_rank_are_added_in_order_whole_or_in_parts(counts):
+def test_several_terms_of_each_rank_are_added_in_order(counts):
     room = shared_memory._slot_bytes(len(counts)) // 4
-    lengths = [1, 0, 1025, room, room + 1, room * len(counts), 2 * room * len(counts) + 777] * 2
-    in_parts = range(0, len(lengths), 2)  # So each length is summed both ways.
+    lengths = [1, 0, 1025, room, room + 1, room * len(counts), 2 * room * len(counts) + 777]
 
     def check(group):
         seeded = torch.Generator().manual_seed(0)
         terms = [torch.randn(sum(counts), length, generator=seeded) for length in lengths]
         sums = [tuple(one.split(counts)[group.rank].clone()) for one in terms]
-        group.sum_in_order(sums, in_parts)
-        for number, (flats, everyones) in enumerate(zip(sums, terms, strict=True)):
-            total = functools.reduce(torch.add, everyones)
-            part = group.part(len(total), group.rank)
-            if number in in_parts:
-                yield torch.equal(flats[0][part], total[part])
-            else:
-                yield all(torch.equal(flat, total) for flat in flats)
+        group.sum_in_order(sums)
+        for flats, everyones in zip(sums, terms, strict=True):
+            yield all(torch.equal(flat, functools.reduce(torch.add, everyones)) for flat in flats)
 
     assert count_right(check, len(counts)) == len(lengths)
 
@@ -79,15 +57,11 @@ def test_sums_of_every_kind_may_follow_each_other_in_any_order(world):
 
     def whole(group, terms):
         group.start_sum(flat := terms[group.rank].clone())()
-        return flat, slice(None)
-
-    def in_part(group, terms):
-        group.start_part_sum(flat := terms[group.rank].clone())()
-        return flat, group.part(len(flat), group.rank)
+        return flat
 
     def in_order(group, terms):
         group.sum_in_order([(flat := terms[group.rank].clone(),)])
-        return flat, slice(None)
+        return flat
 
     def check(group):
         common, own = random.Random(0), random.Random(group.rank)
@@ -97,7 +71,7 @@ def test_sums_of_every_kind_may_follow_each_other_in_any_order(world):
             time.sleep(own.choice([0, 0, 0.003]))
             for _ in range(common.randrange(3)):
                 assert group.swap(bytes([group.rank])) == [bytes([r]) for r in range(world)]
-            flat, right = common.choice([whole, in_part, in_order])(group, terms)
-            yield torch.equal(flat[right], functools.reduce(torch.add, terms)[right])
+            flat = common.choice([whole, in_order])(group, terms)
+            yield torch.equal(flat, functools.reduce(torch.add, terms))
 
     assert count_right(check, world) == rounds

@@ -22,7 +22,7 @@ from torch import nn
 from torch.multiprocessing.reductions import reduce_storage, shared_cache
 
 import ddpfn
-from ddpfn.core.ownership import Claim
+from ddpfn.core.update import Claim
 from ddpfn.testing import simulate
 
 DATA = rows(23)
@@ -118,7 +118,7 @@ def test_a_write_that_an_update_cannot_be_kept_from_is_refused():
     moment = torch.ones(3, device="meta")  # It stands for a device that has no lazy copies.
     saved = {"slots": {"weight": {"moment": moment}}, "groups": []}
     claim = Claim({"weight": moment.clone()}, saved, set())
-    claim.copy_aliases(but=())
+    claim.guard(weights_were_read=True)
     moment.zero_()
     with pytest.raises(RuntimeError, match="changed in place after apply_gradients"):
         claim.settle()

@@ -1,4 +1,4 @@
-"""A scheduler runs the user's code as one process does, however its update is put off or shared."""
+"""A scheduler runs the user's code as one process does, even when its update is put off."""
 
 import pytest
 import torch

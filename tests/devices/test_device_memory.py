@@ -72,8 +72,26 @@ def test_hooks_that_keep_nothing_and_the_best_state_cost_nothing(tmp_path):
     assert 4 <= peak(hook, validating(loss, DATA), ddpfn.with_best_state(), saving) <= 5.5
 
 
-def test_a_step_of_ones_own():
-    assert 4 <= peak(ddpfn.with_donation(), step=own_step) <= 5.5
+def reading_the_rate(update):
+    def measured(state, grads):
+        rate = state.opt_state["groups"][0]["lr"]
+        state, metrics = update(state, grads)
+        return state, {**metrics, "lr": rate}
+
+    return measured
+
+
+@pytest.mark.parametrize(
+    "more",
+    [[], [ddpfn.with_donation()], [validating(loss, DATA)]],
+    ids=["pure", "donating", "validated"],
+)
+def test_a_step_of_ones_own(more):
+    assert 4 <= peak(*more, step=own_step) <= 5.5
+
+
+def test_a_transform_of_the_update():
+    assert 4 <= peak(ddpfn.with_update(reading_the_rate)) <= 5.5
 
 
 def by_layer(module):

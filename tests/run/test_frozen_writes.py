@@ -107,12 +107,12 @@ def test_a_change_that_only_one_ranks_shard_has():
 
 @pytest.mark.parametrize("write", [add_in_place, add_then_replace])
 @pytest.mark.parametrize("runner", [run, simulate])
-def test_a_large_weight_that_is_first_written_after_the_best_step_is_reported(runner, write):
-    with pytest.warns(UserWarning, match="'teacher.weight' was first changed in place after"):
-        runner(best_at_step_3(Taught(1500), [4], write=write), 2)
+def test_a_large_weight_that_is_first_written_after_the_best_step(runner, write):
+    model = Taught(1500)
+    assert_teachers(runner(best_at_step_3(model, [4], write=write), 2), model, 0, 1)
 
 
-def test_a_weight_that_is_given_the_values_of_another_states_is_reported():
+def test_a_weight_that_is_given_the_values_of_another_states_after_the_best_step():
     def step(states, batch):
         first, metrics = ddpfn.train_step(mse)(states[0], batch)
         if first.step == 3:
@@ -124,5 +124,6 @@ def test_a_weight_that_is_given_the_values_of_another_states_is_reported():
     start = ddpfn.with_state([state_of(Taught(1500)), state_of(other)])
     feed = ddpfn.with_sharded_sampler(DATA, 24, epochs=3)
     best = ddpfn.with_best_state("score", mode="min")
-    with pytest.warns(UserWarning, match="'teacher.weight' was first changed in place after"):
-        run(ddpfn.compose(step, start, feed, best), 2)
+    result = run(ddpfn.compose(step, start, feed, best), 2)
+    close(result.best_state[1].params["teacher.weight"], other.teacher.weight, 0)
+    close(*(state.params["teacher.weight"] for state in result.state), 0)

@@ -59,7 +59,6 @@ def wide(width=400):
     return mlp(nn.Linear(6, width), nn.Linear(width, width), nn.Linear(width, 6))
 
 
-#: A state of under 1 MB has a simpler rule for when it is copied.
 small_and_large = pytest.mark.parametrize("width", [5, 400])
 
 
@@ -83,10 +82,9 @@ def test_a_step_that_keeps_nothing_is_updated_in_place(optimizer, wrap):
     result = run(ddpfn.compose(stepping(step, model := wide(), optimizer), *wrap), 2)
     assert_matches(result.state, plain(model, batches_of(rows(23), 5), optimizer=optimizer))
     # gloo's threads may still hold what DDP's backward used, which is then rightly copied.
-    # The first fused update moves the weight into memory that the ranks share.
     where = result.metrics["where"]
     moves = [n for n in range(1, len(where)) if where[n] != where[n - 1]]
-    assert wrap or moves == ([1] if optimizer is fused else [])
+    assert wrap or moves == []
 
 
 @pytest.mark.parametrize("optimizer", [sgd, adamw, fused])

@@ -37,12 +37,6 @@ def test_draws_inside_leave_no_trace(before):
     assert rng.others() == mark and draws() == expected
 
 
-@pytest.mark.parametrize("seed", [0, 1, 12345, 2**32 - 1])
-def test_numpys_seed_is_read_from_where_numpy_keeps_it(seed):
-    np.random.seed(seed)
-    assert rng.save()[-1] == seed
-
-
 @pytest.mark.parametrize("kind", [np.random.PCG64, np.random.Philox])
 def test_another_kind_of_generator_is_saved_too(kind):
     before = np.random.get_bit_generator()

@@ -94,7 +94,7 @@ def test_the_private_api_for_memory_and_for_overlap():
     tensor = torch.ones(3)
     assert torch_private.is_sole_holder(tensor)
     view = tensor[1:]
-    assert not torch_private.is_sole_holder(tensor) and torch_private.is_sole_holder(tensor, but=1)
+    assert not torch_private.is_sole_holder(tensor)
     torch_private.copy_([view], [torch.zeros(2)])
     assert tensor.tolist() == [1, 0, 0]
     first = torch.ones(1, requires_grad=True).sin()
@@ -174,3 +174,19 @@ def test_a_process_can_compile_and_fork_after_a_rank_that_compiled_has_ended(tmp
             assert os.wait()[1] == 0
     """
     python(script(tmp_path, program), MALLOC_PERTURB_="165")  # Freed memory is overwritten.
+
+
+def test_the_private_api_for_composite_tensors():
+    class Composite(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, *_, **__):
+            raise NotImplementedError
+
+    made = torch_private.composite(Composite, torch.ones(2, 3).T, torch.device("cpu"))
+    assert (type(made), made.shape, made.stride()) == (Composite, (3, 2), (1, 3))
+    assert torch_private.is_composite(made) and torch_private.shard_of(made) is made
+    assert not torch_private.is_composite(
+        torch.ones(1).as_subclass(type("Tag", (torch.Tensor,), {}))
+    )
+    setattr(made, torch_private.PARAMETER_MARK, True)
+    assert isinstance(made, nn.Parameter)

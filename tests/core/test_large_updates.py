@@ -1,4 +1,4 @@
-"""Ranks on one host that split the update of a large parameter."""
+"""Updates of a large model on real ranks, whatever a step keeps, reads or writes."""
 
 import copy
 import multiprocessing
@@ -38,21 +38,14 @@ def fused(params):
     return torch.optim.AdamW([{"params": first}, {"params": [last], "lr": 0.1}], 0.01, fused=True)
 
 
-def noting(model, batch):
-    """Memory that torch cannot resize is a mapping."""
-    mapped = not model[-4].weight.untyped_storage().resizable()
-    return mse(model, batch), {"shared": ddpfn.Max(int(mapped))}
-
-
 @pytest.mark.parametrize(("world", "clip"), [(2, None), (3, None), (4, 0.3)])
-def test_it_gives_the_bits_of_separate_updates(world, clip, tmp_path):
-    model, options = wide(), {"optimizer": fused, "clip": clip, "loss": noting, "epochs": 2}
+def test_processes_give_the_bits_of_simulated_ranks_across_a_resume(world, clip, tmp_path):
+    model, options = wide(), {"optimizer": fused, "clip": clip, "epochs": 2}
     more = ddpfn.with_no_sync(2), validating(mse, DATA), ddpfn.with_best_state()
     saving = ddpfn.with_checkpoints(tmp_path, every=3)
     run(training(model, DATA, 5, *more, saving, steps=4, **options), world)
     result = run(training(model, DATA, 5, *more, saving, **options), world)
     apart = simulate(training(model, DATA, 5, *more, **options), world)
-    assert (result.metrics["shared"], apart.metrics["shared"]) == (1, 0)
     assert_same_bits(result.state, apart.state)
     assert_same_bits(result.best_state, apart.best_state)
     assert_matches(result.state, plain(model, batches_of(DATA, 5, 2), optimizer=fused, clip=clip))
@@ -88,19 +81,18 @@ def test_a_validation_step_of_ones_own_may_keep_the_state():
 
 
 @pytest.mark.parametrize("start", [0, 1, 3])
-def test_a_forward_that_writes_to_its_weights_gets_its_own_copy(start):
+def test_a_forward_that_writes_to_its_weights(start):
     def shrinking(model, batch):
         model.calls += 1
         if model.calls > start:
             model[2].weight.data[7].mul_(0.9)
-        return noting(model, batch)
+        return mse(model, batch)
 
     model = wide()
     model.register_buffer("calls", torch.tensor(0))
     options = {"optimizer": fused, "loss": shrinking, "epochs": 2}
     result = run(training(model, DATA, 5, ddpfn.with_audit(False), **options), 2)
-    expected = plain(model, batches_of(DATA, 5, 2), lambda *both: shrinking(*both)[0], fused)
-    assert result.metrics["shared"] == 0
+    expected = plain(model, batches_of(DATA, 5, 2), shrinking, fused)
     assert_matches(result.state, expected)
 
 
@@ -131,49 +123,43 @@ def test_a_validation_that_trains_gets_whole_gradients():
 
 
 @pytest.mark.parametrize("clip", [None, 0.3])
-def test_virtual_ranks_give_the_same_bits_when_processes_split_the_update(clip):
-    model, options = wide(), {"optimizer": fused, "clip": clip, "loss": noting, "epochs": 2}
+def test_virtual_ranks_give_the_same_bits_on_any_number_of_processes(clip):
+    model, options = wide(), {"optimizer": fused, "clip": clip, "epochs": 2}
     step = training(model, DATA, 7, ddpfn.with_virtual_ranks(5), **options)
     alone, *split = (run(step, world) for world in (1, 2, 3))
-    assert [one.metrics["shared"] for one in (alone, *split)] == [0, 1, 1]
     for result in split:
         assert_same_bits(result.state, alone.state)
     assert_matches(alone.state, plain(model, batches_of(DATA, 7, 2), optimizer=fused, clip=clip))
 
 
-def test_virtual_ranks_follow_a_write_that_ends_the_sharing():
+def test_virtual_ranks_follow_a_write_that_begins_late():
     def clamping(model, batch):
         model.calls += 1
         if model.calls > 3:
             model[2].weight.data.clamp_(-0.03, 0.03)
-        return noting(model, batch)
+        return mse(model, batch)
 
     model = wide()
     model.register_buffer("calls", torch.tensor(0))
     more = ddpfn.with_virtual_ranks(4), ddpfn.with_audit(False)
     result = run(training(model, DATA, 8, *more, optimizer=fused, loss=clamping, epochs=3), 2)
-    expected = plain(model, batches_of(DATA, 8, 3), lambda *both: clamping(*both)[0], fused)
-    assert result.metrics["shared"] == 0
+    expected = plain(model, batches_of(DATA, 8, 3), clamping, fused)
     assert_matches(result.state, expected)
 
 
 def test_virtual_ranks_follow_a_write_that_comes_with_a_new_term():
-    """The new term brings an audit, which finds the write only after the pass has summed parts."""
-
     def clamping(model, batch):
         model.calls += 1
         if model.calls <= 7:
-            return noting(model, batch)
+            return mse(model, batch)
         model[2].weight.data.clamp_(-0.03, 0.03)
-        loss, values = noting(model, batch)
-        return loss + model(batch[0]).abs().mean(), values
+        return mse(model, batch) + model(batch[0]).abs().mean()
 
     model = wide()
     model.register_buffer("calls", torch.tensor(0))
     more = ddpfn.with_virtual_ranks(4)
     result = run(training(model, DATA, 12, more, optimizer=fused, loss=clamping, epochs=5), 2)
-    expected = plain(model, batches_of(DATA, 12, 5), lambda *both: clamping(*both)[0], fused)
-    assert shared_steps(result) == [2, 3, 4, 5, 6, 7, 8]
+    expected = plain(model, batches_of(DATA, 12, 5), clamping, fused)
     assert_matches(result.state, expected)
 
 
@@ -181,7 +167,7 @@ def own(model, before=None, after=None, *more, at=4, **options):
     """A step of a user's, which calls `before(state, grads)` and `after(new)` in step `at`."""
 
     def step(state, batch):
-        state, grads, metrics = ddpfn.grad(noting)(state, batch)
+        state, grads, metrics = ddpfn.grad(mse)(state, batch)
         if before and state.step + 1 == at:
             before(state, grads)
         new = state.apply_gradients(grads)
@@ -193,12 +179,8 @@ def own(model, before=None, after=None, *more, at=4, **options):
     return ddpfn.compose(step, state, ddpfn.with_sharded_sampler(DATA, 5, **options), *more)
 
 
-def shared_steps(result):
-    return [number for number, values in enumerate(result.history, 1) if values["shared"]]
-
-
 @pytest.mark.parametrize("world", [2, 3])
-def test_a_step_of_ones_own_splits_the_update_too(world, tmp_path):
+def test_a_step_of_ones_own_across_a_resume(world, tmp_path):
     def looking(state, grads):
         assert all(one.isfinite().all() for one in (*state.params.values(), *grads.values()))
 
@@ -206,7 +188,6 @@ def test_a_step_of_ones_own_splits_the_update_too(world, tmp_path):
     more = looking, None, ddpfn.with_no_sync(2), validating(mse, DATA)
     run(own(model, *more, saving, steps=6), world)
     result = run(own(model, *more, saving, epochs=2), world)
-    assert shared_steps(result) == [2, 3, 4, 5, 6, 8, 9, 10]
     assert_same_bits(result.state, simulate(own(model, *more, epochs=2), world).state)
     assert_matches(result.state, plain(model, batches_of(DATA, 5, 2), optimizer=fused))
 
@@ -218,36 +199,31 @@ class Residual(nn.Linear):
         return x + super().forward(x) / 10
 
 
-@pytest.mark.parametrize(
-    ("layers", "how", "shared"),
-    [(14, "built-in", 1), (14, "own", 1), (14, "virtual", 1), (12, "built-in", 0)],
-)
-def test_smaller_parameters_are_split_if_they_add_up_to_enough(layers, how, shared):
-    """Each has 323 KB, and 13 of them reach 4 MB."""
-    hidden = [Residual(201, 201) for _ in range(layers)]
+@pytest.mark.parametrize("how", ["built-in", "own", "virtual"])
+def test_many_parameters_of_middling_size(how):
+    hidden = [Residual(201, 201) for _ in range(14)]
     model = mlp(nn.Linear(6, 201), *hidden, nn.Linear(201, 6))
     more = [ddpfn.with_virtual_ranks(4)] * (how == "virtual")
-    built_in = training(model, DATA, 5, *more, optimizer=fused, loss=noting)
+    built_in = training(model, DATA, 5, *more, optimizer=fused)
     step = own(model) if how == "own" else built_in
     result = run(step, 3)
-    assert result.metrics["shared"] == shared
     assert_same_bits(result.state, simulate(step, 3).state)
     assert_matches(result.state, plain(model, batches_of(DATA, 5), optimizer=fused))
 
 
 @pytest.mark.parametrize(
-    ("take", "ends"),
+    "take",
     [
-        (lambda state: state, True),
-        (lambda state: state.params["2.weight"][5], True),
-        (lambda state: state.params["2.weight"].numpy(), True),
-        (lambda state: state.opt_state["slots"]["2.weight"]["exp_avg"], True),
-        (lambda state: state.opt_state["slots"]["2.weight"]["step"], False),
-        (lambda state: state.params["2.bias"], False),
+        lambda state: state,
+        lambda state: state.params["2.weight"][5],
+        lambda state: state.params["2.weight"].numpy(),
+        lambda state: state.opt_state["slots"]["2.weight"]["exp_avg"],
+        lambda state: state.opt_state["slots"]["2.weight"]["step"],
+        lambda state: state.params["2.bias"],
     ],
     ids=["state", "view", "array", "moment", "counter", "small"],
 )
-def test_what_one_rank_keeps_of_an_old_state_stays_as_it_was(take, ends):
+def test_what_one_rank_keeps_of_an_old_state_stays_as_it_was(take):
     def values(one):
         return torch.as_tensor(one.params["2.weight"] if hasattr(one, "params") else one)
 
@@ -264,7 +240,6 @@ def test_what_one_rank_keeps_of_an_old_state_stays_as_it_was(take, ends):
 
     model, kept = wide(), []
     result = run(own(model, keep, None, checking, epochs=2), 2)
-    assert shared_steps(result) == ([2, 3, 4] if ends else [*range(2, 11)])
     assert_matches(result.state, plain(model, batches_of(DATA, 5, 2), optimizer=fused))
 
 
@@ -273,13 +248,11 @@ def test_one_rank_may_read_the_new_state_early():
     expected = plain(model, batches_of(DATA, 5)[:4], optimizer=fused)
     step = own(model, None, lambda new: ddpfn.rank() or assert_matches(new, expected), epochs=2)
     result = run(step, 2)
-    assert shared_steps(result) == [2, 3, 4]
     assert_matches(result.state, plain(model, batches_of(DATA, 5, 2), optimizer=fused))
 
 
-def test_a_look_at_the_first_new_state_only_delays_the_sharing():
+def test_one_rank_may_read_the_first_new_state():
     result = run(own(model := wide(), None, lambda new: ddpfn.rank() or new.params, at=1), 2)
-    assert shared_steps(result) == [3, 4, 5]
     assert_matches(result.state, plain(model, batches_of(DATA, 5), optimizer=fused))
 
 
@@ -310,7 +283,6 @@ def test_a_write_by_a_step_takes_effect_once(what):
         if number == 3:
             halve(weight, optimizer.state[weight]["exp_avg"], weight.grad)
         optimizer.step()
-    assert shared_steps(result) == [2, 3, 4]
     assert_matches(result.state, model)
 
 
@@ -352,7 +324,8 @@ def test_a_process_that_a_step_forks_keeps_the_state_of_that_step():
         return joined
 
     children = []
-    assert shared_steps(run(own(wide(), fork, None, joining), 2)) == [2, 3, 4]
+    result = run(own(model := wide(), fork, None, joining), 2)
+    assert_matches(result.state, plain(model, batches_of(DATA, 5), optimizer=fused))
 
 
 def test_a_weight_that_is_moved_to_shared_memory_goes_on_training():
@@ -369,7 +342,7 @@ def test_a_write_to_the_old_state_does_not_reach_the_new_one():
     assert_matches(run(step, 2).state, plain(model, batches_of(DATA, 5), optimizer=fused))
 
 
-def test_a_thread_may_read_the_new_state_while_the_ranks_confer():
+def test_a_thread_may_read_the_new_state_after_its_step_has_returned():
     def read_later(new):
         if ddpfn.rank():
             time.sleep(0.6)
@@ -378,3 +351,63 @@ def test_a_thread_may_read_the_new_state_while_the_ranks_confer():
 
     result = run(own(model := wide(), None, read_later, epochs=2), 2)
     assert_matches(result.state, plain(model, batches_of(DATA, 5, 2), optimizer=fused))
+
+
+either_step = pytest.mark.parametrize("by_hand", [False, True], ids=["train_step", "own"])
+
+
+def stepping(loss, model, optimizer, by_hand, **options):
+    def two_lines(state, batch):
+        state, grads, metrics = ddpfn.grad(loss)(state, batch)
+        return state.apply_gradients(grads), metrics
+
+    return ddpfn.compose(
+        two_lines if by_hand else ddpfn.train_step(loss),
+        ddpfn.with_state(state_of(model, optimizer)),
+        ddpfn.with_sharded_sampler(DATA, 5, **options),
+    )
+
+
+class Varied(nn.Module):
+    """It has two large weights, one that is never used, a scalar, and a weight out of order."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.tensor(1.5))
+        self.turned = nn.Parameter(torch.randn(4, 4).T)
+        self.unused = nn.Linear(401, 401)
+        self.layers = mlp(*map(nn.Linear, (6, 401, 397, 401), (401, 397, 401, 6)))
+
+    def forward(self, x):
+        return self.scale * self.layers(x @ self.turned)
+
+
+@either_step
+def test_the_slots_are_those_that_torch_makes(by_hand):
+    model = Varied().double()
+    result = run(stepping(mse, model, fused, by_hand, steps=2), 2)
+    optimizer = fused(model.parameters())
+    for batch in batches_of(DATA, 5)[:2]:
+        optimizer.zero_grad()
+        mse(model, batch).backward()
+        optimizer.step()
+    names = {param: name for name, param in model.named_parameters()}
+    slots = result.state.opt_state["slots"]
+    assert [(name, *one) for name, one in slots.items()] == [
+        (names[param], *one) for param, one in optimizer.state.items()
+    ]
+    for param, expected in optimizer.state.items():
+        close(result.state.params[names[param]], param.detach())
+        for key, ours in slots[names[param]].items():
+            assert (ours.dtype, ours.stride()) == (expected[key].dtype, expected[key].stride())
+            close(ours, expected[key])
+
+
+@either_step
+def test_a_sparse_gradient_is_refused_as_torch_refuses_it(by_hand):
+    def loss(model, batch):
+        return model(batch[0].gt(0).long()).square().mean()
+
+    model = nn.Sequential(nn.Embedding(1000, 300, sparse=True), nn.Linear(300, 2))
+    with pytest.raises(RuntimeError, match="does not support sparse gradients"):
+        run(stepping(loss, model, fused, by_hand), 2)

@@ -1,4 +1,4 @@
-"""The virtual ranks of a process make one update, and must get what separate updates would give."""
+"""Virtual ranks in one process stay apart, whatever a forward, a hook or a scheduler writes."""
 
 import copy
 
@@ -29,7 +29,6 @@ def fused(params):
 
 
 def counting():
-    """The processes share its one large weight, and not its other parameters."""
     model = mlp(nn.Linear(6, 401), nn.Linear(401, 397), nn.Linear(397, 6))
     model.calls = 0
     return model
@@ -81,7 +80,7 @@ def test_a_write_on_some_rows_is_reported(name, world):
             model.get_parameter(name).data.mul_(0.9)
         return mse(model, batch)
 
-    with pytest.raises(RuntimeError, match=rf"Replicas differ in step 3.*'{name}' on rank 4"):
+    with pytest.raises(RuntimeError, match=rf"Replicas differ after step 3.*'{name}'. on rank 4"):
         run(training(counting(), DATA, 8, FIVE, optimizer=fused, loss=shrinking), world)
 
 

@@ -1,4 +1,4 @@
-"""A step that is like the last skips the counting, and one that differs is counted in full."""
+"""A step that differs from all those before it, and has no audit, is still exact."""
 
 import copy
 
@@ -7,7 +7,6 @@ import torch
 from support import (
     F64,
     assert_matches,
-    assert_same_bits,
     batches_of,
     mlp,
     mse,
@@ -23,7 +22,6 @@ from torch.utils.data import TensorDataset
 from torchmetrics import MeanMetric
 
 import ddpfn
-from ddpfn.gradients.accumulate import Pass
 from ddpfn.testing import simulate
 
 SIZE, STEPS = 6, 20
@@ -96,34 +94,19 @@ CASES = {
 }
 
 
-@pytest.fixture
-def full_passes(monkeypatch):
-    def counted(self, *arguments):
-        calls.append(ddpfn.rank())
-        return real(self, *arguments)
-
-    calls, real = [], Pass.run
-    monkeypatch.setattr(Pass, "run", counted)
-    return calls
-
-
 @pytest.mark.parametrize("world", [1, 2, 3])
 @pytest.mark.parametrize("case", CASES)
-def test_a_step_that_differs_is_exact_and_has_the_bits_of_a_full_pass(case, world, monkeypatch):
+def test_a_step_that_differs_is_exact(case, world):
     (loss, odd_rows, last), model, losses = CASES[case], Forked(), []
     data = marked(odd_rows, last)
     result = simulate(training(model, data, SIZE, loss=loss), world)
     assert_matches(result.state, plain(model, batches_of(data, SIZE), loss, losses=losses))
     assert [row["loss"] for row in result.history] == pytest.approx(losses, abs=1e-9)
-    monkeypatch.setattr(Pass, "_routine", lambda *arguments: None)
-    in_full = simulate(training(model, data, SIZE, loss=loss), world)
-    assert_same_bits(result.state, in_full.state)
-    assert result.history == in_full.history
 
 
 @pytest.mark.parametrize("backend", ["shm", "gloo"])
 @pytest.mark.parametrize("loss", [ignoring, routing])
-def test_real_ranks_may_each_decide_otherwise(loss, backend):
+def test_a_step_that_differs_on_one_real_rank(loss, backend):
     model, data = Forked(), marked([5], last=1)
     result = run(training(model, data, SIZE, loss=loss), 3, backend=backend)
     assert_matches(result.state, plain(model, batches_of(data, SIZE), loss))
@@ -150,13 +133,7 @@ def test_a_checkpointed_loss_runs_as_often_as_in_plain_torch(last):
     assert_matches(result.state, plain(model, batches_of(data, SIZE), loss))
 
 
-def test_steps_that_are_alike_make_no_full_pass(full_passes):
-    data, unaudited = marked([]), ddpfn.with_audit(False)
-    simulate(training(Forked(), data, SIZE, unaudited, loss=ignoring), 2)
-    assert sorted(full_passes) == [0, 0, 1, 1]
-
-
-def test_the_loss_is_called_once_in_a_step_that_is_handed_over():
+def test_the_loss_is_called_once_in_a_step_that_differs():
     def loss(model, batch):
         calls.append(ddpfn.rank())
         return ignoring(model, batch)
