@@ -16,7 +16,7 @@ import torch
 from workloads import WORKLOADS, build, loss_fn
 
 import ddpfn
-from ddpfn.gradients.audit import is_due
+from ddpfn.util.schedule import is_due
 
 STEPS = 1000
 AUDITED = [step for step in range(STEPS) if is_due(step + 1)]

@@ -4,13 +4,13 @@ from ddpfn import logs, stored_names, testing  # noqa: F401
 from ddpfn.checkpoint.weights import load_weights
 from ddpfn.core.collectives import all_gather, all_sum, device, rank, world_size
 from ddpfn.core.hook import Moment
-from ddpfn.core.metrics import Gather, Max, Mean, Min, Sum
-from ddpfn.core.state import TrainState
-from ddpfn.core.step import Step, compose
 from ddpfn.data.self_sharded import Shard
-from ddpfn.gradients.api import eval_step, grad, train_step
+from ddpfn.metrics import Gather, Max, Mean, Min, Sum
 from ddpfn.run.api import run_distributed
 from ddpfn.run.result import Result
+from ddpfn.state.state import TrainState
+from ddpfn.step import Step, compose
+from ddpfn.train.api import eval_step, grad, train_step
 from ddpfn.transforms.compute import (
     with_allreduce_metrics,
     with_audit,

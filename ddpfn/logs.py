@@ -12,14 +12,14 @@ from typing import Any
 
 import attrs
 
-from ddpfn.core import metrics
-from ddpfn.util import checks
+from ddpfn import metrics
+from ddpfn.util import arguments
 
 __all__ = ["CSV", "JSONLines", "TensorBoard"]
 
 
 def _path(path: str | os.PathLike[str]) -> Path:
-    return checks.path("ddpfn.logs", path)
+    return arguments.path("ddpfn.logs", path)
 
 
 def _append(path: Path, line: str) -> None:

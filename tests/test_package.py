@@ -1,6 +1,7 @@
 """The package installs and runs outside the checkout, and its imports run down the layers."""
 
 import ast
+import graphlib
 import shutil
 import subprocess
 
@@ -37,9 +38,16 @@ def test_the_example_runs_from_an_installed_package(tmp_path, source):
 ORDER = [
     "util",
     "comm",
-    "launch",
+    "launch metrics",
     "core",
-    "checkpoint data gradients",
+    "state",
+    "virtual",
+    "step",
+    "loss",
+    "gradients",
+    "wrappers checks",
+    "train",
+    "data checkpoint",
     "run",
     "transforms",
     "testing logs stored_names",
@@ -47,16 +55,40 @@ ORDER = [
 ]
 
 
-def test_imports_run_down_the_layers():
-    height = {part: row for row, parts in enumerate(ORDER) for part in parts.split()}
-    wrong = []
-    for path in (ROOT / "ddpfn").rglob("*.py"):
-        part = path.relative_to(ROOT / "ddpfn").with_suffix("").parts[0]
+def module_file(name):
+    path = ROOT.joinpath(*name.split("."))
+    return next((p for p in (path.with_suffix(".py"), path / "__init__.py") if p.exists()), None)
+
+
+def imports():
+    """The files of the package that each one imports: for types and inside functions too."""
+    graph = {path: set() for path in (ROOT / "ddpfn").rglob("*.py")}
+    for path, found in graph.items():
         for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("ddpfn"):
-                names = node.module.split(".")[1:2] or [alias.name for alias in node.names]
-                wrong += [(path.name, n) for n in names if n != part and height[n] >= height[part]]
-    assert wrong == []
+            if isinstance(node, ast.Import):
+                found.update(module_file(a.name) for a in node.names if a.name[:5] == "ddpfn")
+            elif isinstance(node, ast.ImportFrom):
+                assert node.level == 0, f"{path} has a relative import"
+                for alias in node.names if node.module.startswith("ddpfn") else ():
+                    found.add(
+                        module_file(f"{node.module}.{alias.name}") or module_file(node.module)
+                    )
+    return graph
+
+
+def test_no_files_import_each_other_in_a_circle():
+    graph = imports()
+    assert sum(map(len, graph.values())) > 500
+    graphlib.TopologicalSorter(graph).prepare()  # Its error lists the circle.
+
+
+def test_imports_run_down_the_layers():
+    def part(path):
+        return path.relative_to(ROOT / "ddpfn").with_suffix("").parts[0]
+
+    height = {name: row for row, names in enumerate(ORDER) for name in names.split()}
+    pairs = {(part(path), part(other)) for path, found in imports().items() for other in found}
+    assert [(a, b) for a, b in pairs if a != b and height[b] >= height[a]] == []
 
 
 @pytest.mark.parametrize("module", [ddpfn, ddpfn.testing, ddpfn.logs])

@@ -15,9 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ddpfn.core import metrics, state, walks
-from ddpfn.core.metrics.values import BY_STEP
-from ddpfn.core.state import TrainState
+from ddpfn import metrics
+from ddpfn.metrics.values import BY_STEP
+from ddpfn.state import state, walks
+from ddpfn.state.state import TrainState
 from ddpfn.util import devices, subclasses, torch_private, tree, unread
 
 _SEQUENCES: dict[str, Any] = {k.__name__: k for k in (tuple, set, frozenset, torch.Size)}

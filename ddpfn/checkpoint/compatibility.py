@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from ddpfn.checkpoint.codec import composite_class
-from ddpfn.core import optim, walks
-from ddpfn.core.state import TrainState
+from ddpfn.state import optim, walks
+from ddpfn.state.state import TrainState
 from ddpfn.util import tree
 
 

@@ -7,12 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
+from ddpfn import metrics
 from ddpfn.checkpoint import compatibility, frozen, hyperparameters
 from ddpfn.checkpoint.codec import Codec, Unsavable
 from ddpfn.checkpoint.epochs import Epochs
 from ddpfn.checkpoint.files import Files, opened
 from ddpfn.checkpoint.record import Owed, Position, Record, Values
-from ddpfn.core import context, metrics
+from ddpfn.core import context
 from ddpfn.util import unread
 
 # It stands for the finished epochs in state.json, until their cached text takes its place.

@@ -15,7 +15,7 @@ from torch import Tensor
 from ddpfn.checkpoint import folder
 from ddpfn.checkpoint.codec import Place, Stored, in_parts
 from ddpfn.comm.group import Group
-from ddpfn.core import walks
+from ddpfn.state import walks
 from ddpfn.util import dtensor, tree, unread
 
 #: A rank sets copies aside until it has this part of the state, or these bytes if that is more.

@@ -167,10 +167,10 @@ def publish(target: Path, files: Mapping[str, str], replaces: bool = False) -> N
         _set_aside(target)
     source.rename(target)
     sync(folder)
-    settle_replacements(folder)
+    finish_replacements(folder)
 
 
-def settle_replacements(folder: Path) -> None:
+def finish_replacements(folder: Path) -> None:
     """Delete a checkpoint that was replaced, or put it back if a kill came between the renames."""
     for old in list(folder.glob(f"{_REPLACED}*")):
         if not os.path.lexists(target := folder / old.name.removeprefix(_REPLACED)):

@@ -16,7 +16,7 @@ from ddpfn.checkpoint import folder
 from ddpfn.checkpoint.codec import Codec, Stored
 from ddpfn.checkpoint.files import Files, opened
 from ddpfn.comm.group import Group
-from ddpfn.core import walks
+from ddpfn.state import walks
 from ddpfn.util import dtensor, rng, tree, unread
 
 #: What a checkpoint gives as the file of such a tensor.

@@ -10,7 +10,7 @@ from torch import Tensor
 from ddpfn.checkpoint import folder, frozen
 from ddpfn.checkpoint.codec import Codec, Stored
 from ddpfn.checkpoint.files import opened
-from ddpfn.core import state, walks
+from ddpfn.state import state, walks
 from ddpfn.util import subclasses, torch_private, tree, unread
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ddpfn.core import walks
+from ddpfn.state import walks
 from ddpfn.util import tree
 
 #: The parts of an `opt_state` that have options, and whose those are.

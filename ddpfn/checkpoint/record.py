@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from ddpfn.core.metrics import Metrics
+from ddpfn.metrics import Metrics
 
 
 class Position(NamedTuple):

@@ -12,9 +12,10 @@ from ddpfn.checkpoint.contents import Contents
 from ddpfn.checkpoint.files import Files
 from ddpfn.checkpoint.health import Health
 from ddpfn.checkpoint.record import Record
-from ddpfn.core import context, walks
+from ddpfn.core import context
 from ddpfn.core.settings import Settings
-from ddpfn.core.state import TrainState, in_mode
+from ddpfn.state import walks
+from ddpfn.state.state import TrainState, in_mode
 
 
 class Store:
@@ -42,7 +43,7 @@ class Store:
                 root.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(folder.locked(root))
                 folder.discard_draft(root)
-                folder.settle_replacements(root)
+                folder.finish_replacements(root)
             found = folder.listed(root)
         problems: list[str] = []
         for checkpoint in self._patiently("listing the checkpoints", found)[0]:

@@ -11,10 +11,10 @@ from torch import nn
 from ddpfn.checkpoint import compatibility, folder, frozen
 from ddpfn.checkpoint.codec import Codec, Stored
 from ddpfn.checkpoint.files import opened
-from ddpfn.core import state
-from ddpfn.core.copying import tensors_of
 from ddpfn.core.hook import BEST
-from ddpfn.util import checks, subclasses, torch_private, tree, unread
+from ddpfn.state import state
+from ddpfn.state.copying import tensors_of
+from ddpfn.util import arguments, subclasses, torch_private, tree, unread
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -30,7 +30,7 @@ def load_weights(
         key: Which model, if the state was a dict or list of several.
         best: Load the state that `with_best_state` kept.
     """
-    checkpoint, data, from_files = _newest(checks.path("load_weights", path))
+    checkpoint, data, from_files = _newest(arguments.path("load_weights", path))
 
     def get(file: str, key: str) -> Any:
         return Stored(file, key) if file == frozen.FILE else from_files(file, key)
@@ -38,7 +38,7 @@ def load_weights(
     targets = tensors_of(model)
     codec = Codec(targets)  # A quantised weight may hold its settings in classes of its own.
     with torch.no_grad():
-        if not checks.flag("load_weights", "best", best):
+        if not arguments.flag("load_weights", "best", best):
             saved = codec.decode(data.get("evaluated", data["state"]), get)
         elif "best" in data:
             saved = codec.decode(data["best"], get)

@@ -1,1 +1,1 @@
-"""Steps, states, metrics and collectives: what every other part is written in."""
+"""What every later layer reads: rows, settings, the context and collectives."""

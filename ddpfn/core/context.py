@@ -4,22 +4,17 @@ import collections
 import contextvars
 import warnings
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import attrs
 import torch
 from torch import Tensor
 
 from ddpfn.comm.group import Group
-from ddpfn.core.metrics import Ledger
-from ddpfn.core.settings import Settings
-
-if TYPE_CHECKING:
-    from ddpfn.core.step import BuiltIn
+from ddpfn.core.settings import Action, Setter, Settings
+from ddpfn.metrics import Ledger
 
 T = TypeVar("T")
-#: What a step may do, and a transform may need it to: `grad`, any forward, `apply_gradients`.
-Action = Literal["grad", "model", "update"]
 NO_SETTINGS = Settings()
 
 
@@ -80,12 +75,12 @@ class Run:
 class Usage:
     """Which transforms have had something to act on, so that one without can be refused."""
 
-    def __init__(self, transforms: tuple["BuiltIn", ...] = ()) -> None:
+    def __init__(self, transforms: tuple[Setter, ...] = ()) -> None:
         self._known = set(transforms)
         #: Those that need the step to do something, which it has not done yet.
         self.unused = [transform for transform in transforms if transform.needs]
 
-    def expect(self, transform: "BuiltIn") -> None:
+    def expect(self, transform: Setter) -> None:
         if transform.needs and transform not in self._known:
             self._known.add(transform)
             self.unused.append(transform)
@@ -109,8 +104,8 @@ class Call:
     loaded: int | None = None
     #: Every rank has the whole batch.
     replicated: bool = False
-    #: No user code runs in the step other than its loss, so none can hold a state or gradients.
-    sealed: bool = False
+    #: Every part of the step is built in, so no code of the user's can hold a state or gradients.
+    is_built_in: bool = False
     #: The updates that the step's states have had, and the steps since that number last grew.
     #: Together they give each step random numbers of its own.
     clock: int = 0

@@ -1,15 +1,13 @@
 """A function that a run calls between steps, and what that function sees."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
 
-from ddpfn.util import checks
+from ddpfn.util import arguments
 
-if TYPE_CHECKING:
-    from ddpfn.core.step import Step, StepFn
-
+StepFn = Callable[[Any, Any], tuple[Any, Any]]
 #: The key under which `with_best_state` keeps its memory, and checkpoints store that.
 BEST = "with_best_state"
 
@@ -39,10 +37,10 @@ class Moment:
     epoch: int
     metrics: Mapping[str, Any]
     memory: dict[str, Any]
-    _evaluate: Callable[["StepFn", Any], dict[str, Any]] = attrs.field(repr=False)
+    _evaluate: Callable[[StepFn, Any], dict[str, Any]] = attrs.field(repr=False)
     _requests: Requests = attrs.field(repr=False)
 
-    def evaluate(self, step: "StepFn", state: Any) -> dict[str, Any]:
+    def evaluate(self, step: StepFn, state: Any) -> dict[str, Any]:
         """Run a step that has its own data, and return its global metrics. All ranks must."""
         return self._evaluate(step, state)
 
@@ -56,7 +54,7 @@ class Moment:
         Args:
             resume: Let a rerun from a checkpoint go on. Otherwise the run counts as finished.
         """
-        self._requests.stop = checks.flag("stop", "resume", resume)
+        self._requests.stop = arguments.flag("stop", "resume", resume)
 
 
 @attrs.frozen(eq=False)
@@ -72,8 +70,8 @@ class Hook:
     measures: bool = False
     #: The user's own function inside `fn`, if there is one.
     users_fn: Callable[[Any, Moment], Any] | None = None
-    #: The step that it evaluates, for `assert_equivalent` to check.
-    validates: "Step | None" = None
+    #: The `Step` that it evaluates, if any.
+    validates: Any = None
 
 
 def is_due(every: int | str | None, step: int, epoch_ended: bool) -> bool:

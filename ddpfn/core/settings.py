@@ -1,21 +1,60 @@
 """`Settings`: everything that the built-in transforms can say about a step."""
 
+import enum
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal
 
 import attrs
 
 from ddpfn.core.hook import Hook
 from ddpfn.core.rows import Rows
-from ddpfn.core.source import Source
-
-if TYPE_CHECKING:
-    from ddpfn.core.step import BuiltIn
 
 LossFn = Callable[[Any, Any], Any]
 #: `(state, grads) -> (state, metrics)`.
 Update = Callable[[Any, Any], tuple[Any, Any]]
+#: What a step may do, and a transform may need it to: `grad`, any forward, `apply_gradients`.
+Action = Literal["grad", "model", "update"]
+_CALLS = {
+    "grad": "ddpfn.grad",
+    "model": "ddpfn.grad or ddpfn.eval_step",
+    "update": "apply_gradients",
+}
+
+
+class Scope(enum.Enum):
+    """Which code sees a transform's setting."""
+
+    #: The step that it is applied to, and no closure round that step.
+    INSIDE = enum.auto()
+    #: The closures that `compose` puts round that step too.
+    WHOLE_STEP = enum.auto()
+    #: The run, so it must not be hidden inside a plain function.
+    RUN = enum.auto()
+
+
+@attrs.frozen(eq=False, repr=False)
+class Setter:
+    """What a built-in transform does to the settings."""
+
+    #: How to print the transform.
+    text: str
+    change: Callable[["Settings"], "Settings"] = lambda settings: settings
+    #: A step can have only one transform with each key. With no key, it can have many.
+    key: str | None = None
+    scope: Scope = Scope.INSIDE
+    #: What the step must do for this transform to have any effect.
+    needs: Action | None = None
+
+    def unused_error(self) -> ValueError:
+        return ValueError(
+            f"{self.text} would do nothing, because the step never "
+            f"calls {_CALLS[str(self.needs)]}. Remove it, or build the step with "
+            "ddpfn.train_step(loss_fn) or ddpfn.grad(loss_fn)."
+        )
+
+    def __repr__(self) -> str:
+        return self.text
 
 
 @attrs.frozen(eq=False)
@@ -76,7 +115,7 @@ class Outputs:
 @attrs.frozen(eq=False, kw_only=True)
 class Settings:
     #: The transforms that made these settings.
-    transforms: tuple["BuiltIn", ...] = ()
+    transforms: tuple[Setter, ...] = ()
 
     # Read while the step runs. In each tuple, the innermost comes first.
     loss_wraps: tuple[Callable[[LossFn], LossFn], ...] = ()
@@ -91,7 +130,8 @@ class Settings:
     rows: Rows = attrs.Factory(Rows)
 
     # Read by the run.
-    data: Source | None = None
+    #: A `Source`, which `data/source.py` defines.
+    data: Any = None
     state: Any = None
     hooks: tuple[Hook, ...] = ()
     #: The hook that steps the scheduler, which an update then leaves alone.

@@ -10,7 +10,6 @@ from typing import Any
 from torch import Tensor
 
 from ddpfn.core import context
-from ddpfn.core.source import OtherData, Share
 from ddpfn.data import agreement, recognition
 from ddpfn.data.bookmarks import check_next, mark
 from ddpfn.data.checksums import RowSums
@@ -18,6 +17,7 @@ from ddpfn.data.fetch import Fetch, Key
 from ddpfn.data.loader import loader, where_rows_load
 from ddpfn.data.order import shuffled
 from ddpfn.data.sharded import Sharded
+from ddpfn.data.source import OtherData, Share
 from ddpfn.util import rng
 
 

@@ -15,10 +15,10 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import BatchSampler, Subset, SubsetRandomSampler
 
-from ddpfn.core.source import OtherData
 from ddpfn.data import checksums, untouched
 from ddpfn.data.checksums import Field, RowSums, View
 from ddpfn.data.order import MOST_IN_A_TABLE
+from ddpfn.data.source import OtherData
 
 #: Of ten folds, two neighbours differ in at least two of so many evenly spaced rows.
 ROWS = 20

@@ -12,7 +12,6 @@ from torch.utils.data import DistributedSampler, IterableDataset
 
 from ddpfn.core import context
 from ddpfn.core.rows import UnclearRows
-from ddpfn.core.source import OtherData, Reader, Share
 from ddpfn.data import recognition
 from ddpfn.data.bookmarks import Bookmark, at_the_end, is_stateful, marked, must_catch_up
 from ddpfn.data.checksums import RowSums
@@ -20,7 +19,8 @@ from ddpfn.data.loader import watched
 from ddpfn.data.order import MOST_IN_A_TABLE, Computed, shuffled
 from ddpfn.data.overlap import Overlap
 from ddpfn.data.sharded import borrow_empty
-from ddpfn.util import captured, checks, rng
+from ddpfn.data.source import OtherData, Reader, Share
+from ddpfn.util import arguments, captured, rng
 
 _DRY = object()
 
@@ -52,7 +52,7 @@ class Shard:
             [1, 4, 7]
         """
         size, mine = len(dataset), slice(self.rank, None, self.world_size)
-        if not checks.flag("Shard.sampler", "shuffle", shuffle):
+        if not arguments.flag("Shard.sampler", "shuffle", shuffle):
             return range(size)[mine] if size > MOST_IN_A_TABLE else list(range(size)[mine])
         order = shuffled(size, self.seed, self.epoch, self._always_a_table)
         return order[mine] if isinstance(order, Computed) else order[mine].tolist()

@@ -8,7 +8,7 @@ from torch.utils.data import IterableDataset
 
 from ddpfn.core import context
 from ddpfn.core.rows import UnclearRows
-from ddpfn.core.source import Share
+from ddpfn.data.source import Share
 from ddpfn.util.cuts import even_parts
 
 

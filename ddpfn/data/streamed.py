@@ -13,7 +13,6 @@ from torch.utils.data import IterableDataset
 from ddpfn.comm.group import name_ranks
 from ddpfn.comm.threads import RankThread
 from ddpfn.core import context
-from ddpfn.core.source import OtherData, Reader, Share
 from ddpfn.data import recognition
 from ddpfn.data.bookmarks import (
     Bookmark,
@@ -29,6 +28,7 @@ from ddpfn.data.checksums import RowSums
 from ddpfn.data.fetch import collate
 from ddpfn.data.loader import loader, where_rows_load
 from ddpfn.data.sharded import Sharded
+from ddpfn.data.source import OtherData, Reader, Share
 from ddpfn.util import rng
 
 

@@ -1,1 +1,1 @@
-"""`grad` and the ready-made steps, with the two engines that reduce gradients."""
+"""One pass over a global batch: forward, count, backward, sum."""

@@ -7,7 +7,7 @@ one row, `a` and `b` share one gradient, and adding to it, summing it or scaling
 from collections.abc import Iterable
 from typing import Any
 
-from ddpfn.gradients.graph import Graph
+from ddpfn.loss.graph import Graph
 from ddpfn.util import dtensor, torch_private
 
 #: Graph nodes that compute new gradients, each with the first of its inputs for which it does.

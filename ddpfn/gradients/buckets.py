@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ddpfn.comm.group import Group, Wait
 from ddpfn.gradients import aliases
-from ddpfn.gradients.graph import Graph
+from ddpfn.loss.graph import Graph
 from ddpfn.util import dtensor, torch_private
 
 _HIDDEN_BACKWARD = (
@@ -19,7 +19,7 @@ _HIDDEN_BACKWARD = (
 )
 
 
-def settled(param: Any) -> Tensor:
+def full_gradient(param: Any) -> Tensor:
     """The gradient. Tensor parallelism can leave it as partial sums, which this adds up."""
     if dtensor.is_sharded(param.grad):
         return param.grad.redistribute(placements=param.placements)
@@ -158,7 +158,7 @@ class Buckets:
         return grads
 
     def _sharded(self, param: Any) -> Tensor:
-        grad = torch.zeros_like(param) if param.grad is None else settled(param).contiguous()
+        grad = torch.zeros_like(param) if param.grad is None else full_gradient(param).contiguous()
         if dtensor.local(grad).numel():
             self._group.start_wide_sum(dtensor.local(grad).view(-1))()
         return grad

@@ -11,9 +11,9 @@ from torch.overrides import TorchFunctionMode
 
 from ddpfn.comm.group import Group
 from ddpfn.core import collectives, context
-from ddpfn.core.replica import Replica
-from ddpfn.gradients.leftovers import is_due
+from ddpfn.state.replica import Replica
 from ddpfn.util import devices, torch_private, tree
+from ddpfn.util.schedule import is_due
 
 
 def _global_batch_norm(

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from ddpfn.gradients.notes import Note
-from ddpfn.gradients.rules import LOSS, Key, Rule
+from ddpfn.loss.rules import LOSS, Key, Rule
 
 
 class Denominators(NamedTuple):
@@ -20,7 +20,7 @@ class Denominators(NamedTuple):
     @classmethod
     def estimated(cls, total: Note) -> "Denominators":
         """Those of the whole batch, if its other rows are like the ones counted so far."""
-        rows, seen = (1, 1) if total.seen in (0, total.rows) else (total.rows, total.seen)
+        rows, seen = (1, 1) if total.rows_run in (0, total.rows) else (total.rows, total.rows_run)
         counts = {
             key: 1 if Rule.SUM in tally.rules else tally.count * rows / seen
             for key, tally in total.tallies.items()

@@ -3,16 +3,15 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ddpfn.core import metrics
+from ddpfn import metrics
 from ddpfn.core.context import Context
-from ddpfn.core.replica import Replica
 from ddpfn.core.rows import UnclearRows
 from ddpfn.core.settings import LossFn
-from ddpfn.gradients.loss import Output
-from ddpfn.gradients.native import Engine, Grads
+from ddpfn.gradients.engine import Engine, Grads
 from ddpfn.gradients.notes import Note
-from ddpfn.gradients.rules import Rules
-from ddpfn.gradients.shortcut import Shortcut
+from ddpfn.loss.output import Output
+from ddpfn.loss.shortcut import Shortcut
+from ddpfn.state.replica import Replica
 
 
 class Cut(NamedTuple):
@@ -39,30 +38,31 @@ class Cut(NamedTuple):
 
 
 class Job(NamedTuple):
-    """What a pass runs."""
+    """What a pass runs, whatever its plan."""
 
     fn: LossFn
+    cut: Cut
+    here: Context
     replica: Replica
     engine: Engine
-    rules: Rules
-    cut: Cut
-    train: bool
-    #: Ranks compare it at each count. With a slice's number, `seed` fixes its random numbers.
+    #: The loss is multiplied by this during backward. With None, it is only evaluated.
+    scale: float | None
+    #: Ranks compare it at each count, so that two models' passes never pair up.
     name: str
-    seed: Callable[[int], tuple[Any, ...]]
+    #: From a rank and a slice's number, the key that seeds that slice's random numbers.
+    seed: Callable[[int, int], tuple[Any, ...]]
     shortcut: Shortcut
     #: A bit for each buffer that the forwards have changed.
     changed_buffers: Callable[[], int] = lambda: 0
-    #: Run all slices once beforehand, to learn the counts and the results of collectives.
-    rehearse: bool = False
-    #: Every rank runs the same number of slices, since the loss calls torch.distributed.
-    lockstep: bool = False
-    #: The rows of a slice must be a multiple of this, to keep pairs or other groups together.
-    grain: int = 1
     #: For the audit: from a slice's number and whether the loss has made a collective, what
-    #: `rank()` and `world_size()` give; and who sees each slice's output.
-    posing: Callable[[int, bool], tuple[int, int]] | None = None
+    #: `rank()` and `world_size()` give.
+    simulated_rank: Callable[[int, bool], tuple[int, int]] | None = None
+    #: For the audit: it sees each slice's number and output.
     watch: Callable[[int, Output], object] = lambda index, output: None
+
+    @property
+    def train(self) -> bool:
+        return self.scale is not None
 
 
 class Outcome(NamedTuple):
@@ -73,3 +73,7 @@ class Outcome(NamedTuple):
     metrics: metrics.Metrics
     #: How many times the ranks together ran each row.
     copies: int
+
+    @property
+    def was_split(self) -> bool:
+        return self.total.slices > self.copies

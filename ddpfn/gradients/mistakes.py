@@ -8,12 +8,16 @@ from typing import Any
 from torch import Tensor, nn
 
 from ddpfn.core import context
-from ddpfn.core.metrics import Sum
-from ddpfn.core.replica import Replica
-from ddpfn.core.template import Template
+from ddpfn.gradients.job import Job, Outcome
+from ddpfn.gradients.notes import Saw
+from ddpfn.loss.output import Kind
+from ddpfn.loss.rules import LOSS
+from ddpfn.metrics import Sum
+from ddpfn.state.replica import Replica
+from ddpfn.state.template import Template
 from ddpfn.util import pickling, tree
 
-NOT_THE_ARGUMENT = (
+_NOT_THE_ARGUMENT = (
     "The loss does not take its gradient from the model that loss_fn is given. Use that first "
     "argument rather than a model from outside, and do not detach the loss. If the outside model "
     "is meant as a fixed reference, call it under torch.no_grad(), or detach its weights."
@@ -22,7 +26,7 @@ NOT_THE_ARGUMENT = (
 
 def check_leaves(leaves: list[Tensor], replica: Replica) -> None:
     if any(id(leaf) not in replica.names and replica.template.is_original(leaf) for leaf in leaves):
-        raise ValueError(NOT_THE_ARGUMENT)
+        raise ValueError(_NOT_THE_ARGUMENT)
 
 
 def check_can_be_replayed(collective: str, micro_batches: int) -> None:
@@ -78,7 +82,15 @@ def check_count(here: context.Context, batch: Any, count: Tensor | float) -> Non
                 )
 
 
-def check_sum(here: context.Context, loss: Sum | None) -> None:
+def check_loss(job: Job, outcome: Outcome) -> None:
+    total, mine = outcome.total, outcome.metrics.get(LOSS)
+    if not total.used and mine is not None and job.cut.slices and mine.total != 0:
+        raise ValueError(_NOT_THE_ARGUMENT)
+    if total.kind == Kind.SUM and Saw.COLLECTIVE in total.saw and job.cut.most == 1:
+        _check_sum(job.here, mine if job.cut.slices else None)
+
+
+def _check_sum(here: context.Context, loss: Sum | None) -> None:
     """Look at the first `Sum` loss that made a collective. This is a collective too."""
     run = here.run
     if (

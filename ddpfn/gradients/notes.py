@@ -1,14 +1,32 @@
 """What ranks tell each other during a pass."""
 
+import enum
 import functools
 import operator
 import pickle
 from typing import Any, NamedTuple
 
 from ddpfn.comm.group import Group, name_ranks
-from ddpfn.gradients.loss import Kind
-from ddpfn.gradients.rules import Key, Rule
-from ddpfn.gradients.tally import Tallies, Tally, add_to
+from ddpfn.loss.output import Kind
+from ddpfn.loss.rules import Key, Rule
+from ddpfn.loss.tally import Tallies, Tally, add_to
+
+
+class Saw(enum.StrEnum):
+    """What a rank has met in a pass, beyond the ordinary."""
+
+    #: It is inside a collective of the loss, and needs every other rank to run a forward.
+    NEED_FOR_STAND_INS = enum.auto()
+    #: Part of its graph runs a backward of its own, so `used` may lack some parameters.
+    HIDDEN_BACKWARD = enum.auto()
+    #: The loss has called `all_gather` or `all_sum`.
+    COLLECTIVE = enum.auto()
+    TORCH_DISTRIBUTED = enum.auto()
+    COMPILED_LOSS = enum.auto()
+    #: A slice whose rows are no multiple of `Plan.group_size`.
+    BROKEN_GROUP = enum.auto()
+    #: A loss that was not traced, and that the shortcut could not read.
+    MISSED_SHORTCUT = enum.auto()
 
 
 class Note(NamedTuple):
@@ -18,20 +36,22 @@ class Note(NamedTuple):
     #: The rank's slices and rows, and the rows that its loss function has been given so far.
     slices: int
     rows: int
-    seen: int
+    rows_run: int
     tallies: Tallies
+    #: For each slice, the keys of its terms.
     layouts: set[frozenset[Key]]
     #: What must be equal on all ranks for a backward to be safe.
     footprint: int
-    #: Bit sets: the parameters that it used, the buffers that it changed, and the flags below.
+    #: The parameters that it used and the buffers that it changed, with one bit for each.
     used: int
     changed: int
-    flags: int
+    saw: frozenset[str]
 
     def packed(self) -> bytes:
         # As plain tuples, which pickle several times faster than named ones.
         tallies = {key: (*map(int, t.rules), None, *t[1:]) for key, t in self.tallies.items()}
-        return pickle.dumps((*self[:4], tallies, *self[5:]))
+        saw = frozenset(map(str, self.saw))
+        return pickle.dumps((*self[:4], tallies, *self[5:-1], saw))
 
 
 class Notes(list[Note]):
@@ -42,7 +62,7 @@ class Notes(list[Note]):
         """It refuses ranks whose losses do not go together."""
         if len(self) == 1:
             return self[0]
-        kinds, slices, rows, seen, tallies, layouts, footprints, *bits = zip(*self, strict=True)
+        kinds, slices, rows, run, tallies, layouts, footprints, *sets = zip(*self, strict=True)
         if len(set(kinds) - {Kind.NONE}) > 1:
             sides = {kind: f"{Kind(kind)} on rank {n}" for n, kind in enumerate(kinds) if kind}
             raise TypeError(mixed_kinds(*list(sides.values())[:2]))
@@ -55,20 +75,8 @@ class Notes(list[Note]):
         together: Tallies = {}
         for key, tally in (pair for one in tallies for pair in one.items()):
             add_to(together, key, tally)
-        sums = sum(slices), sum(rows), sum(seen), together, set().union(*layouts)
-        return Note(max(kinds), *sums, 0, *(functools.reduce(operator.or_, one) for one in bits))
-
-
-#: The rank is inside a collective of the loss, and needs every other rank to run a forward.
-ASKS = 1
-#: Part of its graph runs a backward of its own, so `used` may lack some parameters.
-UNSURE = 2
-#: Its loss has made a collective of ddpfn's; has called torch.distributed; is compiled.
-GATHERS, DISTRIBUTED, COMPILED = 4, 8, 16
-#: It has a slice that may have cut apart rows which belong together.
-SPLITS_GROUPS = 32
-#: It has skipped a trace that turned out to be needed, so the pass must be run again.
-UNTRACED = 64
+        sums = sum(slices), sum(rows), sum(run), together, set().union(*layouts)
+        return Note(max(kinds), *sums, 0, *(functools.reduce(operator.or_, one) for one in sets))
 
 
 def exchanged(mine: Note, group: Group, call: str) -> Notes:

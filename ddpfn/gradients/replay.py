@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from ddpfn.comm.group import Group
-from ddpfn.gradients import graph
-from ddpfn.gradients.counting import Root
-from ddpfn.gradients.rules import Key
+from ddpfn.loss import graph
+from ddpfn.loss.counting import Root
+from ddpfn.loss.rules import Key
 from ddpfn.util import tree
 
 
@@ -51,8 +51,17 @@ def _joined(parts: list[list[_Call]]) -> list[_Call]:
 class Answers:
     """The collectives of one run of one slice."""
 
-    def __init__(self, results: list[_Call], differentiable: bool) -> None:
-        self._results, self._differentiable = results, differentiable
+    def __init__(
+        self,
+        results: list[_Call],
+        gradients: dict[tuple[int, int], Tensor],
+        starts: list[int],
+        learning: bool,
+    ) -> None:
+        """The first three are as in `Replay`, with the `starts` of this slice."""
+        self._results, self._gradients, self._starts = results, gradients, starts
+        #: This is a rehearsal, so the results take a gradient.
+        self.learning = learning
         self._closed = False
         self.calls: list[_Call] = []
         #: The results that can take a gradient, by the number of the call and of the value.
@@ -60,6 +69,17 @@ class Answers:
 
     def close(self) -> None:
         self._closed = True
+
+    def roots(self) -> list[Root]:
+        """Where the gradient of the results enters this slice's graph."""
+        roots = []
+        for (number, position), gradient in self._gradients.items():
+            call = self.calls[number] if number < len(self.calls) else None
+            if call is not None and call.live[position]:
+                value, start = call.values[position], self._starts[number]
+                mine = gradient[start : start + len(value)] if call.gathers else gradient
+                roots.append(Root((value * mine.to(value.device).conj()).sum().real, 1, None))
+        return roots
 
     def zero_roots(self, loss: Tensor | None) -> list[Root]:
         """Roots that reach the loss and all that went into its collectives, and add nothing."""
@@ -82,7 +102,7 @@ class Answers:
         for index, value in enumerate(result.values):
             if isinstance(value, Tensor):
                 value = value.detach().to(values[index].device)
-                if result.live[index] and self._differentiable:
+                if result.live[index] and self.learning:
                     self.leaves[number, index] = value.requires_grad_()
                 value = value.clone()
             answers.append(value)
@@ -92,6 +112,7 @@ class Answers:
 class Replay:
     def __init__(self) -> None:
         self._results: list[_Call] = []
+        #: The loss's gradient for each result, by the number of the call and of the value.
         self._gradients: dict[tuple[int, int], Tensor] = {}
         #: For each slice and call, the first of the slice's rows among those gathered.
         self._starts: list[list[int]] = []
@@ -107,19 +128,9 @@ class Replay:
     def in_use(self) -> bool:
         return bool(self._results)
 
-    def answers(self, learning: bool) -> Answers:
-        return Answers(self._results, learning)
-
-    def roots(self, answers: Answers, index: int) -> list[Root]:
-        """Where the gradient of the results enters the graph of slice `index`."""
-        roots = []
-        for (number, position), gradient in self._gradients.items():
-            call = answers.calls[number] if number < len(answers.calls) else None
-            if call is not None and call.live[position]:
-                value, start = call.values[position], self._starts[index][number]
-                mine = gradient[start : start + len(value)] if call.gathers else gradient
-                roots.append(Root((value * mine.to(value.device).conj()).sum().real, 1, None))
-        return roots
+    def answers(self, index: int, learning: bool) -> Answers:
+        starts = self._starts[index] if index < len(self._starts) else []
+        return Answers(self._results, self._gradients, starts, learning)
 
     def learn(self, answers: Answers, roots: list[Root], denominators: dict[Key, float]) -> None:
         """Take in one slice's run. A run that failed has no roots."""
@@ -139,7 +150,7 @@ class Replay:
                 self._learnt, {at: g for at, g in zip(leaves, found, strict=True) if g is not None}
             )
 
-    def settle(self, group: Group, counts_stood: bool) -> bool:
+    def end_round(self, group: Group, counts_stood: bool) -> bool:
         """End a round, and say whether it has confirmed the one before. A collective."""
         mine = _joined(self._heard) if self._heard else None
         reached = {len(calls) for calls in self._heard}
@@ -152,13 +163,13 @@ class Replay:
         gradients: dict[tuple[int, int], Tensor] = {}
         for _, learnt, *_ in by_rank:
             _add(gradients, learnt)
-        settled = not results or (counts_stood and _alike(results, self._results))
+        confirmed = not results or (counts_stood and _alike(results, self._results))
         if any(chained for *_, chained, _ in by_rank):  # A result went into a later collective.
-            settled = settled and _alike(gradients, self._gradients)
+            confirmed = confirmed and _alike(gradients, self._gradients)
         self._rounds += 1
         # Each round makes one more result, or gradient, right. Kernels may vary in the last bits.
-        settled = settled or self._rounds > 2 * len(results) + 2
-        if settled and len(numbers := set().union(*(reached for *_, reached in by_rank))) > 1:
+        confirmed = confirmed or self._rounds > 2 * len(results) + 2
+        if confirmed and len(numbers := set().union(*(reached for *_, reached in by_rank))) > 1:
             raise RuntimeError(
                 f"with_no_sync: the loss makes {min(numbers)} collectives on one slice of the "
                 f"batch and {max(numbers)} on another. Every slice must make the same calls."
@@ -170,7 +181,7 @@ class Replay:
             start = [first + _rows(call) for first, call in zip(start, calls, strict=False)]
         self._results, self._gradients = results, gradients if _fit(results, self._results) else {}
         self._begin_round()
-        return settled
+        return confirmed
 
 
 def _rows(call: _Call) -> int:

@@ -46,10 +46,10 @@ def keep(modules: dict[str, str]) -> None:
             if spec is not None and spec.origin == modules[name]:
                 importlib.import_module(name)
     if new:
-        settle()
+        prepare_to_fork()
 
 
-def settle() -> None:
+def prepare_to_fork() -> None:
     """Make what has been imported cheap and safe to fork."""
     atexit._clear()
     gc.freeze()  # Collections in the ranks would otherwise copy every page of these objects.

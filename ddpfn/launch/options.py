@@ -57,7 +57,7 @@ class Options:
                 f'{found}. Lower the world size,{share} or pass device="cpu".'
             )
 
-    def settled(self, shared: bool) -> Self:
+    def with_backend(self, shared: bool) -> Self:
         """With its backend. `shared` says that some ranks have the same device."""
         serving = dist.Backend.backend_capability.items()
         others = [name for name, kinds in serving if self.kind in kinds and name != "fake"]
@@ -89,11 +89,11 @@ def choose(size: int, joined: bool, device: Any, backend: str | None, timeout: f
         ) from error
     options = Options(size, device.type, provider, device.index, backend, timeout, joined)
     if device.type == "cpu":
-        return options.settled(shared=False)
+        return options.with_backend(shared=False)
     own = device.index is None
     needed = (1 if joined else size) if own else device.index + 1
     options.check_there_are(needed, options.module.device_count())
     if joined:
-        options.settled(shared=False)
+        options.with_backend(shared=False)
         return options
-    return options.settled(shared=not own and size > 1)
+    return options.with_backend(shared=not own and size > 1)

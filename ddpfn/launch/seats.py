@@ -36,7 +36,7 @@ def take(store: Any, rank: int, options: Options) -> tuple[torch.device, Options
             f'Give each a LOCAL_RANK of its own, or share one with device="{options.kind}:0".'
         )
     index = next(index for (_, index), ranks in seats.items() if rank in ranks)
-    return options.claim_device(index), options.settled(shared=len(crowd) > 1)
+    return options.claim_device(index), options.with_backend(shared=len(crowd) > 1)
 
 
 def _view(module: Any) -> str:

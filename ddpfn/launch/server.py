@@ -43,7 +43,7 @@ def main(fd: int, caller: int) -> NoReturn:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     if sys.platform == "linux":
         torch_private.preload()
-    libraries.settle()
+    libraries.prepare_to_fork()
     requests = socket.socket(fileno=fd)
     while os.getppid() == caller:
         if select.select([requests], [], [], _POLL)[0]:

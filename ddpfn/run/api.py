@@ -8,15 +8,15 @@ import attrs
 import torch
 
 from ddpfn.core import context
-from ddpfn.core.step import StepFn, as_step
 from ddpfn.launch import child, join
 from ddpfn.launch.ending import Ending
 from ddpfn.launch.options import choose
 from ddpfn.launch.spawn import Unsendable, launch
-from ddpfn.run import endings, plan, world
+from ddpfn.run import endings, preflight, world
 from ddpfn.run.progress import Reporter
 from ddpfn.run.result import Result
-from ddpfn.util import checks, pickling, rng
+from ddpfn.step import StepFn, as_step
+from ddpfn.util import arguments, pickling, rng
 
 _WHERE = "run_distributed"
 # 30 years. torch counts deadlines in nanoseconds, which overflow from about eight times this.
@@ -53,17 +53,17 @@ def run_distributed(
             the host's memory leaves them in its checkpoints.
     """
     composed = as_step(step, _WHERE)
-    size = checks.whole(_WHERE, "world_size", world_size)
+    size = arguments.whole(_WHERE, "world_size", world_size)
     timeout = _FOR_EVER if timeout is None else timeout
     if not (isinstance(timeout, numbers.Real) and float(min(timeout, _FOR_EVER)) > 0):
         raise ValueError(
             f"{_WHERE}: timeout must be a number of seconds above 0, or None, got {timeout!r}."
         )
     timeout = float(min(timeout, _FOR_EVER))
-    progress = None if progress is None else checks.flag(_WHERE, "progress", progress)
-    plan.check(composed, size, _WHERE)
-    if not checks.flag(_WHERE, "return_state", return_state):
-        plan.check_work_is_kept(composed, _WHERE)
+    progress = None if progress is None else arguments.flag(_WHERE, "progress", progress)
+    preflight.check(composed, size, _WHERE)
+    if not arguments.flag(_WHERE, "return_state", return_state):
+        preflight.check_work_is_kept(composed, _WHERE)
     if child.inside or context.current().run.active:
         raise RuntimeError(
             f"{_WHERE} was called inside a rank. If a module that the step comes from calls it "

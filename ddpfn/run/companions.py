@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ddpfn.core.collectives import uncompiled
-from ddpfn.core.step import Step
+from ddpfn.step import Step
 from ddpfn.util import captured, tree
 
 

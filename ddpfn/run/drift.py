@@ -6,14 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from ddpfn.comm.group import Group, name_ranks
-from ddpfn.core import walks
+from ddpfn.state import walks
 from ddpfn.util import tree
 from ddpfn.util.exceptions import Drift
-
-
-def is_due(step: int) -> bool:
-    """A checksum reads the whole state, and replicas that have parted do not meet again."""
-    return step in (1, 10, 100) or step % 1000 == 0
 
 
 def difference(value: Any, world: Group, path: str = "state") -> str | None:

@@ -12,12 +12,12 @@ import attrs
 
 from ddpfn.comm.group import PeerFailed, PeerLost
 from ddpfn.core.context import Run
-from ddpfn.core.step import Step
 from ddpfn.launch import failure
 from ddpfn.launch.ending import Ending
 from ddpfn.run.held import Held
 from ddpfn.run.result import Result, completed
 from ddpfn.run.start import Host
+from ddpfn.step import Step
 from ddpfn.util import devices, signals
 from ddpfn.util.exceptions import Drift, summary
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ddpfn.comm.group import Group
-from ddpfn.core import walks
-from ddpfn.core.state import TrainState
+from ddpfn.state import walks
+from ddpfn.state.state import TrainState
 from ddpfn.util import dtensor, torch_private, unread
 
 

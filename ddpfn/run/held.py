@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from ddpfn.core import walks
 from ddpfn.core.context import Run
 from ddpfn.core.hook import Hook
-from ddpfn.core.replica import Replica
-from ddpfn.core.snapshot import Samples, Snapshot
 from ddpfn.run.frozen import weights_in
+from ddpfn.state import walks
+from ddpfn.state.replica import Replica
+from ddpfn.state.snapshot import Samples, Snapshot
 
 
 class Held:
@@ -22,7 +22,7 @@ class Held:
         self._frozen_sample: Samples | None = None
 
     def put(self, state: Any) -> None:
-        self.state, self._is_whole, self._in_sealed_step = state, True, False
+        self.state, self._is_whole, self._in_built_in_step = state, True, False
         self._snapshot: Snapshot | None = None
         #: The memory of each hook that has been called since, with a snapshot of it.
         self._memories: list[tuple[dict[str, Any], Snapshot]] = []
@@ -34,13 +34,13 @@ class Held:
         self._is_whole = False
         return state
 
-    def before_step(self, sealed: bool) -> None:
+    def before_step(self, is_built_in: bool) -> None:
         if self._in_place and not all(map(walks.is_private, walks.states_in(self.state))):
             self.put(walks.reclaimed(self.take, self._let_go))
-        for state in () if sealed else walks.states_in(self.state):
+        for state in () if is_built_in else walks.states_in(self.state):
             walks.begin_step(state)
-        if self.saves and sealed:
-            self._in_sealed_step = True
+        if self.saves and is_built_in:
+            self._in_built_in_step = True
             self._frozen_sample = self._frozen_sample or Samples(weights_in(self.state))
         elif self.saves:
             self._snapshot = Snapshot(self.state, opens_states=True)
@@ -56,7 +56,7 @@ class Held:
         """Undo what a failed step or hook has done, if that can be done."""
         if not self._is_whole or any(map(walks.is_spent, walks.states_in(self.state))):
             return False
-        if self._in_sealed_step and self._frozen_sample is not None:
+        if self._in_built_in_step and self._frozen_sample is not None:
             return self._frozen_sample.match(weights_in(self.state))
         if self._snapshot is None:
             return True

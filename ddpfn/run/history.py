@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from ddpfn import metrics
 from ddpfn.checkpoint.record import Values
-from ddpfn.core import metrics
 from ddpfn.core.context import Run
 from ddpfn.core.settings import Settings
 from ddpfn.util import pickling

@@ -6,12 +6,12 @@ from typing import Any
 import attrs
 
 from ddpfn.checkpoint.record import Position, Record
-from ddpfn.core import walks
 from ddpfn.core.context import Run
 from ddpfn.core.hook import BEST, Hook, Moment, Requests
-from ddpfn.core.replica import Replica
-from ddpfn.core.step import Step, StepFn
 from ddpfn.run.held import Held
+from ddpfn.state import walks
+from ddpfn.state.replica import Replica
+from ddpfn.step import Step, StepFn
 from ddpfn.util import rng
 
 
@@ -76,7 +76,7 @@ class Hooks:
             memory, requests = self.memory.setdefault(hook.key, {}), Requests()
             moment = Moment(at.step, number, latest | new, memory, self._evaluate, requests)
             for replica in self._run.kept.all(Replica):
-                replica.evict()
+                replica.copy_out_params()
             held.before_hook(hook, memory)
             if hook.users_fn:  # So that it draws the same numbers when a resume begins with it.
                 rng.reseed("hook", seed, at.step, place, self._run.group.rank)

@@ -15,13 +15,11 @@ from ddpfn.checkpoint.codec import Unsavable
 from ddpfn.checkpoint.record import Owed, Record
 from ddpfn.checkpoint.store import Store
 from ddpfn.comm.group import PeerFailed
-from ddpfn.core import walks
 from ddpfn.core.context import Call, Context, Run
 from ddpfn.core.hook import Hook, is_due
-from ddpfn.core.source import total_steps
-from ddpfn.core.step import Step
+from ddpfn.data.source import total_steps
 from ddpfn.launch.process import Preempted
-from ddpfn.run import drift, endings, plan, result
+from ddpfn.run import drift, endings, preflight, result
 from ddpfn.run.endings import Outcome
 from ddpfn.run.held import Held
 from ddpfn.run.history import numbers
@@ -30,7 +28,9 @@ from ddpfn.run.originals import Originals
 from ddpfn.run.progress import Progress
 from ddpfn.run.start import Host, start
 from ddpfn.run.steps import Steps, evaluate, live_metrics
-from ddpfn.util import dtensor, frames, tree
+from ddpfn.state import walks
+from ddpfn.step import Step
+from ddpfn.util import dtensor, frames, schedule, tree
 
 # A step may call `grad` only now and then, so an idle transform is refused only by this step.
 _CHECK_USAGE_AT = 100
@@ -39,7 +39,7 @@ _CHECK_USAGE_AT = 100
 @frames.entry
 def train(step: Step, run: Run, host: Host) -> Outcome:
     """One rank's whole run."""
-    outside_steps = Context(run=run, call=Call(replicated=plan.data_of(step, "run").replicate))
+    outside_steps = Context(run=run, call=Call(replicated=preflight.data_of(step, "run").replicate))
     try:
         with outside_steps, contextlib.ExitStack() as stack:
             return _Loop(step, run, host, *start(step, run, host, stack)).run()
@@ -63,12 +63,12 @@ class _Loop:
     ) -> None:
         self._step, self._run, self._host, self._store = step, run, host, store
         self._settings, self._start, self._reusable = step.settings, start, reusable
-        in_place = step.sealed or step.settings.donation
+        in_place = step.is_built_in or step.settings.donation
         self._held = Held(state, run, in_place, saves=store is not None)
         self._steps = Steps(step, run, start, self._held, host.timed, shown=host.tell is not None)
         self._history = self._steps.history
         self._hooks = Hooks(step, run, start, functools.partial(evaluate, run, host.timed))
-        code = [hook.users_fn for hook in self._hooks.all] + [None if step.sealed else step.fn]
+        code = [hook.users_fn for hook in self._hooks.all] + [None if step.is_built_in else step.fn]
         self._originals = Originals(code, state)
         #: As `Record.closing`.
         self._closing = start.closing
@@ -178,7 +178,7 @@ class _Loop:
 
     def _check_and_save(self, saving: bool) -> None:
         state, first = self._held.state, self._steps_here == 1
-        if saving or self._over or drift.is_due(self._steps_here):
+        if saving or self._over or schedule.is_due(self._steps_here):
             drift.check(state, self._run.world, self._steps.position.step)
             self._originals.check(state, "The step", self._run)
         if first:

@@ -5,8 +5,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ddpfn.core import context, optim
-from ddpfn.core.walks import states_in, template_of
+from ddpfn.core import context
+from ddpfn.state import optim
+from ddpfn.state.walks import states_in, template_of
 from ddpfn.util import captured
 
 _FREEZING = (

@@ -3,13 +3,13 @@
 import functools
 from typing import Any
 
-from ddpfn.core import walks
 from ddpfn.core.context import Context, Run
 from ddpfn.core.hook import BEST
-from ddpfn.core.replica import Replica
-from ddpfn.core.state import TrainState, spread
-from ddpfn.core.step import Step
-from ddpfn.gradients.worker import Worker
+from ddpfn.state import walks
+from ddpfn.state.replica import Replica
+from ddpfn.state.state import TrainState, sharded_like
+from ddpfn.step import Step
+from ddpfn.train.worker import Worker
 
 Memory = dict[str, dict[str, Any]]
 
@@ -41,4 +41,4 @@ def _wrapped(state: TrainState, here: Context) -> TrainState:
 
 def _sharded(value: Any, run: Run) -> Any:
     shapes = {replica.template: replica.params for replica in run.kept.all(Replica)}
-    return walks.map_states(lambda s: spread(s, shapes.get(walks.template_of(s), {})), value)
+    return walks.map_states(lambda s: sharded_like(s, shapes.get(walks.template_of(s), {})), value)

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ddpfn.checkpoint.record import Values
 from ddpfn.comm import shelf
-from ddpfn.core import walks
 from ddpfn.core.context import Run
-from ddpfn.core.state import TrainState
+from ddpfn.state import walks
+from ddpfn.state.state import TrainState
 from ddpfn.util import dtensor, pickling, subclasses, tree
 
 R = TypeVar("R", bound="Result")

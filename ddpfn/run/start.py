@@ -11,12 +11,12 @@ from torch import Tensor
 from ddpfn.checkpoint.record import Record
 from ddpfn.checkpoint.store import Store
 from ddpfn.comm.shelf import Shelf
-from ddpfn.core import walks
 from ddpfn.core.context import Context, Run
-from ddpfn.core.step import Step
 from ddpfn.launch.ending import Stops
-from ddpfn.run import companions, drift, frozen, placement, plan, result
+from ddpfn.run import companions, drift, frozen, placement, preflight, result
 from ddpfn.run.progress import Progress
+from ddpfn.state import walks
+from ddpfn.step import Step
 from ddpfn.util import rng
 
 
@@ -44,12 +44,12 @@ class Host:
 def start(
     step: Step, run: Run, host: Host, stack: contextlib.ExitStack
 ) -> tuple[Any, Record, Store | None, result.Reusable]:
-    settings, source = step.settings, plan.data_of(step, "run")
+    settings, source = step.settings, preflight.data_of(step, "run")
     given = state = settings.state
     if callable(given):
         rng.restore(host.random)
         state = walks.at_rest(given())
-    plan.check_state(state, step)
+    preflight.check_state(state, step)
     run.wait_for_all()
     if callable(given) or run.separate:
         state = drift.equalised(state, run.world)
@@ -81,7 +81,7 @@ def start(
 
 def _with_its_data(record: Record, step: Step, run: Run, store: Store) -> Record:
     """Refuse other data than the checkpoint's, and on rank 0 sample the data for the next one."""
-    source, here = plan.data_as_saved(step, record), Context(step.settings, run)
+    source, here = preflight.data_as_saved(step, record), Context(step.settings, run)
     at, other = record.position, None
     stopped = any(hook.text == record.stopped_by for hook in step.settings.hooks)
     finished = stopped or at.epoch == source.epochs or at.step == source.steps

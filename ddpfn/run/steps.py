@@ -6,18 +6,19 @@ from typing import Any
 
 import attrs
 
+from ddpfn import metrics
 from ddpfn.checkpoint.record import Owed, Position, Record
-from ddpfn.core import metrics, walks
 from ddpfn.core.context import Call, Context, Run, Usage
-from ddpfn.core.replica import Replica
 from ddpfn.core.rows import to_device
 from ddpfn.core.settings import Update
-from ddpfn.core.source import Share
-from ddpfn.core.state import in_mode
-from ddpfn.core.step import Step, StepFn, as_step, enter
-from ddpfn.run import plan
+from ddpfn.data.source import Share
+from ddpfn.run import preflight
 from ddpfn.run.held import Held
 from ddpfn.run.history import History
+from ddpfn.state import walks
+from ddpfn.state.replica import Replica
+from ddpfn.state.state import in_mode
+from ddpfn.step import Step, StepFn, as_step, enter
 from ddpfn.util import captured, tree
 from ddpfn.util.devices import CPU
 
@@ -29,7 +30,7 @@ class Steps:
         self, step: Step, run: Run, start: Record, held: Held, timed: bool, shown: bool
     ) -> None:
         self._step, self._run, self._held = step, run, held
-        self.source = plan.data_as_saved(step, start)
+        self.source = preflight.data_as_saved(step, start)
         self._move_to(start.position)
         self.history = History(start.values, run, step.settings, timed, shown)
         self.usage = Usage(step.transforms)
@@ -60,7 +61,7 @@ class Steps:
         shares = self._read(epoch, done - again, steps and steps - step + again, bookmarks)
         with contextlib.closing(shares):
             if (share := next(shares, None)) is None:
-                text = next(one.text for one in self._step.transforms if one.key == plan.DATA)
+                text = next(one.text for one in self._step.transforms if one.key == preflight.DATA)
                 raise ValueError(
                     f"{text} has no batches in epoch {epoch}"
                     f"{f' after the {done} that are done' * (done > 0)}. Check "
@@ -84,17 +85,17 @@ class Steps:
 
     def _take(self, share: Share) -> None:
         run, held, (step, epoch, done, idle) = self._run, self._held, self.position
-        replicated, sealed, clock = (
+        replicated, is_built_in, clock = (
             self.source.replicate,
-            self._step.sealed,
+            self._step.is_built_in,
             walks.clock(held.state),
         )
         batch = share.batch if run.device == CPU else to_device(share.batch, run.device)
-        call = Call(batch, share.loaded, replicated, sealed, clock, idle, self.usage)
+        call = Call(batch, share.loaded, replicated, is_built_in, clock, idle, self.usage)
         here = Context(self._step.settings, run, call)
-        held.before_step(sealed)
+        held.before_step(is_built_in)
         state, values = enter(self._step, here, held.state)
-        if not sealed:
+        if not is_built_in:
             if held.saves:  # A step may fail after its last collective, and on one rank.
                 run.world.exchange("the return of a step")
             held.take()
@@ -112,14 +113,14 @@ class Steps:
 def evaluate(run: Run, timed: bool, step: StepFn, state: Any) -> dict[str, Any]:
     """The global metrics of a step with its own data, in the middle of `run`."""
     step = as_step(step, "evaluate")
-    source = plan.check_evaluation(step, "evaluate")
+    source = preflight.check_evaluation(step, "evaluate")
     if not step.trains and source.epochs is None:
         # `steps` is only a cap here, since repeating the data would count rows twice.
         once = attrs.evolve(step.settings, data=source.lasting(1, source.steps))
         step = attrs.evolve(step, settings=once)
     if step.trains is False:  # Once, and not for each batch.
         state = walks.map_states(lambda one: in_mode(one, "eval"), state)
-    state = state if step.sealed and not step.trains else walks.exposed(state)
+    state = state if step.is_built_in and not step.trains else walks.exposed(state)
     steps = _through(step, run, timed, state)
     steps.usage.check()
     return run.world.gather_objects("sending the evaluation", steps.history.computed())[0]
@@ -131,7 +132,7 @@ def live_metrics(step: Step, run: Run, state: Any) -> metrics.Metrics:
     def skipping(_: Update) -> Update:
         return lambda state, grads: (state, {})
 
-    source, wraps = plan.data_of(step, "run"), (skipping, *step.settings.update_wraps)
+    source, wraps = preflight.data_of(step, "run"), (skipping, *step.settings.update_wraps)
     changes: Any = {"data": source.lasting(None, 1), "outputs": None}
     settings = attrs.evolve(step.settings, update_wraps=wraps, **changes)
     # A step may change its extras or plain tensors in place, and reading moves a stream on.

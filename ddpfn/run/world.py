@@ -6,18 +6,18 @@ import attrs
 import torch
 import torch.distributed as dist
 
+from ddpfn import virtual
 from ddpfn.comm import shared_memory
 from ddpfn.comm.distributed import DistributedGroup, polite_threads
 from ddpfn.comm.group import Group
 from ddpfn.comm.shelf import Shelf
-from ddpfn.core import virtual
 from ddpfn.core.context import Context, OnMesh, Run
 from ddpfn.core.settings import Mesh
-from ddpfn.core.step import Step
 from ddpfn.launch.process import Process, own_gloo
 from ddpfn.run.endings import Outcome
 from ddpfn.run.loop import train
 from ddpfn.run.start import Host
+from ddpfn.step import Step
 from ddpfn.util import cores, pickling, torch_private
 
 
@@ -44,7 +44,7 @@ def run_rank(
         watchdog.stepping = one.world
         return train(step, one, host)
 
-    return virtual.spread(settings.virtual, run, loop) if settings.virtual else loop(run)
+    return virtual.run_hosted(settings.virtual, run, loop) if settings.virtual else loop(run)
 
 
 def _group(for_messages: Any, for_device: Any, process: Process) -> Group:

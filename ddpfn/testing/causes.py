@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ddpfn.core import metrics, walks
+from ddpfn import metrics
 from ddpfn.core.context import Call, Context, Run, Usage
-from ddpfn.core.step import Step, enter
+from ddpfn.state import walks
+from ddpfn.step import Step, enter
 from ddpfn.testing.trace import Frame, Mismatch, Tolerance, changes, flat, observed
 from ddpfn.util import rng, tree
 from ddpfn.util.cuts import even_parts

@@ -10,16 +10,16 @@ import torch
 
 from ddpfn.core import context
 from ddpfn.core.rows import Rows
-from ddpfn.core.step import Step, StepFn, as_step
 from ddpfn.data.self_sharded import Batches, Shard
-from ddpfn.run import plan
+from ddpfn.run import preflight
 from ddpfn.run.api import run_distributed
 from ddpfn.run.result import Result
+from ddpfn.step import Step, StepFn, as_step
 from ddpfn.testing import causes
 from ddpfn.testing.simulation import simulate
 from ddpfn.testing.trace import Frame, Mismatch, Tolerance, traced
 from ddpfn.transforms.run import with_state
-from ddpfn.util import checks, tree
+from ddpfn.util import arguments, tree
 from ddpfn.util.exceptions import Drift, SplitWarning
 
 _WHERE = "assert_equivalent"
@@ -53,13 +53,13 @@ def assert_equivalent(
     """
     __tracebackhide__ = True
     whole = as_step(step, _WHERE)
-    sizes = [checks.whole(_WHERE, "each world size", size) for size in world_sizes]
+    sizes = [arguments.whole(_WHERE, "each world size", size) for size in world_sizes]
     if not sizes:
         raise ValueError(f"{_WHERE}: give at least one world size.")
-    rtol = None if rtol is None else checks.finite(_WHERE, "rtol", rtol)
-    processes = checks.flag(_WHERE, "processes", processes)
-    plan.check(whole, max(sizes), _WHERE)
-    subject = _shortened(whole, steps if steps is None else checks.whole(_WHERE, "steps", steps))
+    rtol = None if rtol is None else arguments.finite(_WHERE, "rtol", rtol)
+    processes = arguments.flag(_WHERE, "processes", processes)
+    preflight.check(whole, max(sizes), _WHERE)
+    subject = _shortened(whole, steps if steps is None else arguments.whole(_WHERE, "steps", steps))
     virtual = subject.settings.virtual is not None
     one = attrs.evolve(subject.settings, wrap=None, mesh=None, plain=not virtual, audit=True)
     plain = attrs.evolve(subject, settings=one)
@@ -108,7 +108,7 @@ def assert_equivalent(
 
 def _shortened(step: Step, steps: int | None) -> Step:
     """`step` for a few batches, with nothing that acts between them."""
-    settings, source = step.settings, plan.data_of(step, _WHERE)
+    settings, source = step.settings, preflight.data_of(step, _WHERE)
     if steps is not None:
         source = source.lasting(source.epochs, min(steps, source.steps or steps))
     if isinstance(source, Batches) and not settings.virtual:

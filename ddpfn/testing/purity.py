@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ddpfn.core import context, metrics
-from ddpfn.core.metrics import unpack
-from ddpfn.core.state import TrainState
-from ddpfn.core.step import Step, StepFn
-from ddpfn.core.walks import fields_of
+from ddpfn import metrics
+from ddpfn.core import context
+from ddpfn.metrics import unpack
+from ddpfn.state.state import TrainState
+from ddpfn.state.walks import fields_of
+from ddpfn.step import Step, StepFn
 from ddpfn.util import pickling, rng, subclasses, tree
 
 _FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
@@ -70,7 +71,7 @@ def _observed_call(step: StepFn, state: Any, batch: Any) -> dict[str, Any]:
             "generator). Draw random numbers inside the loss function, or call the step through "
             "ddpfn.compose(step), which seeds them."
         )
-    settled = metrics.settle(values, lambda: context.Context().count(batch), "step")
+    settled = metrics.as_metrics(values, lambda: context.Context().count(batch), "step")
     held = {key: _held(metric) for key, metric in settled.items()}
     results = [*_walk(new, "state"), *_walk(held, "metrics")]
     return {path: tree.checksum(leaf) for path, leaf in results}

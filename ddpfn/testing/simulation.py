@@ -2,17 +2,18 @@
 
 import attrs
 
+from ddpfn import virtual
 from ddpfn.comm.group import Group
 from ddpfn.comm.threads import MOST_RANKS, Collective, Hub
-from ddpfn.core import context, virtual
-from ddpfn.core.step import StepFn, as_step
+from ddpfn.core import context
 from ddpfn.launch.ending import Ending
-from ddpfn.run import endings, plan
+from ddpfn.run import endings, preflight
 from ddpfn.run.loop import train
 from ddpfn.run.progress import Reporter
 from ddpfn.run.result import Result
 from ddpfn.run.start import Host
-from ddpfn.util import checks, cores, rng
+from ddpfn.step import StepFn, as_step
+from ddpfn.util import arguments, cores, rng
 
 __all__ = ["Collective", "Simulation", "simulate"]
 
@@ -41,8 +42,8 @@ def simulate(step: StepFn, world_size: int) -> Simulation:
         [1, 2, 3]
     """
     composed = as_step(step, "simulate")
-    size = checks.whole("simulate", "world_size", world_size, most=MOST_RANKS)
-    plan.check(composed, size, "simulate")
+    size = arguments.whole("simulate", "world_size", world_size, most=MOST_RANKS)
+    preflight.check(composed, size, "simulate")
     settings = composed.settings
     for name, used in (("wrap_with", settings.wrap), ("with_mesh", settings.mesh)):
         if used:
@@ -60,7 +61,7 @@ def simulate(step: StepFn, world_size: int) -> Simulation:
             return train(composed, run, host)
 
         if settings.virtual:
-            outcome = virtual.spread(settings.virtual, context.Run(), main, log)
+            outcome = virtual.run_hosted(settings.virtual, context.Run(), main, log)
         else:
             outcome = Hub(size, Group(), log).run(lambda group: main(context.Run(True, group)))
         result = endings.concluded(outcome, ending, settings.state)

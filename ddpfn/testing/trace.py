@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ddpfn.core import context, walks
-from ddpfn.core import state as states
-from ddpfn.core.metrics import unpack
-from ddpfn.core.step import Step
+from ddpfn.core import context
+from ddpfn.metrics import unpack
 from ddpfn.run import drift
+from ddpfn.state import state as states
+from ddpfn.state import walks
+from ddpfn.step import Step
 from ddpfn.util import dtensor, subclasses, torch_private, tree
 from ddpfn.util.still import Still
 
@@ -196,7 +197,7 @@ def traced(step: Step, frames: list[Frame], tolerance: Tolerance | None) -> Step
                 raise Mismatch(number, "replicas", problem)
             wanted = next(remaining, {})
             compare(_named(grads), _named(wanted), None)
-            return {n: dtensor.spread_like(grads.get(n), g).clone() for n, g in wanted.items()}
+            return {n: dtensor.shard_like(grads.get(n), g).clone() for n, g in wanted.items()}
 
         new, values = observed(step, state, batch, check)
         if problem := drift.difference(new, world):
@@ -206,7 +207,7 @@ def traced(step: Step, frames: list[Frame], tolerance: Tolerance | None) -> Step
         compare(changes(frame.before, whole), wanted, numbers(frame.after))
         return frame.after, values
 
-    return attrs.evolve(step, fn=record if tolerance is None else follow, sealed=False)
+    return attrs.evolve(step, fn=record if tolerance is None else follow, is_built_in=False)
 
 
 def _named(grads: Tensors) -> Tensors:

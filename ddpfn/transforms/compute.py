@@ -6,10 +6,11 @@ from typing import Any
 import attrs
 import torch
 
-from ddpfn.core import context, metrics
-from ddpfn.core.settings import Wrap
-from ddpfn.core.step import BuiltIn, Reach, StepFn, Transform, name_of
-from ddpfn.util import checks
+from ddpfn import metrics
+from ddpfn.core import context
+from ddpfn.core.settings import Scope, Wrap
+from ddpfn.step import BuiltIn, StepFn, Transform, name_of
+from ddpfn.util import arguments
 
 
 def with_no_sync(micro_batches: int) -> Transform:
@@ -26,7 +27,7 @@ def with_no_sync(micro_batches: int) -> Transform:
         >>> metrics["loss"].count
         5
     """
-    count = checks.whole("with_no_sync", "micro_batches", micro_batches)
+    count = arguments.whole("with_no_sync", "micro_batches", micro_batches)
     return BuiltIn(
         f"with_no_sync({count})",
         lambda settings: attrs.evolve(settings, micro_batches=count),
@@ -43,13 +44,13 @@ def wrap_with(wrapper: Callable[..., Any], **kwargs: Any) -> Transform:
     """
     if isinstance(wrapper, torch.nn.Module):
         raise TypeError("wrap_with: pass the wrapper's class or a function, not an instance.")
-    checks.function("wrap_with", "wrapper", wrapper)
+    arguments.function("wrap_with", "wrapper", wrapper)
     wrap = Wrap(wrapper, kwargs)
     return BuiltIn(
         f"wrap_with({name_of(wrapper)})",
         lambda settings: attrs.evolve(settings, wrap=wrap),
         key="wrapper",
-        reach=Reach.WHOLE_STEP,
+        scope=Scope.WHOLE_STEP,
         needs="grad",
     )
 
@@ -66,7 +67,7 @@ def with_allreduce_metrics() -> Transform:
             here = context.current()
             call, group = here.call, here.run.group
             state, values = metrics.unpack(fn(state, batch))
-            values = metrics.settle(values, lambda: here.count(batch), "step", call.ledger)
+            values = metrics.as_metrics(values, lambda: here.count(batch), "step", call.ledger)
             return state, metrics.over_ranks(values, call.ledger, group, call.replicated)
 
         return step
@@ -84,7 +85,7 @@ def with_donation() -> Transform:
         "with_donation()",
         lambda settings: attrs.evolve(settings, donation=True),
         key="donation",
-        reach=Reach.WHOLE_STEP,
+        scope=Scope.WHOLE_STEP,
     )
 
 
@@ -108,10 +109,10 @@ def with_audit(enabled: bool) -> Transform:
     differ. Without it the loss is called less often, and each term is weighted by what a trace of
     the loss suggests, unchecked.
     """
-    on = checks.flag("with_audit", "enabled", enabled)
+    on = arguments.flag("with_audit", "enabled", enabled)
     return BuiltIn(
         f"with_audit({on})",
         lambda settings: attrs.evolve(settings, audit=on),
         "audit",
-        Reach.WHOLE_STEP,
+        Scope.WHOLE_STEP,
     )

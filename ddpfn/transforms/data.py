@@ -10,14 +10,15 @@ from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from ddpfn.core.rows import Rows
-from ddpfn.core.source import Source
-from ddpfn.core.step import BuiltIn, Reach, Transform, name_of
+from ddpfn.core.settings import Scope
 from ddpfn.data.indexed import Indexed
 from ddpfn.data.self_sharded import Batches, Shard
 from ddpfn.data.sharded import is_stream
+from ddpfn.data.source import Source
 from ddpfn.data.streamed import Streamed
-from ddpfn.run import plan
-from ddpfn.util import checks
+from ddpfn.run import preflight
+from ddpfn.step import BuiltIn, Transform, name_of
+from ddpfn.util import arguments
 
 _WHERE = "with_sharded_sampler"
 _INSTEAD = "build the loader in with_batches(lambda shard: ...)"
@@ -59,7 +60,7 @@ def with_sharded_sampler(
             at any world size.
         **loader_options: For `DataLoader`, such as `collate_fn` and `num_workers`.
     """
-    shuffle = checks.flag(_WHERE, "shuffle", shuffle)
+    shuffle = arguments.flag(_WHERE, "shuffle", shuffle)
     _check_dataset(dataset)
     _check_order(dataset, shuffle, sampler)
     _check_options(loader_options)
@@ -70,14 +71,16 @@ def with_sharded_sampler(
         raise TypeError(f"{_WHERE}: give a batch_size, or a batch_sampler.")
     source = (Streamed if is_stream(dataset) else Indexed)(
         dataset=dataset,
-        batch_size=None if batch_size is None else checks.whole(_WHERE, "batch_size", batch_size),
+        batch_size=None
+        if batch_size is None
+        else arguments.whole(_WHERE, "batch_size", batch_size),
         **_length(_WHERE, epochs, steps),
         shuffle=shuffle,
-        seed=checks.whole(_WHERE, "seed", seed, least=0),
+        seed=arguments.whole(_WHERE, "seed", seed, least=0),
         sampler=sampler if batch_sampler is None else batch_sampler,
-        drop_last=checks.flag(_WHERE, "drop_last", drop_last),
-        replicate=checks.flag(_WHERE, "replicate", replicate),
-        collate_first=checks.flag(_WHERE, "collate_first", collate_first),
+        drop_last=arguments.flag(_WHERE, "drop_last", drop_last),
+        replicate=arguments.flag(_WHERE, "replicate", replicate),
+        collate_first=arguments.flag(_WHERE, "collate_first", collate_first),
         options=loader_options,
     )
     no_batches = batch_size is None and source.per_epoch() == 0
@@ -118,7 +121,7 @@ def with_batches(
             f"with_batches: expected a function from a Shard to that rank's batches, got a "
             f"{type(make).__name__}. For a whole dataset, use with_sharded_sampler."
         )
-    seed = checks.whole("with_batches", "seed", seed, least=0)
+    seed = arguments.whole("with_batches", "seed", seed, least=0)
     source = Batches(make, **_length("with_batches", epochs, steps), seed=seed)
     return _feeding(source, f"with_batches({name_of(make)})")
 
@@ -133,22 +136,25 @@ def with_rows(count: Callable[[Any], int], cut: Callable[[Any, int, int], Any]) 
     Examples:
         >>> time_major = with_rows(lambda x: x.shape[1], lambda x, start, stop: x[:, start:stop])
     """
-    checks.function("with_rows", "count", count)
-    checks.function("with_rows", "cut", cut)
+    arguments.function("with_rows", "count", count)
+    arguments.function("with_rows", "cut", cut)
     text = f"with_rows({name_of(count)}, {name_of(cut)})"
     rows = Rows(count, cut)
-    return BuiltIn(text, lambda s: attrs.evolve(s, rows=rows), "rows", Reach.WHOLE_STEP)
+    return BuiltIn(text, lambda s: attrs.evolve(s, rows=rows), "rows", Scope.WHOLE_STEP)
 
 
 def _feeding(source: Source, text: str) -> Transform:
-    return BuiltIn(text, lambda s: attrs.evolve(s, data=source), plan.DATA, Reach.RUN)
+    return BuiltIn(text, lambda s: attrs.evolve(s, data=source), preflight.DATA, Scope.RUN)
 
 
 def _length(where: str, epochs: int, steps: int | None) -> dict[str, Any]:
-    epochs = checks.whole(where, "epochs", epochs)
+    epochs = arguments.whole(where, "epochs", epochs)
     if steps is None:
         return {"epochs": epochs, "steps": None}
-    return {"epochs": None if epochs == 1 else epochs, "steps": checks.whole(where, "steps", steps)}
+    return {
+        "epochs": None if epochs == 1 else epochs,
+        "steps": arguments.whole(where, "steps", steps),
+    }
 
 
 def _check_dataset(dataset: Any) -> None:
@@ -234,7 +240,7 @@ def _check_options(options: Mapping[str, Any]) -> None:
         if name not in known:
             raise TypeError(f"{_WHERE}: neither it nor DataLoader has an argument {name!r}.")
         if isinstance(known[name].default, bool):
-            checks.flag(_WHERE, name, value)
+            arguments.flag(_WHERE, name, value)
         if name == "generator" and value is not None:
             raise TypeError(f"{_WHERE}: pass seed= rather than a generator.")
         if name == "in_order" and not value:

@@ -7,21 +7,22 @@ from typing import Any
 import attrs
 from torch import Tensor
 
-from ddpfn.core import metrics, walks
+from ddpfn import metrics
 from ddpfn.core.hook import BEST, Hook, Moment
-from ddpfn.core.settings import Settings
-from ddpfn.core.state import TrainState, in_mode
-from ddpfn.core.step import BuiltIn, Reach, StepFn, Transform, as_step, name_of
-from ddpfn.core.walks import map_states, template_of
-from ddpfn.run import plan
-from ddpfn.util import checks, tree
+from ddpfn.core.settings import Scope, Settings
+from ddpfn.run import preflight
+from ddpfn.state import walks
+from ddpfn.state.state import TrainState, in_mode
+from ddpfn.state.walks import map_states, template_of
+from ddpfn.step import BuiltIn, StepFn, Transform, as_step, name_of
+from ddpfn.util import arguments, tree
 
 
 def _adding(hook: Hook) -> BuiltIn:
     def change(settings: Settings) -> Settings:
         return attrs.evolve(settings, hooks=(hook, *settings.hooks))
 
-    return BuiltIn(hook.text, change, None if hook.users_fn else hook.key, Reach.RUN)
+    return BuiltIn(hook.text, change, None if hook.users_fn else hook.key, Scope.RUN)
 
 
 def with_hook(
@@ -41,11 +42,11 @@ def with_hook(
         >>> with_hook(stop_when_good, every=10)
         with_hook(stop_when_good)
     """
-    checks.function("with_hook", "fn", fn)
+    arguments.function("with_hook", "fn", fn)
     if on is not None and every is not None:
         raise ValueError("with_hook: give every= or on=, not both.")
     if on is None:
-        every = checks.period("with_hook", "epoch" if every is None else every)
+        every = arguments.period("with_hook", "epoch" if every is None else every)
     text = f"with_hook({name_of(fn)})"
 
     def call(state: Any, moment: Moment) -> Any:
@@ -80,13 +81,13 @@ def with_validation(step: StepFn, *, every: int | str = "epoch", prefix: str = "
         prefix: Put before each metric's name. Two validations need two prefixes.
     """
     inner = as_step(step, "with_validation")
-    plan.check_evaluation(inner, "with_validation")
+    preflight.check_evaluation(inner, "with_validation")
 
     def validate(state: Any, moment: Moment) -> None:
         values = metrics.by_text(moment.evaluate(inner, state), "with_validation")
         moment.log({f"{prefix}{name}": value for name, value in values.items()})
 
-    every = checks.period("with_validation", every)
+    every = arguments.period("with_validation", every)
     text = f"with_validation({inner!r}, prefix={prefix!r})"
     key = f"with_validation {prefix}"
     return _adding(Hook(validate, key, text, every, measures=True, validates=inner))
@@ -99,7 +100,7 @@ def _improves(where: str, metric: str, mode: str | None, least: float) -> Callab
     if mode is None and "loss" not in metric.lower():
         raise ValueError(f'{where}: say which way {metric!r} improves, with mode="min" or "max".')
     mode = "min" if mode is None else mode
-    checks.one_of(where, "mode", mode, "min", "max")
+    arguments.one_of(where, "mode", mode, "min", "max")
     sign = 1 if mode == "min" else -1
 
     def improves(moment: Moment) -> bool:
@@ -126,9 +127,9 @@ def with_early_stopping(
         mode: `"min"` if lower is better, else `"max"`. It may be left out for a loss.
         min_delta: How much better than the best a value must be.
     """
-    least = checks.finite("with_early_stopping", "min_delta", min_delta)
+    least = arguments.finite("with_early_stopping", "min_delta", min_delta)
     improves = _improves("with_early_stopping", metric, mode, least)
-    patience = checks.whole("with_early_stopping", "patience", patience)
+    patience = arguments.whole("with_early_stopping", "patience", patience)
 
     def watch(state: Any, moment: Moment) -> None:
         moment.memory["waited"] = 0 if improves(moment) else moment.memory.get("waited", 0) + 1

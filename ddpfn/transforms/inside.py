@@ -6,13 +6,15 @@ from typing import Any
 import attrs
 import torch
 
+from ddpfn import metrics
 from ddpfn.comm.distributed import DistributedGroup
-from ddpfn.core import context, metrics, walks
-from ddpfn.core.metrics import Mean, Sum
+from ddpfn.core import context
 from ddpfn.core.settings import LossFn, Update
-from ddpfn.core.state import TrainState
-from ddpfn.core.step import StepFn, Transform, adding_update_metrics, name_of, on_loss, on_update
-from ddpfn.util import checks, dtensor, torch_private, tree
+from ddpfn.metrics import Mean, Sum
+from ddpfn.state import walks
+from ddpfn.state.state import TrainState
+from ddpfn.step import StepFn, Transform, adding_update_metrics, name_of, on_loss, on_update
+from ddpfn.util import arguments, dtensor, torch_private, tree
 
 
 def with_loss(wrap: Callable[[LossFn], LossFn]) -> Transform:
@@ -29,7 +31,7 @@ def with_loss(wrap: Callable[[LossFn], LossFn]) -> Transform:
         >>> ddpfn.compose(ddpfn.train_step(loss_fn), with_loss(doubled))
         compose(train_step(loss_fn), with_loss(doubled))
     """
-    checks.function("with_loss", "wrap", wrap)
+    arguments.function("with_loss", "wrap", wrap)
     return on_loss(wrap, f"with_loss({name_of(wrap)})")
 
 
@@ -53,8 +55,8 @@ def with_update(wrap: Callable[[Update], Update]) -> Transform:
         >>> list(with_update(measure_norm)(ddpfn.train_step(loss_fn))(state, batch)[1])
         ['loss', 'grad_norm']
     """
-    checks.function("with_update", "wrap", wrap)
-    return attrs.evolve(on_update(wrap, f"with_update({name_of(wrap)})"), unseals=True)
+    arguments.function("with_update", "wrap", wrap)
+    return attrs.evolve(on_update(wrap, f"with_update({name_of(wrap)})"), runs_users_code=True)
 
 
 def with_autocast(dtype: torch.dtype = torch.bfloat16) -> Transform:
@@ -63,7 +65,7 @@ def with_autocast(dtype: torch.dtype = torch.bfloat16) -> Transform:
     With `torch.float16` the loss is scaled, and the scale is kept in `state.loss_scale`. A batch
     that overflows is run again at half the scale, so no update is lost.
     """
-    checks.one_of("with_autocast", "dtype", dtype, torch.bfloat16, torch.float16)
+    arguments.one_of("with_autocast", "dtype", dtype, torch.bfloat16, torch.float16)
 
     def casting(loss_fn: LossFn) -> LossFn:
         def cast(model: torch.nn.Module, batch: Any) -> Any:
@@ -134,7 +136,7 @@ def _undoing_skips(step: StepFn) -> StepFn:
             return leaf if sound else walks.evolved(leaf, buffers=before[path][1])
 
         # Means stay as empty ones, so that code which reads the loss goes on working.
-        settled = metrics.settle(values, lambda: 0, "step")
+        settled = metrics.as_metrics(values, lambda: 0, "step")
         means = {key: Mean(0.0, 0) for key, value in settled.items() if type(value) is Mean}
         return tree.map_by_path(restored, state, "state"), {**means, "skipped": skipped}
 

@@ -7,12 +7,21 @@ from typing import Any
 import attrs
 
 from ddpfn.comm.threads import MOST_RANKS
-from ddpfn.core import walks
-from ddpfn.core.metrics.values import wide
-from ddpfn.core.settings import Checkpoints, Logging, Mesh, Outputs, Settings, Update, Virtual
-from ddpfn.core.step import BuiltIn, Reach, Transform, name_of, on_update
-from ddpfn.run import plan
-from ddpfn.util import checks, dtensor, tree
+from ddpfn.core.settings import (
+    Checkpoints,
+    Logging,
+    Mesh,
+    Outputs,
+    Scope,
+    Settings,
+    Update,
+    Virtual,
+)
+from ddpfn.metrics.values import wide
+from ddpfn.run import preflight
+from ddpfn.state import walks
+from ddpfn.step import BuiltIn, Transform, name_of, on_update
+from ddpfn.util import arguments, dtensor, tree
 
 
 def with_state(state: Any) -> Transform:
@@ -22,10 +31,10 @@ def with_state(state: Any) -> Transform:
         state: A `TrainState`, any container of them or of tensors, or a function that builds one
             on each rank. Ranks whose function gives other values take rank 0's.
     """
-    plan.check_leaves(state)
+    preflight.check_leaves(state)
     state = walks.at_rest(state)
     return BuiltIn(
-        f"with_state({name_of(state)})", lambda s: attrs.evolve(s, state=state), "state", Reach.RUN
+        f"with_state({name_of(state)})", lambda s: attrs.evolve(s, state=state), "state", Scope.RUN
     )
 
 
@@ -42,13 +51,13 @@ def with_checkpoints(
         every: A number of steps, or `"epoch"`.
         keep: How many checkpoints to keep.
     """
-    path = checks.path("with_checkpoints", folder)
+    path = arguments.path("with_checkpoints", folder)
     if path.exists() and not path.is_dir():
         raise NotADirectoryError(f"with_checkpoints: {path} is a file. Give a folder.")
-    every = checks.period("with_checkpoints", every)
-    where = Checkpoints(path, every, checks.whole("with_checkpoints", "keep", keep))
+    every = arguments.period("with_checkpoints", every)
+    where = Checkpoints(path, every, arguments.whole("with_checkpoints", "keep", keep))
     text = f"with_checkpoints({os.fspath(folder)!r}, every={every!r})"
-    return BuiltIn(text, lambda s: attrs.evolve(s, checkpoints=where), "checkpoints", Reach.RUN)
+    return BuiltIn(text, lambda s: attrs.evolve(s, checkpoints=where), "checkpoints", Scope.RUN)
 
 
 def with_virtual_ranks(n: int, *, threads: int = 1) -> Transform:
@@ -62,10 +71,10 @@ def with_virtual_ranks(n: int, *, threads: int = 1) -> Transform:
         n: The number of virtual ranks, at most 4,096.
         threads: The CPU threads that each computes with. It too decides the bits.
     """
-    n = checks.whole("with_virtual_ranks", "n", n, most=MOST_RANKS)
-    virtual = Virtual(n, checks.whole("with_virtual_ranks", "threads", threads))
+    n = arguments.whole("with_virtual_ranks", "n", n, most=MOST_RANKS)
+    virtual = Virtual(n, arguments.whole("with_virtual_ranks", "threads", threads))
     return BuiltIn(
-        f"with_virtual_ranks({n})", lambda s: attrs.evolve(s, virtual=virtual), "virtual", Reach.RUN
+        f"with_virtual_ranks({n})", lambda s: attrs.evolve(s, virtual=virtual), "virtual", Scope.RUN
     )
 
 
@@ -84,10 +93,10 @@ def with_mesh(
         dim: The mesh's data dimension.
         shard: `(model, mesh)`, which shards each rank's working copy of the model in place.
     """
-    checks.function("with_mesh", "make", make)
+    arguments.function("with_mesh", "make", make)
     text = f"with_mesh({name_of(make)}, {dim!r})"
     mesh = Mesh(make, dim, shard)
-    return BuiltIn(text, lambda s: attrs.evolve(s, mesh=mesh), "mesh", Reach.RUN)
+    return BuiltIn(text, lambda s: attrs.evolve(s, mesh=mesh), "mesh", Scope.RUN)
 
 
 def with_logging(
@@ -108,16 +117,16 @@ def with_logging(
     if not sinks or any(isinstance(sink, str | os.PathLike) for sink in sinks):
         raise TypeError('with_logging: give a sink, such as print or ddpfn.logs.CSV("log.csv").')
     for sink in sinks:
-        checks.function("with_logging", "each sink", sink)
-    logging = Logging(sinks, checks.whole("with_logging", "every", every))
+        arguments.function("with_logging", "each sink", sink)
+    logging = Logging(sinks, arguments.whole("with_logging", "every", every))
     text = f"with_logging({', '.join(map(name_of, sinks))})"
-    measuring = checks.flag("with_logging", "optimizer", optimizer)
+    measuring = arguments.flag("with_logging", "optimizer", optimizer)
     plain = on_update(_measuring, text) if measuring else BuiltIn(text)
 
     def change(settings: Settings) -> Settings:
         return attrs.evolve(plain.change(settings), logging=logging)
 
-    return attrs.evolve(plain, change=change, key="logging", reach=Reach.RUN)
+    return attrs.evolve(plain, change=change, key="logging", scope=Scope.RUN)
 
 
 def _measuring(update: Update) -> Update:
@@ -152,6 +161,6 @@ def with_outputs(sink: Callable[[dict[str, Any]], Any]) -> Transform:
         {'id': [0, 1, 2]}
         {'id': [3, 4]}
     """
-    checks.function("with_outputs", "sink", sink)
+    arguments.function("with_outputs", "sink", sink)
     text, outputs = f"with_outputs({name_of(sink)})", Outputs(sink)
-    return BuiltIn(text, lambda s: attrs.evolve(s, outputs=outputs), "outputs", Reach.RUN)
+    return BuiltIn(text, lambda s: attrs.evolve(s, outputs=outputs), "outputs", Scope.RUN)

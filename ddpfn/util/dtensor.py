@@ -61,7 +61,7 @@ def share_memory(first: Any, second: Any) -> bool:
     )
 
 
-def spread_like(param: Any, tensor: Any) -> Any:
+def shard_like(param: Any, tensor: Any) -> Any:
     """`tensor` sharded as `param` is, if it is a whole tensor of the same shape."""
     is_whole = type(tensor) is Tensor or torch_private.is_composite(tensor)
     if not (is_sharded(param) and is_whole and tensor.shape == param.shape):

@@ -22,7 +22,7 @@ from torch import nn
 from torch.multiprocessing.reductions import reduce_storage, shared_cache
 
 import ddpfn
-from ddpfn.core.update import Claim
+from ddpfn.state.update import Claim
 from ddpfn.testing import simulate
 
 DATA = rows(23)
@@ -121,7 +121,7 @@ def test_a_write_that_an_update_cannot_be_kept_from_is_refused():
     claim.guard(weights_were_read=True)
     moment.zero_()
     with pytest.raises(RuntimeError, match="changed in place after apply_gradients"):
-        claim.settle()
+        claim.clone_shared()
 
 
 @pytest.mark.parametrize("more", [[], [ddpfn.with_donation()]], ids=["pure", "donating"])

@@ -28,7 +28,7 @@ def state_of(model):
 
 
 class Peak:
-    """A metric that is read when the ranks merge theirs, so that it need not unseal the step."""
+    """A metric that is read when the ranks merge theirs, so that the step stays built in."""
 
     def __init__(self, value=0):
         self.value = value

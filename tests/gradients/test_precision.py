@@ -46,7 +46,7 @@ def test_large_finite_gradients_are_not_skipped():
 def test_a_million_micro_batches_cost_no_more_than_the_rows(monkeypatch):
     rounds = []
     monkeypatch.setattr(
-        "ddpfn.gradients.native.Engine.round",
+        "ddpfn.gradients.engine.Engine.slice",
         lambda _, last: rounds.append(last) or torch.enable_grad(),
     )
     ddpfn.compose(ddpfn.train_step(mse), ddpfn.with_no_sync(10**6), ddpfn.with_audit(False))(

@@ -32,7 +32,7 @@ from torch.utils.data import DataLoader, default_collate
 
 import ddpfn
 from ddpfn import SplitWarning, with_audit, with_no_sync
-from ddpfn.gradients import probe
+from ddpfn.gradients.sample import sample
 from ddpfn.testing import assert_equivalent, simulate
 
 pytestmark = pytest.mark.filterwarnings("error::ddpfn.SplitWarning")
@@ -279,15 +279,15 @@ def test_the_audit_compares_a_large_gradient_and_does_not_keep_it():
 
 
 def test_a_sample_of_a_sample_is_that_sample():
-    once = probe.sample(torch.randn(30, 70))
-    assert torch.equal(probe.sample(once), once)
+    once = sample(torch.randn(30, 70))
+    assert torch.equal(sample(once), once)
 
 
 def test_counts_on_a_device_are_read_once_a_step(monkeypatch):
     """Here they stay tensors, as they do where reading one would wait."""
     for module in ("terms", "counting", "shortcut"):
         keep = lambda value: value.detach().double() if torch.is_tensor(value) else value  # noqa: E731
-        monkeypatch.setattr(f"ddpfn.gradients.{module}.wide", keep)
+        monkeypatch.setattr(f"ddpfn.loss.{module}.wide", keep)
     for name in ("ignore_index", "masked mean", "clamped count"):
         assert_exact(loss_of(EXACT[name]), 2, 3)
     assert_exact(loss_of(EXACT["masked mean"], EXACT["L2"], factors=[1, 1]), 2, 3)

@@ -52,7 +52,7 @@ def test_the_private_api_that_we_use_is_still_there():
     assert not torch_private.has_step_hooks(optimizer)
     with register_optimizer_step_post_hook(print):
         assert torch_private.has_step_hooks(optimizer)
-    assert not any(key.startswith("_") for key in ddpfn.core.optim._data(optimizer))
+    assert not any(key.startswith("_") for key in ddpfn.state.optim._data(optimizer))
     torch_private.preload()
     with pytest.raises(ValueError, match="not been initialized"):
         torch_private.default_store()

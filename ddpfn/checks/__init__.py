@@ -1,0 +1,1 @@
+"""Experiments that show whether a split gives the answer of one process."""

@@ -1,0 +1,167 @@
+"""Compare a loss on some rows whole with the same rows in slices."""
+
+import collections
+import math
+from collections.abc import Set
+from typing import Any
+
+import attrs
+import torch
+
+from ddpfn.checks.scratch import Trial
+from ddpfn.loss.plan import Place, Plan
+from ddpfn.loss.rules import LOSS, Key, Rule, sizes
+from ddpfn.loss.terms import Term
+
+# By the narrowest dtype in use, the relative error that rounding may cause in a value and in a
+# gradient. A gradient has more, since rounding can switch a ReLU on or off.
+_ROUNDING = {
+    torch.bfloat16: (2e-2, 1e-1),
+    torch.float16: (4e-3, 5e-2),
+    torch.float32: (1e-4, 5e-3),
+    torch.float64: (1e-8, 1e-6),
+}
+# A value whose parts cancel is rounded as those parts are, which are taken to be at least this.
+_LEAST_VALUE = 0.01
+# A gradient far smaller than its neighbours may be all rounding, as a bias before a norm layer is.
+_LEAST_GRADIENT = 0.05
+
+
+@attrs.frozen
+class Tolerance:
+    value: float
+    gradient: float
+    #: More runs of the whole rows, with other random numbers. They show what is only noise.
+    reruns: tuple[Trial, ...] = ()
+
+    @classmethod
+    def of(cls, dtypes: Set[torch.dtype], device: torch.device) -> "Tolerance":
+        dtype = next((dtype for dtype in _ROUNDING if dtype in dtypes), torch.float32)
+        # An accelerator may multiply float32 with the 10 bits that float16 has.
+        coarse = dtype == torch.float32 and device.type != "cpu"
+        return cls(*_ROUNDING[torch.float16 if coarse else dtype])
+
+    def allows(self, whole: float, parts: list[float], others: list[float]) -> bool:
+        size = max(abs(whole) + sum(map(abs, parts)), _LEAST_VALUE)
+        noise = max((abs(other - whole) for other in others), default=0)
+        return abs(sum(parts) - whole) <= self.value * size + 10 * noise
+
+
+def steady_places(plan: Plan, trials: list[Trial]) -> dict[Place, bool]:
+    """`plan.steady`, with the places at which these trials have made several terms."""
+    numbers: dict[Place, set[int]] = {}
+    for _, scalars in (one for trial in trials for one in trial.slices):
+        for name, terms in scalars.items():
+            for place, group in plan.by_place(name, terms).items():
+                numbers.setdefault(place, set()).add(len(group))
+    loops = {place: len(found) == 1 for place, found in numbers.items() if max(found) > 1}
+    return {**plan.steady, **{at: new and plan.steady.get(at, True) for at, new in loops.items()}}
+
+
+def keyed(plan: Plan, trial: Trial) -> list[tuple[int, dict[Key, Term]]]:
+    """For each slice, its rows and the terms of all its scalars."""
+    return [
+        (rows, {k: t for name, terms in scalars.items() for k, t in plan.keyed(name, terms)})
+        for rows, scalars in trial.slices
+    ]
+
+
+def over_targets(plan: Plan, whole: Trial) -> set[Key]:
+    """On several rows, a term that is divided by their number shows a plain one above 1."""
+    [(_, terms)] = keyed(plan, whole)
+    return {key for key, term in terms.items() if term.most is not None or term.floor}
+
+
+def fits(
+    plan: Plan, whole: Trial, sliced: Trial, tolerance: Tolerance
+) -> tuple[dict[Key, set[Rule]], dict[Key, float]]:
+    """For each term, the rules that give its whole value. For those with none, how far off."""
+    [(rows, terms)], slices = keyed(plan, whole), keyed(plan, sliced)
+    reruns = [keyed(plan, one)[0][1] for one in tolerance.reruns]
+    found: dict[Key, set[Rule]] = {}
+    errors = {}
+    for key, term in terms.items():
+        value = term.factor * term.value
+        if not math.isfinite(abs(value)) or 0 in (term.length, term.divisor):
+            continue  # These rows count nothing, and so are no evidence.
+        parts = [(size, others[key]) for size, others in slices if key in others]
+        others = [one[key].factor * one[key].value for one in reruns if key in one]
+        sums = {rule: _weighted(rule, term, parts, rows) for rule in Rule if rule is not Rule.SHARE}
+        found[key] = {
+            rule for rule, got in sums.items() if got and tolerance.allows(value, got, others)
+        }
+        if Rule.SUM in found[key] and any(part.shape != term.shape for _, part in parts):
+            found[key] -= {Rule.ROWS}  # The values cannot tell these apart while they are zero.
+        if len(parts) == 1 and Rule.SUM in found[key]:
+            found[key] -= {Rule.SLICES}  # One slice is no evidence for a mean over slices.
+        if term.floor and term.counted < term.floor:
+            found[key] -= {Rule.SUM}  # A count that is held at its floor looks like a constant.
+        if not found[key]:
+            errors[key] = relative(sum(sums[Rule.ROWS] or []), value)
+    return found, errors
+
+
+def slices_with_a_value(plan: Plan, sliced: Trial) -> collections.Counter[Key]:
+    """In how many slices each term is not zero."""
+    found = (pair for _, terms in keyed(plan, sliced) for pair in terms.items())
+    return collections.Counter(key for key, term in found if abs(term.factor * term.value) > 0)
+
+
+def _weighted(
+    rule: Rule, whole: Term, parts: list[tuple[int, Term]], rows: int
+) -> list[Any] | None:
+    """What each slice adds under `rule`, if the slices' counts add up to the whole's."""
+    found = [sizes(rule, term, size, rows) for size, term in [(rows, whole), *parts]]
+    if None in found:
+        return None
+    (size, count), *pairs = filter(None, found)
+    if rule in (Rule.SUM, Rule.SLICES):
+        size = 1 if rule is Rule.SUM else len(parts)
+    elif rule is not Rule.ROWS and not math.isclose(sum(n for _, n in pairs), count, rel_tol=1e-2):
+        return None
+    shares = (
+        t.factor * t.value * s / size for (_, t), (s, _) in zip(parts, pairs, strict=True) if s
+    )
+    return [0.0, *shares] if size else None
+
+
+def relative(got: Any, wanted: Any) -> float:
+    return abs(got - wanted) / abs(wanted) if wanted else math.inf
+
+
+def wrong_values(whole: Trial, sliced: Trial, tolerance: Tolerance) -> dict[Any, float]:
+    """How far off each scalar is, of those that are."""
+    wrong = {}
+    for name, value in whole.values.items():
+        got, others = (
+            sliced.values.get(name, 0.0),
+            [r.values.get(name, value) for r in tolerance.reruns],
+        )
+        # Rounding grows with the size of the terms, however small their sum is.
+        size = sum(abs(t.factor * t.value) for t in whole.slices[0][1].get(name, ()))
+        if math.isfinite(abs(value) + size) and not tolerance.allows(
+            value, [got, size, -size], others
+        ):
+            wrong[name] = relative(got, value)
+    return wrong
+
+
+def gradient_error(whole: Trial, sliced: Trial, tolerance: Tolerance) -> tuple[float, bool]:
+    """How far off the gradient is, and whether that is more than rounding and noise."""
+    names = list(whole.grads | sliced.grads)
+    if not names or not math.isfinite(abs(whole.values.get(LOSS, 0.0))):
+        return 0.0, False
+
+    def table(trial: Trial) -> torch.Tensor:
+        zeros = torch.zeros_like(next(iter((whole.grads | sliced.grads).values())))
+        return torch.stack([trial.grads.get(name, zeros) for name in names])
+
+    wanted = table(whole)
+    if not wanted.isfinite().all():
+        return 0.0, False
+    norms, errors = wanted.norm(dim=1), (table(sliced) - wanted).norm(dim=1).nan_to_num(math.inf)
+    allowed = tolerance.gradient * (norms + _LEAST_GRADIENT * norms.max())
+    if tolerance.reruns:
+        noise = torch.stack([(table(one) - wanted).norm(dim=1) for one in tolerance.reruns]).amax(0)
+        allowed += 4 * (noise + _LEAST_GRADIENT * noise.max())
+    return float(errors.norm() / norms.norm()), bool((errors > allowed).any())

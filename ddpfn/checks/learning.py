@@ -1,0 +1,226 @@
+"""Make a loss's next plan from what an audit or a pass has shown.
+
+Everything here is a pure function of values that all ranks have, so their plans stay equal.
+"""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import attrs
+
+from ddpfn.checks.audit import Finding
+from ddpfn.gradients.job import Outcome
+from ddpfn.gradients.notes import Note, Saw
+from ddpfn.loss.plan import Plan
+from ddpfn.loss.rules import LOSS, Key, Rule
+from ddpfn.loss.tally import DIVISOR, SIDE, WIDTH, Tallies
+from ddpfn.util import dtensor
+
+# A term that appears late gets an audit of its own, but not without end.
+_EXTRA_AUDITS = 4
+_STEPS_WITHOUT_A_MASK = 3
+_MOST_LAYOUTS = 64
+_PADDED = "It takes a mean over rows that ranks have padded to different lengths: mask the padding."
+_THRESHOLD = (
+    "It puts a threshold on a mean, and parts of one batch have fallen on both sides of it."
+)
+_SKIPS = (
+    "A loop in it skips terms on some rows, so they cannot be told apart. Add every term, as "
+    "total / count.clamp(min=1)."
+)
+_REWRITES = (
+    "Each call changes the parameter {!r} through .data, and a step may make several calls. Make "
+    "that change in the step, with state.replace(params=...)."
+)
+#: A scalar's name, and why it is not exact.
+Fault = tuple[Any, str]
+
+
+def _noting(plan: Plan, **evidence: Any) -> Plan:
+    return attrs.evolve(plan, evidence=attrs.evolve(plan.evidence, **evidence))
+
+
+def _faulted(plan: Plan, faults: Iterable[Fault]) -> Plan:
+    """Each scalar keeps the first reason that was found."""
+    inexact = dict(plan.evidence.inexact)
+    for name, reason in faults:
+        inexact.setdefault(name, reason)
+    return plan if inexact == plan.evidence.inexact else _noting(plan, inexact=inexact)
+
+
+def _terms(total: Note) -> Tallies:
+    return {key: tally for key, tally in total.tallies.items() if len(key) > 1}
+
+
+def _in_lockstep(plan: Plan) -> Plan:
+    fault = LOSS, "It calls torch.distributed itself, which cannot be checked."
+    return _faulted(attrs.evolve(plan, lockstep=True), [fault])
+
+
+# From an audit.
+
+
+def after_audit(plan: Plan, findings: list[Finding], on_mesh: bool) -> Plan:
+    """`on_mesh`: the loss may call torch.distributed for the model's other dimensions."""
+    for finding in findings:
+        plan = _with_finding(plan, finding)
+        if finding.calls_distributed and not on_mesh:
+            plan = _in_lockstep(plan)
+    fits, obstacles = plan.evidence.fits, [finding.obstacle for finding in findings]
+    plan = _noting(plan, obstacle=obstacles[0] if all(obstacles) and not fits else None)
+    rules = {key: min(fitting, default=Rule.ROWS) for key, fitting in fits.items()}
+    return attrs.evolve(_faulted(plan, _misfits(plan)), rules={**plan.rules, **rules})
+
+
+def _with_finding(plan: Plan, finding: Finding) -> Plan:
+    old = plan.evidence
+    fits = {key: old.fits.get(key, frozenset(new)) & new for key, new in finding.fits.items()}
+    steady = {place: new and plan.steady.get(place, True) for place, new in finding.steady.items()}
+    plan = attrs.evolve(
+        plan,
+        steady={**plan.steady, **steady},
+        over_targets=plan.over_targets | finding.over_targets,
+        rehearses=plan.rehearses or finding.rehearses,
+        group_size=max(plan.group_size, finding.group_size),
+    )
+    plan = _noting(
+        plan,
+        fits={**old.fits, **fits},
+        proven=old.proven.union(finding.live),
+        together=old.together | {frozenset(finding.fits)},
+    )
+    faults = [(LOSS, _REWRITES.format(finding.rewrites))] if finding.rewrites else []
+    faults += [
+        (k, f"On {finding.rows} rows cut in two, {how}.") for k, how in finding.wrong.items()
+    ]
+    return _faulted(plan, faults)
+
+
+def _misfits(plan: Plan) -> Iterator[Fault]:
+    for key, fitting in plan.evidence.fits.items():
+        if plan.rules.get(key) not in fitting and key in plan.evidence.applied:
+            yield key[0], "The earlier steps gave one term the wrong weight."
+        if not fitting:
+            yield key[0], "No one way to weight it suits all batches."
+
+
+def counting_an_extra_audit(plan: Plan, total: Note) -> Plan | None:
+    """None unless the pass has met a term that audits have not seen, or have seen only as zero."""
+    seen, terms = plan.evidence, _terms(total)
+    if seen.extra_audits == _EXTRA_AUDITS or LOSS in seen.inexact:
+        return None
+    woken = (terms[key].live for key in seen.fits.keys() - seen.proven if key in terms)
+    if plan.rules.keys() >= terms.keys() and not any(woken):
+        return None
+    return _noting(plan, extra_audits=seen.extra_audits + 1)
+
+
+# From a pass.
+
+
+def with_more_care(plan: Plan, outcome: Outcome) -> Plan:
+    """`plan` itself, unless the pass has cut a corner that this loss does not allow."""
+    total = outcome.total
+    if Saw.MISSED_SHORTCUT in total.saw:
+        return attrs.evolve(plan, always_traces=True)
+    had_zero_count = any(tally.had_zero_count for tally in total.tallies.values())
+    if had_zero_count and outcome.grads and not dtensor.all_finite(outcome.grads.values()):
+        return attrs.evolve(plan, reads_counts_before_backward=True)
+    if Saw.COMPILED_LOSS in total.saw and outcome.was_split and not plan.compiled:
+        return attrs.evolve(plan, compiled=True)
+    return plan
+
+
+def after_pass(plan: Plan, outcome: Outcome, on_mesh: bool) -> Plan:
+    total, terms = outcome.total, _terms(outcome.total)
+    plan = _with_rules_for(plan, terms)
+    if outcome.grads is None:
+        plan = attrs.evolve(plan, rehearses=True)
+    if not (outcome.was_split and weights_stand(plan, total)):
+        return plan
+    if Saw.TORCH_DISTRIBUTED in total.saw and not on_mesh:
+        plan = _in_lockstep(plan)
+    plan = _counting_unmasked_steps(plan, terms)
+    plan = _faulted(plan, _unlike_slices(plan, total, terms))
+    if len(total.layouts) > 1 or not total.layouts <= plan.evidence.together:
+        plan = _with_branches(plan, total.layouts)
+        plan = _faulted(plan, _skipping_loops(plan, total.layouts))
+    applied = {key for key, tally in terms.items() if tally.is_plain or tally.live}
+    if applied <= plan.evidence.applied or not weights_stand(plan, total):
+        return plan
+    return _noting(plan, applied=plan.evidence.applied | applied)
+
+
+def weights_stand(plan: Plan, total: Note) -> bool:
+    """Whether a pass has weighted every term as `plan` would."""
+    return all(tally.rules == {plan.rules[key]} for key, tally in _terms(total).items())
+
+
+def _with_rules_for(plan: Plan, terms: Tallies) -> Plan:
+    """A new term keeps the rule that it was given. Where slices disagree, rows suit any term."""
+    fits = plan.evidence.fits
+    disputed = {k for k, t in terms.items() if t.misfit or (len(t.rules) > 1 and k not in fits)}
+    if not disputed and plan.rules.keys() >= terms.keys():
+        return plan
+    guessed = {key: min(tally.rules) for key, tally in terms.items()}
+    plan = attrs.evolve(plan, rules={**guessed, **plan.rules, **dict.fromkeys(disputed, Rule.ROWS)})
+    return _noting(plan, fits={key: fit for key, fit in fits.items() if key not in disputed})
+
+
+def _counting_unmasked_steps(plan: Plan, terms: Tallies) -> Plan:
+    steps = dict(plan.evidence.unmasked_steps)
+    for key, tally in terms.items():
+        if tally.by_count and tally.count != tally.rough:
+            steps[key] = -math.inf  # It has ignored some targets, so it does have a mask.
+        elif tally.differs_in(WIDTH):
+            # Rows may happen to be of one length within each rank, and so need no mask.
+            steps[key] = steps.get(key, 0) + (1 if tally.by_count else _STEPS_WITHOUT_A_MASK)
+    return plan if steps == plan.evidence.unmasked_steps else _noting(plan, unmasked_steps=steps)
+
+
+def _unlike_slices(plan: Plan, total: Note, terms: Tallies) -> Iterator[Fault]:
+    for key, tally in terms.items():
+        if tally.differs_in(DIVISOR):
+            yield key[0], "It divides a sum by a number that differs by rank."
+        if tally.differs_in(SIDE):
+            yield key[0], _THRESHOLD
+        if plan.evidence.unmasked_steps.get(key, 0) >= _STEPS_WITHOUT_A_MASK:
+            yield key[0], _PADDED
+        if plan.evidence.obstacle and key[0] == LOSS and not tally.is_plain:
+            yield LOSS, f"It may or may not: on fewer rows, {plan.evidence.obstacle}."
+    if Saw.BROKEN_GROUP in total.saw:
+        yield LOSS, f"Its rows come in groups of {plan.group_size}, and one was cut."
+
+
+def _with_branches(plan: Plan, layouts: set[frozenset[Key]]) -> Plan:
+    """Two terms that no call has made together may be one term, from two branches."""
+    together = plan.evidence.together | layouts
+    if len(plan.evidence.together) < _MOST_LAYOUTS:
+        plan = _noting(plan, together=together)
+    rivals = {
+        key
+        for pair in itertools.combinations(frozenset().union(*layouts), 2)
+        if pair[0][0] == pair[1][0]
+        and any(plan.rules[key] is not Rule.ROWS for key in pair)
+        and not any(one.issuperset(pair) for one in together)
+        for key in pair
+    }
+    if not rivals:
+        return plan
+    plan = attrs.evolve(plan, rules={**plan.rules, **dict.fromkeys(rivals, Rule.ROWS)})
+    by_rows = dict.fromkeys(rivals, frozenset([Rule.ROWS]))
+    plan = _noting(plan, fits={**plan.evidence.fits, **by_rows})
+    return _faulted(
+        plan, ((key[0], "Slices take different branches through it.") for key in rivals)
+    )
+
+
+def _skipping_loops(plan: Plan, layouts: set[frozenset[Key]]) -> Iterator[Fault]:
+    """A loop's terms are known by their order, so one that is skipped shifts the others."""
+    for key in {key for one in plan.evidence.together | layouts for key in one if key[-1] > 0}:
+        first = (*key[:-1], 0)
+        alike = {plan.rules.get(first), plan.rules.get(key)} in ({Rule.SUM}, {Rule.ROWS})
+        if not alike and any(first in one and key not in one for one in layouts):
+            yield key[0], _SKIPS

@@ -1,0 +1,218 @@
+"""A spare copy of a model, on which the audit runs a loss and leaves no trace."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from ddpfn import metrics
+from ddpfn.checks.writes import Writes
+from ddpfn.comm.group import Group
+from ddpfn.core.context import Call, Context, Run
+from ddpfn.core.settings import LossFn
+from ddpfn.gradients.engine import Engine, Grads
+from ddpfn.gradients.job import Cut, Job
+from ddpfn.gradients.run import run
+from ddpfn.gradients.sample import sample
+from ddpfn.loss.graph import Graph
+from ddpfn.loss.plan import Plan
+from ddpfn.loss.shortcut import Shortcut
+from ddpfn.loss.terms import Term
+from ddpfn.loss.trace import skip_plain_layers
+from ddpfn.state.replica import Replica
+from ddpfn.state.template import Template
+from ddpfn.util import captured, dtensor, torch_private
+from ddpfn.util.still import Still
+
+#: A parameter with more elements is not gathered from its shards or nudged, nor its gradient kept.
+_LARGE = 1 << 18
+
+
+@attrs.frozen
+class Trial:
+    """What a loss gave on some rows, whole or in slices."""
+
+    #: For each slice, its rows and the terms of each scalar.
+    slices: list[tuple[int, dict[Any, list[Term]]]]
+    values: dict[Any, float]
+    #: A sample of each parameter's gradient.
+    grads: dict[str, Tensor]
+    #: Whether the slices had to be rehearsed.
+    rehearsed: bool
+
+
+def whole_weights(params: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Weights of full size that take little memory, from ones that may be sharded. A collective.
+
+    How a loss combines rows does not depend on the values of the weights. So only the smallest
+    sharded parameters are gathered. Any other's rows are overlapping views of this rank's shard.
+    """
+    found, room = dict(params), max(_LARGE, sum(p.numel() for p in params.values()) // 16)
+    for name, param in sorted(reversed(params.items()), key=lambda pair: pair[1].numel()):
+        room -= param.numel() * dtensor.is_sharded(param)
+        if dtensor.is_sharded(param) and (room < 0 or param.numel() > _LARGE):
+            values, needed = dtensor.local(param).reshape(-1), sum(param.shape)
+            values = values if len(values) >= needed else values.new_ones(needed)
+            found[name] = values.as_strided(param.shape, [1] * param.ndim)
+        else:
+            found[name] = dtensor.whole(param)
+    return found
+
+
+class _Sampling(Engine):
+    """It gives a sample in place of each large gradient, which it drops once backward has made it.
+
+    To add up slices in full would take more memory than the step that is audited.
+    """
+
+    def begin(self) -> None:
+        super().begin()
+        self._samples: Grads = {}
+
+    def _take(self, name: str, param: Any) -> None:
+        if param.grad is not None:
+            self._samples[name] = sample(param.grad) + self._samples.get(name, 0)
+            param.grad = None
+
+    def backward_from(
+        self, found: Graph, tensors: list[Tensor], seeds: list[Tensor], used: int | None
+    ) -> None:
+        with contextlib.ExitStack() as hooks:
+            for name, param in self.params.items():
+                if param.numel() > _LARGE:
+                    take = functools.partial(self._take, name)
+                    hooks.enter_context(param.register_post_accumulate_grad_hook(take))
+            super().backward_from(found, tensors, seeds, used)
+
+    def finish(self, used: int) -> Grads:
+        taken = self._samples
+        # A parameter that was reached and has no gradient would be given one of zeros, in full.
+        self._reached &= ~self.used_by(self.params[name] for name in taken)
+        return super().finish(used) | taken
+
+
+class Scratch:
+    def __init__(self, template: Template) -> None:
+        self._replica = Replica(template)
+        skip_plain_layers(self._replica.model)
+        self._trainable = list(self._replica.trainable)
+        self._empty_params = {name: param.data for name, param in self._replica.params.items()}
+        self._statistics: dict[Any, tuple[Tensor, Tensor]] = {}
+        for layer in self._replica.model.modules():
+            if isinstance(layer, torch_private.BatchNorm):
+                layer.register_forward_pre_hook(self._fix_statistics)
+
+    def _fix_statistics(self, layer: Any, inputs: tuple[Tensor, ...]) -> None:
+        """BatchNorm has a warning of its own, so here every slice gets the first call's values."""
+        if layer not in self._statistics and (layer.training or layer.running_mean is None):
+            x = inputs[0].detach().to(torch.promote_types(inputs[0].dtype, torch.float32))
+            like = next((t for t in (layer.running_mean, layer.weight) if t is not None), x)
+            var, mean = torch.var_mean(x, dim=[0, *range(2, x.ndim)], correction=0)
+            # With few rows the variance may be tiny, and would then blow up every rounding error.
+            self._statistics[layer] = mean.to(like), (var + x.var() / 2).to(like)
+        if layer in self._statistics:
+            layer.training, (layer.running_mean, layer.running_var) = False, self._statistics[layer]
+
+    @contextlib.contextmanager
+    def holding(self, params: dict[str, Tensor], buffers: dict[str, Tensor]) -> Iterator[None]:
+        self._params, self._buffers, self._statistics = params, buffers, {}
+        self.writes = Writes()
+        try:
+            yield
+        finally:
+            self._replica.bind_params(self._empty_params)  # It must not keep an old state alive.
+            self._params, self._buffers, self._statistics = {}, {}, {}
+
+    def run(
+        self, plan: Plan, job: Job, slices: list[tuple[Any, int]], still: Still,
+        *, light: bool, nudge: int = 0,
+    ) -> Trial:  # fmt: skip
+        """Run the loss of `job` on `slices`, as the only rank.
+
+        Args:
+            light: Differentiate only the last layers, so that the others keep no activations.
+            nudge: If not 0, a seed for other random numbers and for the weights' last bits.
+        """
+        replica, params, here = self._replica, self._params, job.here
+        names = [n for n in self._trainable if not _overlaps(params[n])]
+        replica.train_only(names[len(names) * 2 // 3 :] if light else names)
+        replica.bind_params({n: _nudged(p, nudge) for n, p in params.items()} if nudge else params)
+        seen: dict[int, Any] = {}
+        simulated_rank = functools.partial(
+            _simulated_rank, len(slices), job.cut.most > 1, here.run.group
+        )
+        alone = Context(here.settings, Run(device=here.run.device), Call())
+        job = Job(
+            fn=functools.partial(_call_and_restore_captures, job.fn, self.writes),
+            replica=replica,
+            engine=_Sampling(replica, alone.run),
+            here=alone,
+            cut=Cut(slices, sum(rows for _, rows in slices), len(slices)),
+            scale=1.0 if job.train else None,
+            name=job.name,
+            seed=lambda rank, index: ("audit", nudge),
+            shortcut=Shortcut(),
+            simulated_rank=simulated_rank,
+            watch=lambda index, output: seen.update({index: _detached(output.scalars)}),
+        )
+        plan = attrs.evolve(plan, lockstep=False, group_size=1)
+        still.before_write = self.writes.before_write
+        self.writes.watch(replica.params)
+        for rehearse in (False, True):
+            replica.bind_buffers(self._buffers)
+            replica.restore_modes()
+            try:
+                with contextlib.nullcontext() if job.train else replica.evaluating(params), still:
+                    outcome = run(attrs.evolve(plan, rehearses=rehearse), job)
+            finally:
+                self.writes.undo()
+            if outcome.grads is not None:
+                break
+        plain = {k: m for k, m in outcome.metrics.items() if (k,) in outcome.total.tallies}
+        # Here, since `still` slows every operator. A sample of a sample is that sample.
+        grads = {name: sample(grad) for name, grad in (outcome.grads or {}).items()}
+        by_slice = [(rows, seen[index]) for index, (_, rows) in enumerate(slices)]
+        return Trial(by_slice, metrics.scalars(plain), grads, rehearse)
+
+
+def _simulated_rank(
+    slices: int, micro_batched: bool, group: Group, index: int, gathers: bool
+) -> tuple[int, int]:
+    """Slices pose as ranks, unless the real run has micro-batches, which share one rank.
+
+    `rank()` stays true until a collective, since it may guard what only one rank must do.
+    """
+    rank, size = (0, 1) if slices == 1 else (0, group.size) if micro_batched else (index, slices)
+    return rank if gathers else group.rank, size
+
+
+def _call_and_restore_captures(fn: LossFn, writes: Writes, model: Any, batch: Any) -> Any:
+    """Every call finds the objects that `fn` has captured as they were."""
+    writes.before_call()
+    with captured.restored(fn):
+        return fn(model, batch)
+
+
+def _overlaps(param: Tensor) -> bool:
+    return set(param.stride()) == {1} and param.numel() > sum(param.shape)
+
+
+def _nudged(param: Tensor, seed: int) -> Tensor:
+    exact = not param.is_floating_point() or torch_private.is_composite(param)
+    if exact or param.numel() > _LARGE or _overlaps(param):
+        return param
+    signs = (torch.arange(param.numel(), device=param.device) * (seed + 0.7)).sin().sign()
+    return param * (1 + torch.finfo(param.dtype).eps * signs.view(param.shape).to(param.dtype))
+
+
+def _detached(scalars: dict[Any, tuple[Any, list[Term]]]) -> dict[Any, list[Term]]:
+    def plain(term: Term) -> Term:
+        fields = attrs.astuple(term, recurse=False)
+        values: list[Any] = [one.item() if isinstance(one, Tensor) else one for one in fields]
+        return Term(*values)
+
+    return {name: list(map(plain, terms)) for name, (_, terms) in scalars.items()}

@@ -1,0 +1,278 @@
+"""The stages of a pass: forward, count, backward, sum. `single.py` shows them in order."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any, Self
+
+from torch import Tensor
+
+from ddpfn import metrics
+from ddpfn.core.context import Context, Slice
+from ddpfn.core.rows import UnclearRows, own_dicts
+from ddpfn.gradients import mistakes, notes
+from ddpfn.gradients.denominators import Denominators
+from ddpfn.gradients.engine import Forward
+from ddpfn.gradients.job import Job, Outcome
+from ddpfn.gradients.notes import Note, Notes, Saw
+from ddpfn.gradients.replay import Answers, Replay
+from ddpfn.gradients.stand_ins import StandIns
+from ddpfn.loss import tally
+from ddpfn.loss.counting import Counts, Given, Root
+from ddpfn.loss.graph import Graph
+from ddpfn.loss.output import Kind, Output, read_output
+from ddpfn.loss.plan import Plan
+from ddpfn.loss.rules import LOSS
+from ddpfn.loss.terms import Scalars
+from ddpfn.loss.trace import Trace, traced
+from ddpfn.util import dtensor, rng, tree
+
+
+class Pass:
+    """One rank's account of one pass. Entering it is a collective."""
+
+    def __init__(self, plan: Plan, job: Job) -> None:
+        self._plan, self._job, self._here = plan, job, job.here
+        self._group, self._engine, self._slices = job.here.run.group, job.engine, job.cut.slices
+        self.stand_ins = StandIns(job.cut, job.here.run)
+        #: The context of the latest forward. Activation checkpointing needs it in backward too.
+        self.inside_loss = job.here
+        self._saw: set[str] = set()
+        if any(rows % plan.group_size for _, rows in self._slices):
+            self._saw.add(Saw.BROKEN_GROUP)
+        self.forget_slices()
+
+    def __enter__(self) -> Self:
+        if self._engine.lockstep or self._plan.lockstep:
+            self._ask_for_stand_ins()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # It refers back to this pass, and a cycle would keep the old state in memory.
+        self.inside_loss = self._here
+
+    def forget_slices(self) -> None:
+        cut = self._job.cut
+        self._counts = Counts(self._plan, cut.rows, self._group.size == cut.most == 1)
+        self._metrics: dict[Any, Any] = {}
+        self._kind, self._rows_run, self._used = Kind.NONE, 0, 0
+
+    def slice(self, index: int, last: bool) -> contextlib.AbstractContextManager[Any]:
+        """The context of one slice's forward and backward."""
+        return self._engine.slice(last) if index < len(self._slices) else self._standing_in(last)
+
+    @contextlib.contextmanager
+    def _standing_in(self, last: bool) -> Iterator[None]:
+        with self._engine.slice(last), self._job.replica.restoring_buffers():
+            yield
+
+    # Forward.
+
+    def forward(self, index: int, answers: Answers | None = None) -> Forward | None:
+        """Run the loss on a slice. If that is one of many, `answers` serves its collectives."""
+        job = self._job
+        if (turn := self.stand_ins.turn(index)) is None:
+            return None
+
+        def place() -> tuple[int, int]:
+            if job.simulated_rank:
+                return job.simulated_rank(index, Saw.COLLECTIVE in self._saw)
+            return turn.owner, self._group.size
+
+        view = Slice(place, turn.stands_in, functools.partial(self._on_collective, answers), [])
+        # One of many slices may be run again, so a loss that changes it in place must get a copy.
+        batch = tree.map_tensors(Tensor.clone, turn.batch) if answers else turn.batch
+
+        def call(given: Any) -> tuple[Output, list[Root]]:
+            is_as_cut = given is batch or job.cut.unclear
+            rows = turn.rows if is_as_cut else self._recount(given, turn.rows)
+            output = self._call_loss(given, rows, view)
+            if answers:
+                answers.close()
+            if not turn.stands_in:
+                roots = self._add_to_account(output, rows, given, index)
+                return output, roots + (answers.roots() if answers else [])
+            # FSDP needs a stand-in's backward to reach all that a real slice's does.
+            needs_roots = answers and self._engine.sharded
+            return output, answers.zero_roots(output.value) if answers and needs_roots else []
+
+        rng.reseed(*job.seed(self._group.rank, index))
+        # A rehearsal goes through a wrapper only if that holds the weights.
+        if answers and answers.learning and not self._engine.sharded:
+            return Forward(call(batch)[1], Graph([], False))
+        forward = self._engine.forward(call, batch, view)
+        if not turn.stands_in:
+            self._used |= forward.used
+            if forward.graph.opaque:
+                self._saw.add(Saw.HIDDEN_BACKWARD)
+            if forward.used.bit_count() < len(forward.graph.leaves):
+                mistakes.check_leaves(forward.graph.leaves, job.replica)
+        return forward
+
+    def _call_loss(self, batch: Any, rows: int, view: Slice) -> Output:
+        job, here, shortcut = self._job, self._here, self._job.shortcut
+        skips_trace = shortcut.usable and not self._plan.always_traces
+        trace = None if skips_trace else Trace(self._on_distributed)
+        try:
+            self.inside_loss = Context(here.settings, here.run, here.call, view)
+            with self.inside_loss:
+                result = traced(job.fn, job.replica.model, own_dicts(batch), trace)
+        except Exception as error:
+            if not job.cut.unclear:
+                slices, ranks = len(self._slices), self._group.size
+                mistakes.note_rows(error, batch, rows, job.cut.rows, slices, ranks)
+            raise
+        made = shortcut if trace is None else Scalars(trace.events, rows)
+        output = read_output(result, made, lambda: rows, job.train)
+        if made.compiled:
+            self._saw.add(Saw.COMPILED_LOSS)
+        if trace is None and shortcut.missed:
+            self._saw.add(Saw.MISSED_SHORTCUT)
+        elif trace and list(output.scalars) == [LOSS] and not (self._saw or job.simulated_rank):
+            shortcut.learn(*output.scalars[LOSS])
+        if output.scalars and job.cut.unclear:
+            raise job.cut.unclear
+        return output
+
+    def _recount(self, batch: Any, rows: int) -> int:
+        """The rows of a batch that a wrapper has rebuilt or scattered."""
+        try:
+            return self._here.settings.rows.count(batch, rows)
+        except UnclearRows:
+            return self._here.settings.rows.count(batch)
+
+    def _add_to_account(self, output: Output, rows: int, batch: Any, index: int) -> list[Root]:
+        """Count a slice's terms and merge its metrics. Returns where its backward starts."""
+        if self._kind not in (Kind.NONE, output.kind):
+            sides = f"{self._kind} for one slice", f"{output.kind} for another"
+            raise TypeError(notes.mixed_kinds(*sides))
+        self._job.watch(index, output)
+        self._kind, self._rows_run = output.kind, self._rows_run + rows
+        for name, metric in output.metrics.items():
+            self._metrics.setdefault(name, None)
+            if metric is not None:
+                metrics.merge_into(self._metrics, {name: metric})
+        roots = self._counts.add(output.scalars, Given(batch, rows, Saw.COLLECTIVE in self._saw))
+        if output.value is None or output.kind is Kind.SCALAR:
+            return roots
+        if output.count is not None and index == 0 and len(self._slices) > 1:
+            mistakes.check_count(self._here, batch, output.count)
+        return self._counts.add_declared(output.value, output.count, rows)
+
+    def _on_collective(self, answers: Answers | None, name: str, values: list[Any]) -> Any:
+        """The result of a collective in the loss, or None if the ranks are to make it now."""
+        self._saw.add(Saw.COLLECTIVE)
+        if answers is not None:
+            mistakes.check_can_be_replayed(name, self._job.cut.most)
+            return answers(name, values)
+        if self.stand_ins.slices_on_every_rank is None:
+            self._ask_for_stand_ins()
+        return None
+
+    def _on_distributed(self) -> None:
+        self._saw.add(Saw.TORCH_DISTRIBUTED)
+        is_first = self.stand_ins.slices_on_every_rank is None and not self._rows_run
+        if is_first and self._job.simulated_rank is None:
+            self._ask_for_stand_ins()
+
+    def _ask_for_stand_ins(self) -> None:
+        self.stand_ins.keep_in_step(self.exchange(asking=True))
+
+    # Count.
+
+    def count(
+        self, forward: Forward | None, index: int, last: bool, replay: Replay | None = None
+    ) -> tuple[Forward | None, Note]:
+        """The total of all ranks' notes, after `forward`, which a stand-in may now replace."""
+        by_rank = self.exchange(forward, final=last)
+        if any(Saw.NEED_FOR_STAND_INS in note.saw for note in by_rank):
+            # Another rank is waiting in its loss, so this one stands in if it has no slice.
+            self.stand_ins.keep_in_step(by_rank)
+            answers = replay.answers(index, learning=False) if replay else None
+            forward = forward or self.forward(index, answers)
+            by_rank = self.exchange(forward, final=last)
+        return forward, by_rank.total
+
+    def exchange(
+        self, forward: Forward | None = None, *, asking: bool = False, final: bool = False
+    ) -> Notes:
+        """Every rank's note. Only the `final` one waits for a device."""
+        counts = self._counts
+        if final:
+            counts.tallies = tally.read(counts.tallies)
+        mine = Note(
+            kind=int(self._kind),
+            slices=len(self._slices),
+            rows=self._job.cut.rows,
+            rows_run=self._rows_run,
+            tallies=counts.tallies if final else tally.without_device_numbers(counts.tallies),
+            layouts=counts.layouts,
+            footprint=self._engine.footprint(forward),
+            used=self._used,
+            changed=self._job.changed_buffers() if final and self._slices else 0,
+            saw=frozenset({*self._saw, Saw.NEED_FOR_STAND_INS} if asking else self._saw),
+        )
+        return notes.exchanged(mine, self._group, self._job.name)
+
+    def true_denominators(self, total: Note) -> Denominators:
+        return Denominators.true(total, self._copies(total))
+
+    def _copies(self, total: Note) -> int:
+        """How many times the ranks together have run each row."""
+        all_ran_all = self._here.call.replicated and total.rows_run == total.rows
+        return self._group.size if all_ran_all else 1
+
+    # Backward.
+
+    def backward(
+        self, forward: Forward | None, denominators: Denominators, total: Note, last: bool
+    ) -> None:
+        if self._job.scale is None:
+            return
+        # The sum may start during the last backward, unless that may make a collective of its own,
+        # which could fall between different buckets on two ranks.
+        may_start_sum = last and total.saw <= {Saw.COMPILED_LOSS}
+        factor = functools.partial(denominators.factor, self._job.scale)
+        with self.inside_loss:
+            self._engine.backward(forward, factor, total.used if may_start_sum else None)
+
+    # Sum.
+
+    def sum(self, true: Denominators, correction: float | None) -> Outcome:
+        """The ranks' gradients, added up and multiplied by `correction`. None discards them."""
+        total = true.total
+        scale, engine, copies = self._job.scale, self._engine, self._copies(total)
+        values = self._own_metrics(total, copies)
+        if scale is None:
+            engine.release()
+            return Outcome(total, {}, values, copies)
+        if Saw.HIDDEN_BACKWARD in total.saw:
+            self._used = engine.touched(self._used) if self._slices else 0
+            total = total._replace(used=self.exchange().total.used)
+        grads = engine.finish(total.used)
+        if correction is None:
+            return Outcome(total, None, values, copies)
+        if correction != scale:
+            dtensor.scale_(grads.values(), correction / scale)
+        return Outcome(total, grads if true.count_anything else {}, values, copies)
+
+    def _own_metrics(self, total: Note, copies: int) -> metrics.Metrics:
+        values: metrics.Metrics = {}
+        for name, metric in self._metrics.items():
+            if metric is None or (name != LOSS and (name,) in self._counts.tallies):
+                scalar = self._counts.metric(name, total.tallies, copies)
+                metrics.merge_into(values, {name: scalar})
+            if metric is not None:
+                metrics.merge_into(values, {name: metric})
+        if total.kind != Kind.NONE and LOSS not in values:
+            values[LOSS] = metrics.Sum(0.0) if total.kind == Kind.SUM else metrics.Mean(0.0, 0)
+        if total.rows_run == total.rows:
+            return values
+        if not self._here.call.replicated or total.rows_run != self._job.cut.rows:
+            raise RuntimeError(
+                f"wrap_with: the wrapper was given {total.rows} rows and passed {total.rows_run} "
+                "to the model. If it shares the batch out among ranks itself, give "
+                "with_sharded_sampler replicate=True."
+            )
+        parts = self._group.gather_objects("the metrics of a scattering wrapper", values, "metrics")
+        return metrics.merge_ranks(parts, replicated=False)

@@ -1,0 +1,44 @@
+"""What a rank runs when it has no rows left, and the other ranks need it to run something.
+
+They need that for a collective in the loss, and under a wrapper. The rank then stands in: it runs
+a borrowed slice, which adds nothing to the result.
+"""
+
+from typing import Any, NamedTuple
+
+from ddpfn.core.context import Run
+from ddpfn.core.rows import to_device
+from ddpfn.gradients.job import Cut
+from ddpfn.gradients.notes import Notes
+
+
+class Turn(NamedTuple):
+    batch: Any
+    rows: int
+    #: The rank whose rows these are.
+    owner: int
+    stands_in: bool
+
+
+class StandIns:
+    def __init__(self, cut: Cut, run: Run) -> None:
+        self._slices, self._run = cut.slices, run
+        self._spare = Turn(*cut.slices[0], run.group.rank, True) if cut.slices else None
+        #: None until the ranks have agreed to keep in step.
+        self.slices_on_every_rank: int | None = None
+
+    def turn(self, index: int) -> Turn | None:
+        """What this rank runs as its slice number `index`, if anything."""
+        if index < len(self._slices):
+            return Turn(*self._slices[index], self._run.group.rank, False)
+        return self._spare if index < (self.slices_on_every_rank or 0) else None
+
+    def keep_in_step(self, by_rank: Notes) -> None:
+        """Agree on the number of slices, and lend one to the ranks that have none. A collective."""
+        group = self._run.group
+        self.slices_on_every_rank = max(note.slices for note in by_rank)
+        lenders = [rank for rank, note in enumerate(by_rank) if note.slices]
+        if 0 < len(lenders) < len(by_rank):
+            mine = self._spare if group.rank == lenders[0] else None
+            lent = group.gather_objects("lending a slice", mine)[lenders[0]]
+            self._spare = self._spare or to_device(lent, self._run.device)

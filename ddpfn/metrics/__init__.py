@@ -1,0 +1,36 @@
+"""Metrics: immutable values that are merged first and divided last."""
+
+from ddpfn.metrics.dormant import Dormant
+from ddpfn.metrics.merging import (
+    Ledger,
+    as_metrics,
+    by_text,
+    is_scalar,
+    merge_into,
+    merge_ranks,
+    over_ranks,
+    own,
+    scalars,
+    unpack,
+)
+from ddpfn.metrics.values import Gather, Max, Mean, Metrics, Min, Sum
+
+__all__ = [
+    "Dormant",
+    "Gather",
+    "Ledger",
+    "Max",
+    "Mean",
+    "Metrics",
+    "Min",
+    "Sum",
+    "as_metrics",
+    "by_text",
+    "is_scalar",
+    "merge_into",
+    "merge_ranks",
+    "over_ranks",
+    "own",
+    "scalars",
+    "unpack",
+]

@@ -1,0 +1,300 @@
+"""One step of the optimizer on a state's tensors, and the rule for when it overwrites them.
+
+**An update overwrites a tensor only if nothing else holds its memory, and otherwise clones it.**
+
+- A step that donates its state, as a built-in one does, is updated at once. Before such a step, the
+  run clones whatever a hook has kept: see `Held.before_step`.
+- In any other step of a run, the update is put off until its result is read or the step returns.
+  What is still held by then is cloned.
+- In a direct call, and where `_can_wait` says no, it runs at once on clones of everything.
+
+Putting an update off is what spares the copy. While a step runs, it holds its old state. Once it
+has returned, that state is usually gone.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Set
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from ddpfn.core.collectives import uncompiled
+from ddpfn.core.context import Context
+from ddpfn.state import optim
+from ddpfn.state.optim import OptState
+from ddpfn.state.replica import Replica, Tensors
+from ddpfn.util import dtensor, subclasses, torch_private, tree, unread
+from ddpfn.util.exceptions import summary
+
+Params = dict[str, Tensor]
+
+
+class Lease:
+    """What is known about some tensors. All the states that hold those tensors share one."""
+
+    #: The run made the tensors, and no code that might keep them has had them since.
+    private = False
+    #: The present step has asked a state for the weights, or has supplied them.
+    weights_were_read = True
+    #: An update has overwritten the tensors, so reading any of those states is an error.
+    spent = False
+    #: The tensors are unread or on the host, and go to this device when they are first asked for.
+    bound_for: torch.device | None = None
+    #: It must be called before they are read, and makes the update that has been put off.
+    finish: Callable[[], None] | None = None
+
+    def __init__(self, private: bool = False, bound_for: torch.device | None = None) -> None:
+        self.private, self.bound_for = private, bound_for
+
+    def expose(self) -> None:
+        """Call it before code that might keep the tensors gets them."""
+        self.private, self.weights_were_read = False, True
+
+    def __getstate__(self) -> Any:
+        return {"spent": self.spent}  # Whoever unpickles a state may keep it.
+
+
+def updated(
+    replica: Replica, params: Params, saved: OptState, old: Lease, grads: Tensors, here: Context
+) -> tuple[Params, OptState, Lease]:
+    """The parameters, optimizer state and lease that follow those given."""
+    stepper, is_built_in, scheduled = replica.stepper, here.call.is_built_in, {}
+    steps_elsewhere = replica.template.needs_metric or here.settings.schedule
+    schedule = stepper.scheduler is not None and not steps_elsewhere
+    if schedule and stepper.schedules_apart:  # It may raise, or call a lambda, so it never waits.
+        scheduled, schedule = stepper.next_schedule(saved), False
+    donated = here.run.active and (is_built_in or here.settings.donation)
+    new = Lease(private=donated)
+    new.weights_were_read = False
+    if here.run.active and not donated and _can_wait(replica, params, grads):
+        return *_put_off(replica, params, saved, grads, scheduled, old, new), new
+    old.spent = in_place = donated and old.private
+    if not is_built_in:  # The step may have edited the dicts that the working copy was last given.
+        replica.forget_edits()
+    if not in_place:
+        params, saved = _cloned(replica, params, saved)
+    # Some optimizers use the gradient as scratch space.
+    copies_grads = not (is_built_in or stepper.is_adam)
+    params, saved = _step(replica, params, saved, grads, in_place, copies_grads, schedule)
+    if not donated:
+        stepper.accepted_grads = _kinds(grads)
+    return params, saved | scheduled if scheduled else saved, new
+
+
+# An update that is put off.
+
+
+def _can_wait(replica: Replica, params: Tensors, grads: Tensors) -> bool:
+    """Whether no code could tell when the update is made.
+
+    The optimizer may refuse gradients that are unlike their parameters, such as sparse ones, and a
+    step may catch that. So the first update with those is made at once.
+    """
+    if replica.pinned or not replica.stepper.is_plain:
+        return False
+    alike = (
+        (grad.dtype, grad.device, grad.layout) == (param.dtype, param.device, param.layout)
+        for name, grad in grads.items()
+        for param in [params[name]]
+    )
+    return all(alike) or _kinds(grads) == replica.stepper.accepted_grads
+
+
+def _kinds(grads: Tensors) -> list[Any]:
+    return [(name, grad.dtype, grad.device, grad.layout) for name, grad in grads.items()]
+
+
+def _put_off(
+    replica: Replica,
+    params: Params,
+    saved: OptState,
+    grads: Tensors,
+    scheduled: OptState,
+    old: Lease,
+    new: Lease,
+) -> tuple[Params, OptState]:
+    """Empty dicts, which are filled when either lease or the working copy finishes the update.
+
+    `scheduled` is what the scheduler, which has stepped already, changes in `saved`.
+    """
+    results: tuple[Params, OptState] = {}, {}
+    claim = Claim(params, saved, params.keys() - replica.trainable.keys())
+    claim.guard(old.weights_were_read)
+    # In a list, so that they are freed as soon as the update is made. The step may change `grads`.
+    inputs = [(claim, {name: torch_private.snapshot(grad) for name, grad in grads.items()})]
+    old_lease = weakref.ref(old)
+
+    def make(claim: Claim, grads: Tensors) -> None:
+        replica.let_go()
+        claim.clone_shared()
+        made = _step(replica, claim.params, claim.saved, grads, in_place=True)
+        results[0].update(made[0])
+        results[1].update(made[1], **scheduled)
+
+    def finish() -> None:
+        with replica.updating, _outside_inference_mode():
+            if not inputs:  # Another thread has made it.
+                return
+            try:
+                make(*inputs.pop())
+                new.finish = None
+            except BaseException as error:
+                new.finish = functools.partial(_refuse_to_read, summary(error))
+                raise
+            finally:
+                replica.unfinished = None
+                if (lease := old_lease()) is not None:
+                    lease.finish = None
+
+    replica.unfinished, new.finish = finish, functools.partial(_on_reading, finish)
+    # Whoever reads the old weights might write to them, which only a lazy copy would withstand.
+    old.finish = None if all(weight.is_cpu for weight in params.values()) else new.finish
+    return results
+
+
+def _refuse_to_read(cause: str) -> NoReturn:
+    raise RuntimeError(
+        f"This state has no values, because the update that was to make it failed with {cause}. "
+        "Go on from the state that apply_gradients was called on."
+    )
+
+
+def _outside_inference_mode() -> contextlib.AbstractContextManager[Any]:
+    inside = torch.is_inference_mode_enabled()
+    return torch.inference_mode(False) if inside else contextlib.nullcontext()
+
+
+@uncompiled
+def _on_reading(finish: Callable[[], None]) -> None:
+    """A state may first be read inside a function that torch is compiling or transforming."""
+    with torch_private.outside_transforms():
+        finish()
+
+
+class Claim:
+    """A hold on a state's trained tensors, which outlasts that state.
+
+    After `clone_shared`, nothing else holds their memory. Until then each is a lazy copy where
+    torch can make one, which is only on the CPU, and otherwise a second name for the same memory.
+    """
+
+    def __init__(self, params: Params, saved: OptState, frozen: Set[str]) -> None:
+        self._trained = params.keys() - frozen
+        self._versions: list[tuple[weakref.ref[Tensor], int]] = []
+        self.params = {name: t if name in frozen else self._hold(t) for name, t in params.items()}
+        self.saved = optim.copied(saved, params, None, self._hold)
+
+    def _hold(self, tensor: Tensor, _: object = None) -> Tensor:
+        if (held := torch_private.lazy_copy(tensor)) is not None:
+            return held
+        if type(tensor) is not Tensor and not dtensor.is_sharded(tensor):
+            return unread.copy(tensor, None)  # Its class may keep values anywhere.
+        if not (held := tensor.detach()).is_inference():
+            self._versions.append((weakref.ref(held), torch_private.version(held)))
+        return held
+
+    def guard(self, weights_were_read: bool) -> None:
+        """Copy now what a step could change unseen, through `.data` or NumPy.
+
+        An accelerator's slots are left. They are most of its memory, and hardly ever written to.
+        """
+
+        def copied(tensor: Tensor, wanted: bool = False) -> Tensor:
+            lazy = tensor.layout == torch.strided and torch_private.is_snapshot(tensor)
+            return unread.copy(tensor, None) if (wanted or tensor.is_cpu) and not lazy else tensor
+
+        self._replace(functools.partial(copied, wanted=weights_were_read), copied)
+
+    def clone_shared(self) -> None:
+        """Clone what has another holder. One at a time, so that a clone frees its original."""
+        held = ((tensor(), version) for tensor, version in self._versions)
+        if any(t is not None and torch_private.version(t) != version for t, version in held):
+            raise RuntimeError(
+                "A tensor of a state was changed in place after apply_gradients, which had yet to "
+                "read it. Clone the tensor, and change the clone."
+            )
+        self._replace(_own, _own)
+
+    def _replace(
+        self, weight: Callable[[Tensor], Tensor], slot: Callable[[Tensor], Tensor]
+    ) -> None:
+        params, slots = self.params, self.saved["slots"]
+        for name in self._trained:
+            params[name] = weight(params[name])
+        for name in slots:
+            slots[name] = tree.map_tensors(slot, slots[name])
+
+
+def _own(tensor: Tensor) -> Tensor:
+    alone = tensor.layout == torch.strided and torch_private.is_sole_holder(tensor)
+    return tensor if alone else unread.copy(tensor, None)
+
+
+# The optimizer's step.
+
+
+def _cloned(replica: Replica, params: Params, saved: OptState) -> tuple[Params, OptState]:
+    """What a step would overwrite. A pinned working copy has weights of its own."""
+    replica.copy_out_params()
+    saved = optim.copied(saved, params, None)
+    if replica.pinned:
+        return params, saved
+    return {
+        n: unread.copy(t, None) if n in replica.trainable else t for n, t in params.items()
+    }, saved
+
+
+def _step(
+    replica: Replica,
+    params: Params,
+    saved: OptState,
+    grads: Tensors,
+    in_place: bool,
+    copies_grads: bool = False,
+    schedule: bool = False,
+) -> tuple[Params, OptState]:
+    """Point the working copy at these tensors, and call its optimizer's `step`.
+
+    With `schedule`, the scheduler steps too, and finds the new weights and slots in its optimizer.
+    """
+    stepper = replica.stepper
+    replica.bind_params(params, trusted=True)
+    stepper.bind(saved)
+    before = [(param, param.grad) for param in replica.trainable.values()]
+    try:
+        for name, param in replica.trainable.items():
+            grad = optim.laid_out_like(params[name], grads.get(name))
+            param.grad = grad.detach().clone() if copies_grads and grad is not None else grad
+        replica.bound = None
+        stepper.step()
+    finally:
+        for param, grad in before:
+            param.grad = grad
+    if schedule:
+        stepper.scheduler.step()
+    replica.bound = params = _new_params(replica, params, in_place)
+    return params, stepper.read()
+
+
+def _new_params(replica: Replica, params: Params, in_place: bool) -> Params:
+    """`params` with the values that the optimizer has left in the working copy."""
+    live = replica.trainable.items()
+    if params is replica.aliased:  # The optimizer may have given them other memory.
+        params.update({name: param.detach() for name, param in live})
+    elif replica.pinned:
+        new = {n: params[n].copy_(p.detach()) if in_place else p.detach().clone() for n, p in live}
+        params = {**params, **new}
+    else:  # An optimizer may assign to `param.data`, rather than change it in place.
+        moved = {n: subclasses.copy(p, None) for n, p in live if _has_moved(p, params[n])}
+        if moved:
+            replica.bind_params(params := {**params, **moved})
+    return params
+
+
+def _has_moved(param: Tensor, given: Tensor) -> bool:
+    if address := param.data_ptr():
+        return address != given.data_ptr()
+    return subclasses.addresses(param) != subclasses.addresses(given)  # It may be composite.

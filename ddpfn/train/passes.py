@@ -1,0 +1,104 @@
+"""What surrounds a pass: binding the state to the working copy, and taking its new buffers."""
+
+import contextlib
+import functools
+from typing import Any
+
+from torch import Tensor
+
+from ddpfn import metrics
+from ddpfn.checks.audit import audit
+from ddpfn.core.context import Context
+from ddpfn.core.rows import own_dicts
+from ddpfn.core.settings import LossFn
+from ddpfn.gradients import mistakes
+from ddpfn.gradients.buffers import warn_local
+from ddpfn.gradients.engine import Grads
+from ddpfn.gradients.job import Cut, Job, Outcome
+from ddpfn.gradients.run import run
+from ddpfn.loss.output import read_output
+from ddpfn.loss.plan import Plan
+from ddpfn.loss.terms import Scalars
+from ddpfn.state.state import TrainState, adopted
+from ddpfn.state.walks import evolved, is_private, params_of
+from ddpfn.train.worker import Worker
+from ddpfn.util import captured, tree
+
+_TRAINING = contextlib.nullcontext()
+
+
+def run_pass(
+    fn: LossFn, state: TrainState, share: Any, here: Context, worker: Worker, scale: float | None
+) -> tuple[TrainState, Grads, metrics.Metrics]:
+    """The state with its new buffers, the global gradient, and this rank's metrics.
+
+    The loss is multiplied by `scale` during backward. With None, it is only evaluated.
+    """
+    train, settings, replica = scale is not None, here.settings, worker.replica
+    engine, planner = worker.engine(state, here, train), worker.planner(fn, here, train)
+    if replica.pinned:
+        state = adopted(state, replica)
+        if train and here.call.is_built_in and is_private(state):
+            replica.alias_wrapper_params(params_of(state))
+    # An optimizer or a step hook of the user's may keep a gradient, or give it other memory.
+    unseen = here.call.is_built_in and settings.spy is None
+    engine.may_reuse_grad_memory = unseen and replica.stepper.is_plain
+    # A model that is only evaluated never changes its step, so its seed follows the run's clock.
+    step = state.step if train else max(state.step, here.call.clock)
+    seed, buffers = state.seed, state.buffers if train and replica.buffers else {}
+    job = Job(
+        fn=worker.wrapped(fn, here) if settings.loss_wraps else fn,
+        cut=Cut.of(share, settings.micro_batches if train and not settings.plain else 1, here),
+        here=here,
+        replica=replica,
+        engine=engine,
+        scale=scale,
+        name=worker.names[train],
+        seed=lambda rank, index: ("loss", seed, step, here.call.idle, rank, index),
+        shortcut=planner.shortcut,
+        changed_buffers=lambda: worker.statistics.changed(buffers) if buffers else 0,
+    )
+    outcome = planner.outcome(
+        job,
+        run=functools.partial(_run_on, state, job, worker),
+        audit=lambda plan: audit(plan, job, share, state, worker.scratch),
+    )
+    assert outcome.grads is not None
+    if train:
+        mistakes.check_loss(job, outcome)
+    if buffers:
+        new = worker.statistics.reconciled(buffers, outcome.total.changed, job.cut.rows, here)
+        state = state if new is buffers else evolved(state, buffers=new)
+    if not planner.plan.lockstep and worker.leftovers.count_pass(train):
+        probe = functools.partial(_first_slice_on, job) if job.cut.slices else None
+        worker.leftovers.check(probe, state, train, here)
+    return state, outcome.grads, outcome.metrics
+
+
+def _run_on(state: TrainState, job: Job, worker: Worker, plan: Plan) -> Outcome:
+    """Point the working copy at `state`, and run one pass."""
+    replica, params, here = worker.replica, params_of(state), job.here
+    replica.bind_params(params, trusted=here.call.is_built_in)
+    if replica.buffers:
+        replica.bind_buffers(state.buffers, trusted=here.call.is_built_in)
+    worker.statistics.before_pass(here, job.train)
+    replica.restore_modes()
+    worker.leftovers.before_pass()
+    with _TRAINING if job.train else replica.evaluating(params):
+        replica.watch(params)
+        outcome = run(plan, job)
+        replica.check_unchanged()
+        layer = worker.statistics.local_layer()
+    if layer is not None and outcome.was_split:
+        warn_local(here, layer)
+    return outcome
+
+
+def _first_slice_on(job: Job, model: Any) -> tuple[Tensor | None, dict[Any, Any]]:
+    """The loss and the scalars that another copy of the model gives."""
+    batch, rows = job.cut.slices[0]
+    with captured.restored(job.fn):
+        result = job.fn(model, own_dicts(tree.map_tensors(Tensor.clone, batch)))
+        output = read_output(result, Scalars([]), lambda: rows, job.train)
+    plain = {name: metrics.values.wide(value) for name, (value, _) in output.scalars.items()}
+    return output.value, metrics.scalars(output.metrics) | plain
