@@ -37,9 +37,9 @@ class Finding:
     """One rank's result."""
 
     rows: int = 0
-    #: The rules that fit each term, and which sites have a steady number of terms.
+    #: The rules that fit each term, and as `Plan.has_fixed_term_count`.
     fits: dict[Key, set[Rule]] = attrs.Factory(dict)
-    steady: Mapping[Place, bool] = attrs.Factory(dict)
+    has_fixed_term_count: Mapping[Place, bool] = attrs.Factory(dict)
     #: As `Plan.over_targets`.
     over_targets: frozenset[Key] = frozenset()
     #: For each scalar that is not exact, words for how far off it is.
@@ -152,11 +152,13 @@ class _Auditor:
 
         whole, sliced = run((0, size)), run((0, middle), (middle, size))
         tolerance = Tolerance.of(still.dtypes, here.run.device)
-        plan = attrs.evolve(plan, steady=fitting.steady_places(plan, [whole, sliced]))
+        plan = attrs.evolve(
+            plan, has_fixed_term_count=fitting.fixed_term_counts(plan, [whole, sliced])
+        )
         plan = attrs.evolve(
             plan, over_targets=plan.over_targets | fitting.over_targets(plan, whole)
         )
-        stale = plan.steady != self._plan.steady or any(
+        stale = plan.has_fixed_term_count != self._plan.has_fixed_term_count or any(
             term.may_count is not None for _, found in sliced.slices for term in found.get(LOSS, ())
         )
         while True:
@@ -172,7 +174,7 @@ class _Auditor:
                 return Finding(
                     size,
                     fits,
-                    plan.steady,
+                    plan.has_fixed_term_count,
                     plan.over_targets,
                     wrong,
                     rehearses=sliced.rehearsed,

@@ -47,15 +47,18 @@ class Tolerance:
         return abs(sum(parts) - whole) <= self.value * size + 10 * noise
 
 
-def steady_places(plan: Plan, trials: list[Trial]) -> dict[Place, bool]:
-    """`plan.steady`, with the places at which these trials have made several terms."""
+def fixed_term_counts(plan: Plan, trials: list[Trial]) -> dict[Place, bool]:
+    """That of `plan`, with the places at which these trials have made several terms."""
     numbers: dict[Place, set[int]] = {}
     for _, scalars in (one for trial in trials for one in trial.slices):
         for name, terms in scalars.items():
             for place, group in plan.by_place(name, terms).items():
                 numbers.setdefault(place, set()).add(len(group))
     loops = {place: len(found) == 1 for place, found in numbers.items() if max(found) > 1}
-    return {**plan.steady, **{at: new and plan.steady.get(at, True) for at, new in loops.items()}}
+    return {
+        **plan.has_fixed_term_count,
+        **{at: new and plan.has_fixed_term_count.get(at, True) for at, new in loops.items()},
+    }
 
 
 def keyed(plan: Plan, trial: Trial) -> list[tuple[int, dict[Key, Term]]]:

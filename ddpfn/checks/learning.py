@@ -77,10 +77,13 @@ def after_audit(plan: Plan, findings: list[Finding], on_mesh: bool) -> Plan:
 def _with_finding(plan: Plan, finding: Finding) -> Plan:
     old = plan.evidence
     fits = {key: old.fits.get(key, frozenset(new)) & new for key, new in finding.fits.items()}
-    steady = {place: new and plan.steady.get(place, True) for place, new in finding.steady.items()}
+    has_fixed_term_count = {
+        place: new and plan.has_fixed_term_count.get(place, True)
+        for place, new in finding.has_fixed_term_count.items()
+    }
     plan = attrs.evolve(
         plan,
-        steady={**plan.steady, **steady},
+        has_fixed_term_count={**plan.has_fixed_term_count, **has_fixed_term_count},
         over_targets=plan.over_targets | finding.over_targets,
         rehearses=plan.rehearses or finding.rehearses,
         group_size=max(plan.group_size, finding.group_size),

@@ -57,7 +57,7 @@ def _dense_grads(params: list[Tensor]) -> list[Tensor]:
 
 
 class Buckets:
-    """A plan that all ranks share. It keeps no memory between steps.
+    """How gradients are packed, which all ranks share. It keeps no memory between steps.
 
     Small gradients are packed together. A large one is a bucket by itself, and is summed where
     autograd left it. Buckets are filled and sent in the order of `params`.

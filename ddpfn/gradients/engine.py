@@ -87,7 +87,7 @@ class Engine:
         self._sparse = declared_sparse(replica)
         if isinstance(replica.optimizer, torch.optim.SparseAdam):
             self._sparse = set(self.params)
-        self._plans: dict[int, Buckets] = {}
+        self._buckets: dict[int, Buckets] = {}
         #: The parameters in the order that this rank's first backward reaches them, and the order
         #: of the buckets, which all ranks share.
         self._arrival: list[str] = []
@@ -171,7 +171,9 @@ class Engine:
     ) -> None:
         # `inputs` keeps gradients out of other modules, such as a teacher that the loss calls.
         inputs = list(self.params.values()) if self._foreign and not self._opaque else []
-        self._started = self._plan(used) if used is not None and self.group.overlaps else None
+        self._started = (
+            self._buckets_for(used) if used is not None and self.group.overlaps else None
+        )
         if self._started is None or not self._started.can_overlap:
             return torch_private.backward(tensors, seeds, inputs)
         with self._started.overlapping(found):
@@ -184,7 +186,7 @@ class Engine:
     def finish(self, used: int) -> Grads:
         """The sum over ranks of the gradients of the `used` parameters."""
         if self.group.size > 1:
-            sums = (self._started or self._plan(used)).finish()
+            sums = (self._started or self._buckets_for(used)).finish()
             grads = {name: sums[name] for name in self.params if name in sums}
         else:
             for name, param in self.params.items():
@@ -196,15 +198,15 @@ class Engine:
         self.begin()
         return grads
 
-    def _plan(self, used: int) -> Buckets:
-        if used not in self._plans:
-            if len(self._plans) > 16:  # A mixture of experts can use a new set at each step.
-                self._plans.clear()
+    def _buckets_for(self, used: int) -> Buckets:
+        if used not in self._buckets:
+            if len(self._buckets) > 16:  # A mixture of experts can use a new set at each step.
+                self._buckets.clear()
             self._order = self._order or self._agreed_order()
             ordered = ((name, self.params[name]) for name in self._order)
             chosen = {name: p for name, p in ordered if self.bits[id(p)] & used}
-            self._plans[used] = Buckets(chosen, self._sparse, self.group)
-        return self._plans[used]
+            self._buckets[used] = Buckets(chosen, self._sparse, self.group)
+        return self._buckets[used]
 
     def _agreed_order(self) -> list[str]:
         """Ranks' graphs may differ, so all take the order of the first rank that has one."""

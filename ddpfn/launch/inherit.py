@@ -11,6 +11,7 @@ import collections
 import contextlib
 import dataclasses
 import enum
+import gc
 import importlib
 import numbers
 import os
@@ -110,10 +111,13 @@ class Inheritance:
         for module in {place[0] for place in (*self._data, *self._marks)}:
             with contextlib.suppress(ImportError):
                 importlib.import_module(module)
+        replaced = {}
         for place, value in self._data.items():
             if not self._is_ours(place):
-                _fill(reach.find(place), value)
+                if _fill(imported := reach.find(place), value) and imported is not value:
+                    replaced[id(imported)] = imported, value
                 _set(place, value)  # The step may hold this very object.
+        _repoint(replaced)
         stale: list[Place] = []
         for place in self._marks:
             inside = any(place[: len(outer)] == outer for outer in stale)
@@ -199,6 +203,27 @@ def _fill(present: Any, value: Any) -> bool:
     else:
         return False
     return True
+
+
+def _repoint(replaced: dict[int, tuple[Any, Any]]) -> None:
+    """Where an import has kept a global elsewhere too, as in a default, put its replacement."""
+
+    def new(value: Any) -> Any:
+        return replaced[id(value)][1] if id(value) in replaced else value
+
+    holders = gc.get_referrers(*(old for old, _ in replaced.values())) if replaced else []
+    tuples = [holder for holder in holders if type(holder) is tuple]
+    for holder in (*holders, *(gc.get_referrers(*tuples) if tuples else ())):
+        if type(holder) is types.CellType:
+            holder.cell_contents = new(holder.cell_contents)
+        elif type(holder) is types.FunctionType and holder.__defaults__:
+            holder.__defaults__ = tuple(map(new, holder.__defaults__))
+        elif type(table := holder if type(holder) is dict else _own_table(holder)) is dict:
+            table.update({key: new(item) for key, item in table.items() if id(item) in replaced})
+
+
+def _own_table(holder: Any) -> Any:
+    return getattr(holder, "__dict__", None) if reach.is_users(type(holder).__module__) else None
 
 
 def _set(place: Place, value: Any) -> None:

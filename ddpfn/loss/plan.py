@@ -51,7 +51,7 @@ class Plan:
     rules: Mapping[Key, Rule] = attrs.Factory(dict)
     #: For a place with several terms: whether it has as many on any rows, as a loop over layers
     #: does and a loop over rows does not.
-    steady: Mapping[Place, bool] = attrs.Factory(dict)
+    has_fixed_term_count: Mapping[Place, bool] = attrs.Factory(dict)
     #: The terms that an audit has seen divided by a count of targets, and not by a length.
     over_targets: frozenset[Key] = frozenset()
     #: Compiled code does not show where a term was made, so sites are only function names.
@@ -82,7 +82,7 @@ class Plan:
     def keyed(self, name: Any, terms: list[Term]) -> Iterator[tuple[Key, Term]]:
         """The terms of the scalar `name`, each with a key that is the same on every slice."""
         for place, group in self.by_place(name, terms).items():
-            if not self.steady.get(place, len(group) == 1):
+            if not self.has_fixed_term_count.get(place, len(group) == 1):
                 yield (*place, _LOOP), merged(group)
                 continue
             for number, term in enumerate(group):

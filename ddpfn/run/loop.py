@@ -70,7 +70,7 @@ class _Loop:
         self._hooks = Hooks(step, run, start, functools.partial(evaluate, run, host.timed))
         code = [hook.users_fn for hook in self._hooks.all] + [None if step.is_built_in else step.fn]
         self._originals = Originals(code, state)
-        #: As `Record.closing`.
+        #: What was measured only because the run has ended: an open epoch, or a last validation.
         self._closing = start.closing
         self._first, self._told = start.position.step + 1, 0
         #: The step of the newest checkpoint, and what is owed there.

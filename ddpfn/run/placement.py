@@ -34,7 +34,7 @@ def _wrapped(state: TrainState, here: Context) -> TrainState:
     worker = Worker.of(state, here, "run")
     worker.engine(state, here, train=True)
     params = {name: param.detach() for name, param in worker.replica.params.items()}
-    if worker.replica.pinned:
+    if worker.replica.wrapper_owns_params:
         params = worker.replica.copies(params)
     return walks.evolved(state, params=params)
 

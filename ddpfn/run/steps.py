@@ -36,9 +36,12 @@ class Steps:
         self.usage = Usage(step.transforms)
         #: The rows done since this object was made.
         self.rows = 0
-        #: As in `Record`. Whoever runs a step's hooks then sets `owed` to None.
+        #: Where this rank's stream or sampler stands, for a resume.
         self.bookmarks = start.bookmarks[run.group.rank :][:1]
-        self.owed, self.sampled_rows = start.owed, start.rows
+        #: What must still follow the last update. Whoever runs its hooks sets this to None.
+        self.owed = start.owed
+        #: Checksums of a few rows, by which a checkpoint knows its data.
+        self.sampled_rows = start.rows
         self._resume_from = start.bookmarks
         self._before_reading = self.position, self.bookmarks
         self._read = self.source.reader(Context(step.settings, run))
@@ -69,7 +72,7 @@ class Steps:
                 )
             while share is not None and (again or not self.finished):
                 if not again:
-                    self._take(share)
+                    self._run_step(share)
                 again, share = False, None
                 try:
                     share = next(shares)
@@ -83,7 +86,7 @@ class Steps:
                 self.owed = Owed.HOOKS
                 yield share is None
 
-    def _take(self, share: Share) -> None:
+    def _run_step(self, share: Share) -> None:
         run, held, (step, epoch, done, idle) = self._run, self._held, self.position
         replicated, is_built_in, clock = (
             self.source.replicate,

@@ -54,8 +54,8 @@ class Replica:
             for owner, key in self.all_buffer_places
         ]
         self.buffer_owners = {name: _place(self.model, name) for name in self.buffers}
-        #: Something else relies on the parameters' memory, so states are copied in and out.
-        self.pinned = False
+        #: A wrapper has moved or sharded the parameters, so states are copied in and out of them.
+        self.wrapper_owns_params = False
         #: The dict whose values the parameters have, if that is known.
         self.bound: Tensors | None = None
         #: The dict that `alias_wrapper_params` has filled.
@@ -102,7 +102,7 @@ class Replica:
         before = self.params
         owners = [owner for owner, _ in (*self.places.values(), *self.buffer_owners.values())]
         dtypes = {name: param.dtype for name, param in before.items()}
-        if self.pinned:
+        if self.wrapper_owns_params:
             self.bind_params(params)
             result = change()
         else:
@@ -112,7 +112,9 @@ class Replica:
                 result = change()
             staging.finish()
             placed, at = staging.addresses, subclasses.addresses
-            self.pinned = any(placed.get(name) != at(param) for name, param in before.items())
+            self.wrapper_owns_params = any(
+                placed.get(name) != at(param) for name, param in before.items()
+            )
         live, modules = self.live_params(), set(self.model.modules())
         kept = all(p is not None and p.dtype == dtypes[name] for name, p in live.items())
         same = kept and set(map(id, live.values())) == set(map(id, self.model.parameters()))
@@ -127,14 +129,14 @@ class Replica:
             # A sharded optimizer may have put flat parts of its own in their place.
             group["params"][:] = [live.get(self.names.get(id(p), ""), p) for p in group["params"]]
         self._note_params()
-        self.bound = params if self.pinned else None
+        self.bound = params if self.wrapper_owns_params else None
         return result
 
     def holds(self, params: Tensors) -> bool:
-        return self.pinned and params is self.bound
+        return self.wrapper_owns_params and params is self.bound
 
     def alias_wrapper_params(self, params: dict[str, Tensor]) -> None:
-        """Make the tensors of a private state the pinned parameters themselves, to spare a copy.
+        """Make the tensors of a private state the wrapper's own parameters, to spare a copy.
 
         `copy_out_params` must come before any other code sees that state.
         """
@@ -157,7 +159,7 @@ class Replica:
 
     def let_go(self) -> None:
         """Hold none of a state's parameters or optimizer slots."""
-        if not self.pinned:
+        if not self.wrapper_owns_params:
             for param in self.params.values():
                 if not torch_private.is_composite(param):  # An update always copies those.
                     param.data = param.new_empty(0)
@@ -166,7 +168,7 @@ class Replica:
 
     def detach_from_state(self) -> None:
         """Give the parameters memory of their own, before other code is let loose on them."""
-        if not self.pinned:
+        if not self.wrapper_owns_params:
             for param in self.params.values():
                 subclasses.point(param, subclasses.copy(param, None))
         self.bound = None
@@ -177,18 +179,18 @@ class Replica:
         self.stepper.forget()
 
     def forget_edits(self) -> None:
-        """As `forget`, but pinned parameters keep their values, which take long to copy in."""
-        self.bound = self.bound if self.pinned else None
+        """As `forget`, but a wrapper's parameters keep their values, which are slow to copy in."""
+        self.bound = self.bound if self.wrapper_owns_params else None
         self.stepper.forget()
 
     def bind_params(self, params: Tensors, trusted: bool = False) -> None:
         """`trusted`: no user code can have changed the dict since it was last bound."""
-        if (self.pinned or trusted) and params is self.bound:
+        if (self.wrapper_owns_params or trusted) and params is self.bound:
             return
         self.copy_out_params()
         with torch.no_grad():
             for name, param in self.params.items():
-                if not self.pinned:
+                if not self.wrapper_owns_params:
                     subclasses.point(param, params[name])
                 elif name in self.trainable or not dtensor.share_memory(param, params[name]):
                     param.copy_(params[name])
@@ -200,7 +202,7 @@ class Replica:
 
     def _marks(self) -> list[Any]:
         params = self.params.values()
-        places = () if self.pinned else map(torch_private.address, params)
+        places = () if self.wrapper_owns_params else map(torch_private.address, params)
         return [list(map(torch_private.flag_and_version, params)), list(places)]
 
     def check_unchanged(self) -> None:
@@ -214,7 +216,7 @@ class Replica:
         self.bound = None
         for at, (name, param) in enumerate(self.params.items()):
             old, new = before[0][at], after[0][at]
-            moved = not self.pinned and before[1][at] != after[1][at]
+            moved = not self.wrapper_owns_params and before[1][at] != after[1][at]
             if old[0] != new[0]:
                 for key, each in self.params.items():
                     each.requires_grad_(key in self.trainable)

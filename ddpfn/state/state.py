@@ -270,7 +270,12 @@ def _drawing_alike(
 ) -> contextlib.AbstractContextManager[Any]:
     """An optimizer that rounds at random must draw alike on all ranks that update a weight."""
     stepper = replica.stepper
-    if stepper.is_plain or not here.run.active or replica.pinned or stepper.owner is not None:
+    if (
+        stepper.is_plain
+        or not here.run.active
+        or replica.wrapper_owns_params
+        or stepper.owner is not None
+    ):
         return contextlib.nullcontext()
     return rng.seeded("update", state.seed, here.call.clock, state.step, state._template.name)
 
@@ -326,7 +331,7 @@ def in_mode(state: TrainState, mode: str) -> TrainState:
 def adopted(state: TrainState, replica: Replica) -> TrainState:
     """`state` with its tensors sharded as the replica's parameters are."""
     like = replica.params
-    if not replica.pinned or not any(
+    if not replica.wrapper_owns_params or not any(
         dtensor.is_sharded(like[name]) and not dtensor.is_sharded(tensor)
         for name, tensor in state.params.items()
     ):

@@ -2,10 +2,10 @@
 
 **An update overwrites a tensor only if nothing else holds its memory, and otherwise clones it.**
 
-- A step that donates its state, as a built-in one does, is updated at once. Before such a step, the
-  run clones whatever a hook has kept: see `Held.before_step`.
-- In any other step of a run, the update is put off until its result is read or the step returns.
-  What is still held by then is cloned.
+- A step that donates its state, as a built-in one does, is taken to hold nothing, and is updated at
+  once. Before such a step, the run clones whatever a hook has kept: see `Held.before_step`.
+- In any other step of a run, the update is put off until its result is read, the model is used
+  again, or the step returns. What is still held by then is cloned.
 - In a direct call, and where `_can_wait` says no, it runs at once on clones of everything.
 
 Putting an update off is what spares the copy. While a step runs, it holds its old state. Once it
@@ -61,27 +61,33 @@ def updated(
     replica: Replica, params: Params, saved: OptState, old: Lease, grads: Tensors, here: Context
 ) -> tuple[Params, OptState, Lease]:
     """The parameters, optimizer state and lease that follow those given."""
-    stepper, is_built_in, scheduled = replica.stepper, here.call.is_built_in, {}
-    steps_elsewhere = replica.template.needs_metric or here.settings.schedule
-    schedule = stepper.scheduler is not None and not steps_elsewhere
-    if schedule and stepper.schedules_apart:  # It may raise, or call a lambda, so it never waits.
-        scheduled, schedule = stepper.next_schedule(saved), False
+    stepper, is_built_in = replica.stepper, here.call.is_built_in
+    scheduled_by_a_hook = replica.template.needs_metric or here.settings.schedule
+    steps_scheduler = stepper.scheduler is not None and not scheduled_by_a_hook
+    next_schedule: OptState = {}
+    if steps_scheduler and stepper.schedules_apart:
+        # It may raise, or call a lambda of the user's, so it never waits with the update.
+        next_schedule, steps_scheduler = stepper.next_schedule(saved), False
+
     donated = here.run.active and (is_built_in or here.settings.donation)
     new = Lease(private=donated)
     new.weights_were_read = False
     if here.run.active and not donated and _can_wait(replica, params, grads):
-        return *_put_off(replica, params, saved, grads, scheduled, old, new), new
-    old.spent = in_place = donated and old.private
+        return *_put_off(replica, params, saved, grads, next_schedule, old, new), new
+
+    in_place = donated and old.private
     if not is_built_in:  # The step may have edited the dicts that the working copy was last given.
         replica.forget_edits()
-    if not in_place:
+    if in_place:
+        old.spent = True
+    else:
         params, saved = _cloned(replica, params, saved)
     # Some optimizers use the gradient as scratch space.
     copies_grads = not (is_built_in or stepper.is_adam)
-    params, saved = _step(replica, params, saved, grads, in_place, copies_grads, schedule)
+    params, saved = _step(replica, params, saved, grads, in_place, copies_grads, steps_scheduler)
     if not donated:
         stepper.accepted_grads = _kinds(grads)
-    return params, saved | scheduled if scheduled else saved, new
+    return params, saved | next_schedule if next_schedule else saved, new
 
 
 # An update that is put off.
@@ -93,7 +99,7 @@ def _can_wait(replica: Replica, params: Tensors, grads: Tensors) -> bool:
     The optimizer may refuse gradients that are unlike their parameters, such as sparse ones, and a
     step may catch that. So the first update with those is made at once.
     """
-    if replica.pinned or not replica.stepper.is_plain:
+    if replica.wrapper_owns_params or not replica.stepper.is_plain:
         return False
     alike = (
         (grad.dtype, grad.device, grad.layout) == (param.dtype, param.device, param.layout)
@@ -112,13 +118,13 @@ def _put_off(
     params: Params,
     saved: OptState,
     grads: Tensors,
-    scheduled: OptState,
+    next_schedule: OptState,
     old: Lease,
     new: Lease,
 ) -> tuple[Params, OptState]:
     """Empty dicts, which are filled when either lease or the working copy finishes the update.
 
-    `scheduled` is what the scheduler, which has stepped already, changes in `saved`.
+    `next_schedule` is what the scheduler, which has stepped already, changes in `saved`.
     """
     results: tuple[Params, OptState] = {}, {}
     claim = Claim(params, saved, params.keys() - replica.trainable.keys())
@@ -132,7 +138,7 @@ def _put_off(
         claim.clone_shared()
         made = _step(replica, claim.params, claim.saved, grads, in_place=True)
         results[0].update(made[0])
-        results[1].update(made[1], **scheduled)
+        results[1].update(made[1], **next_schedule)
 
     def finish() -> None:
         with replica.updating, _outside_inference_mode():
@@ -150,7 +156,7 @@ def _put_off(
                     lease.finish = None
 
     replica.unfinished, new.finish = finish, functools.partial(_on_reading, finish)
-    # Whoever reads the old weights might write to them, which only a lazy copy would withstand.
+    # Off the CPU there is no copy-on-write, so reading the old state must finish the update first.
     old.finish = None if all(weight.is_cpu for weight in params.values()) else new.finish
     return results
 
@@ -177,8 +183,8 @@ def _on_reading(finish: Callable[[], None]) -> None:
 class Claim:
     """A hold on a state's trained tensors, which outlasts that state.
 
-    After `clone_shared`, nothing else holds their memory. Until then each is a lazy copy where
-    torch can make one, which is only on the CPU, and otherwise a second name for the same memory.
+    After `clone_shared`, writing to them affects no other holder. Until then each is a lazy copy
+    where torch can make one, which is only on the CPU, and else a second name for the same memory.
     """
 
     def __init__(self, params: Params, saved: OptState, frozen: Set[str]) -> None:
@@ -237,10 +243,10 @@ def _own(tensor: Tensor) -> Tensor:
 
 
 def _cloned(replica: Replica, params: Params, saved: OptState) -> tuple[Params, OptState]:
-    """What a step would overwrite. A pinned working copy has weights of its own."""
+    """What a step would overwrite. A wrapper that owns the parameters has its own weights."""
     replica.copy_out_params()
     saved = optim.copied(saved, params, None)
-    if replica.pinned:
+    if replica.wrapper_owns_params:
         return params, saved
     return {
         n: unread.copy(t, None) if n in replica.trainable else t for n, t in params.items()
@@ -254,11 +260,11 @@ def _step(
     grads: Tensors,
     in_place: bool,
     copies_grads: bool = False,
-    schedule: bool = False,
+    steps_scheduler: bool = False,
 ) -> tuple[Params, OptState]:
     """Point the working copy at these tensors, and call its optimizer's `step`.
 
-    With `schedule`, the scheduler steps too, and finds the new weights and slots in its optimizer.
+    With `steps_scheduler`, that steps too, and finds the new weights and slots in its optimizer.
     """
     stepper = replica.stepper
     replica.bind_params(params, trusted=True)
@@ -273,7 +279,7 @@ def _step(
     finally:
         for param, grad in before:
             param.grad = grad
-    if schedule:
+    if steps_scheduler:
         stepper.scheduler.step()
     replica.bound = params = _new_params(replica, params, in_place)
     return params, stepper.read()
@@ -284,7 +290,7 @@ def _new_params(replica: Replica, params: Params, in_place: bool) -> Params:
     live = replica.trainable.items()
     if params is replica.aliased:  # The optimizer may have given them other memory.
         params.update({name: param.detach() for name, param in live})
-    elif replica.pinned:
+    elif replica.wrapper_owns_params:
         new = {n: params[n].copy_(p.detach()) if in_place else p.detach().clone() for n, p in live}
         params = {**params, **new}
     else:  # An optimizer may assign to `param.data`, rather than change it in place.

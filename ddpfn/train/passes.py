@@ -36,7 +36,7 @@ def run_pass(
     """
     train, settings, replica = scale is not None, here.settings, worker.replica
     engine, planner = worker.engine(state, here, train), worker.planner(fn, here, train)
-    if replica.pinned:
+    if replica.wrapper_owns_params:
         state = adopted(state, replica)
         if train and here.call.is_built_in and is_private(state):
             replica.alias_wrapper_params(params_of(state))

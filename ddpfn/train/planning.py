@@ -45,7 +45,10 @@ class Planner:
             if is_unchecked and (asking := learning.counting_an_extra_audit(plan, outcome.total)):
                 plan, is_due = audited(asking), True
             plan = learning.after_pass(plan, outcome, on_mesh)
-            stands = plan.steady == ran.steady and learning.weights_stand(plan, outcome.total)
+            stands = (
+                plan.has_fixed_term_count == ran.has_fixed_term_count
+                and learning.weights_stand(plan, outcome.total)
+            )
             if stands and outcome.grads is not None:
                 self.plan = plan
                 self._split_batches += outcome.was_split

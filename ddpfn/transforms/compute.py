@@ -76,7 +76,7 @@ def with_allreduce_metrics() -> Transform:
 
 
 def with_donation() -> Transform:
-    """Promise not to use a state after its update, which a run then always makes in place.
+    """Promise not to use a state after its update, so that a run need not copy it.
 
     Breaking the promise is an error. The state given to `with_state`, and the argument of a direct
     call, are never touched. Most steps need no `with_donation`: a run copies only what they keep.

@@ -73,7 +73,7 @@ class Wrapper:
             if optimizer is not self.module:
                 self._check_is_the_states(replica, optimizer)
             replica.stepper.owner, replica.stepper.owner_step = optimizer, self.offers("step")
-            replica.pinned = True
+            replica.wrapper_owns_params = True
 
     def offers(self, method: str) -> Any:
         """The wrapper's own attribute. Some wrappers pass unknown names on to the model."""

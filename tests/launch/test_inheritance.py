@@ -413,3 +413,28 @@ def test_the_server_keeps_what_only_the_top_of_a_users_module_imports():
         return any(one is sys.modules["pytest"] for one in gc.get_objects())
 
     assert asking(lambda helper=asking: look()) == [False] * 2
+
+
+def test_a_global_dict_that_its_module_also_keeps_elsewhere_is_one_dict(module):
+    source = """
+        table = {"scale": 1.0}
+
+        class Reader:
+            def __init__(self, table):
+                self.table = table
+
+        def by_default(table=table):
+            return table["scale"]
+
+        reader = Reader(table)
+
+        def by_attribute():
+            return reader.table["scale"]
+    """
+    kept = module("kept", source)
+
+    def look():
+        kept.table["scale"] = 0.5
+        return [kept.by_default(), kept.by_attribute()]
+
+    assert asking(look) == [[0.5, 0.5]] * 2
