@@ -15,6 +15,7 @@ from ddpfn.transforms.compute import (
     with_allreduce_metrics,
     with_audit,
     with_donation,
+    with_local_statistics,
     with_no_sync,
     with_sync_batchnorm,
     wrap_with,
@@ -42,7 +43,7 @@ from ddpfn.transforms.run import (
     with_state,
     with_virtual_ranks,
 )
-from ddpfn.util.exceptions import SplitWarning
+from ddpfn.util.exceptions import SplitError, SplitWarning
 
 __all__ = [
     "Gather",
@@ -52,6 +53,7 @@ __all__ = [
     "Moment",
     "Result",
     "Shard",
+    "SplitError",
     "SplitWarning",
     "Step",
     "Sum",
@@ -78,6 +80,7 @@ __all__ = [
     "with_donation",
     "with_early_stopping",
     "with_hook",
+    "with_local_statistics",
     "with_logging",
     "with_loss",
     "with_mesh",

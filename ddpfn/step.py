@@ -148,7 +148,10 @@ class Step:
 
     def _call_directly(self, outer: Context, state: Any, batch: Any) -> tuple[Any, Metrics]:
         usage = Usage(self.transforms)
-        call = attrs.evolve(outer.call, batch=batch, clock=walks.clock(state), usage=usage)
+        clock = walks.clock(state)
+        call = attrs.evolve(
+            outer.call, batch=batch, clock=clock, usage=usage, owner=self.fn, losses=[]
+        )
         result = enter(self, Context(outer.settings, outer.run, call), state)
         usage.check()
         return result

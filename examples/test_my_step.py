@@ -53,8 +53,13 @@ def test_it_learns_with_one_reduction_an_update(state, data):
 
 
 def test_what_a_fault_looks_like(state, data):
-    def root_of_a_mean(model, batch):
-        return model(batch[0]).square().mean().sqrt()
+    def forgetting_the_other_ranks(step):
+        def counting(state, batch):
+            state, metrics = step(state, batch)
+            return state.replace(extras={"rows": len(batch[0])}), metrics
 
-    with pytest.raises(AssertionError, match="across rows"):
-        assert_equivalent(training(root_of_a_mean, state, data))
+        return counting
+
+    train = ddpfn.compose(training(loss_fn, state, data), forgetting_the_other_ranks)
+    with pytest.raises(AssertionError, match="missing all_sum"):
+        assert_equivalent(train)

@@ -208,7 +208,51 @@ def same_value(m, out, b):
     return (out.square() + centred - centred.detach()).mean()
 
 
+def hard_triplets(m, out, b):
+    distances, same = (
+        (out[:, 0, None] - out[:, 1]).square().sum(-1),
+        b["label"][:, None] == b["label"],
+    )
+    farthest, nearest = (distances * same).amax(1), (distances + 9 * same).amin(1)
+    return F.relu(farthest - nearest + 9).mean()
+
+
+def ranking(m, out, b):
+    score, wanted = out.mean((1, 2)), b["target"][:, 0, 0]
+    return F.softplus((score[:, None] - score) * (wanted[:, None] - wanted).sign()).mean()
+
+
+def pairs(m, out, b):
+    first, second = out.mean((1, 2)).view(-1, 2).T
+    return -F.logsigmoid(first - second).mean()
+
+
+def in_a_vector(m, out, b):
+    terms = torch.zeros(2, dtype=F64)
+    terms[0], terms[1] = errors(out, b).sum() / 9, out.square().mean()
+    return terms.sum()
+
+
+class OwnMean(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, values, mask):
+        ctx.weights = torch.from_numpy(mask.numpy() / mask.numpy().sum())
+        return torch.tensor((values * ctx.weights).numpy().sum())
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.weights, None
+
+
 ACROSS_ROWS = {
+    "triplets": hard_triplets,
+    "ranking": ranking,
+    "hardest rows": lambda m, out, b: errors(out, b).mean(1).topk(2).values.mean(),
+    "pairs": pairs,
+    "terms in a vector": in_a_vector,
+    "a function's own mean": lambda m, out, b: OwnMean.apply(
+        errors(out, b), b["mask"] + 0.5 * b["target"][..., 0]
+    ),
     "contrastive": lambda m, out, b: F.cross_entropy(
         out[:, 0] @ out[:, 1].T, torch.arange(len(out))
     ),

@@ -6,28 +6,31 @@ two uneven slices. That picks each term's rule, and finds the scalars that no ru
 """
 
 import contextlib
+import functools
 import math
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import attrs
-import torch
-from torch import Tensor
 
 from ddpfn.checks import fitting
 from ddpfn.checks.fitting import Tolerance
-from ddpfn.checks.scratch import Scratch, Trial, whole_weights
+from ddpfn.checks.scratch import Scratch, Trial
 from ddpfn.core.rows import to_device
+from ddpfn.gradients import joining
 from ddpfn.gradients.job import Job
+from ddpfn.gradients.replay import CannotReplay
 from ddpfn.loss.plan import Place, Plan
 from ddpfn.loss.rules import LOSS, Key, Rule
 from ddpfn.state.state import TrainState
-from ddpfn.state.walks import params_of
-from ddpfn.util import captured, rng, tree
+from ddpfn.util import tree
+from ddpfn.util.exceptions import summary
 from ddpfn.util.still import Still
 
-_AUDITORS, _MOST_ROWS, _LARGEST_GROUP, _RERUNS = 4, 32, 8, 3
+_AUDITORS, _LARGEST_GROUP = 4, 8
+MOST_ROWS = 32
+#: A loss that fails on fewer rows is tried on a whole global batch, if that is no larger.
+LARGEST_BATCH = 1024
 # A uniform draw is held low and then high, since either may empty a random mask.
 _LEVELS = (0.03, 0.97)
 
@@ -50,68 +53,95 @@ class Finding:
     calls_distributed: bool = False
     #: Why the experiment could not be made.
     obstacle: str | None = None
-    #: The name of a weight that each call of the loss changes again.
-    rewrites: str | None = None
+    #: The obstacle came only once the rows were cut.
+    fails_on_a_part: bool = False
     #: In how many of the two slices each term was not zero. Zeros fit any rule.
     live: dict[Key, int] = attrs.Factory(dict)
+    #: Some term of the loss has been zero on these rows, and in every audit so far.
+    has_a_blank_term: bool = False
+    form: frozenset[int] = frozenset()
+    written_buffers: frozenset[str] = frozenset()
+
+    @property
+    def is_conclusive(self) -> bool:
+        saw_it_all = self.rows > 0 and not self.has_a_blank_term
+        return bool(self.wrong) or self.calls_distributed or saw_it_all
 
 
-def audit(plan: Plan, job: Job, share: Any, state: TrainState, scratch: Scratch) -> list[Finding]:
+def audit(plan: Plan, job: Job, state: TrainState, scratch: Scratch) -> list[Finding]:
     """The findings of the ranks that audit. There are none if the batch is not split."""
-    here = job.here
-    group, sizes = here.run.group, [rows for _, rows in job.cut.slices]
-    by_rank = group.gather_objects(
-        f"{job.name}, before its audit", None if job.cut.unclear else sizes
-    )
-    if None in by_rank or sum(map(len, by_rank[:1] if here.call.replicated else by_rank)) < 2:
+    here, group = job.here, job.here.run.group
+    sizes = None if job.cut.unclear else [rows for _, rows in job.cut.slices]
+    by_rank = group.gather_objects(f"{job.name}, before its audit", sizes)
+    by_rank = by_rank[:1] if here.call.replicated else by_rank
+    if None in by_rank or sum(map(len, by_rank)) < 2:
         return []
     common = math.gcd(*(rows for one in by_rank for rows in one))
     group_sizes = [n for n in range(1, _LARGEST_GROUP + 1) if common % n == 0]
-    auditors = [rank for rank, one in enumerate(by_rank) if one][:_AUDITORS]
-    params, rows, lent = whole_weights(params_of(state)), job.cut.rows, None
-    if len(auditors) > 1 and min(sum(by_rank[rank]) for rank in auditors) < 2 * group_sizes[-1]:
-        mine = (share, rows) if group.rank in auditors and rows <= _MOST_ROWS else None
-        shares = group.gather_objects(f"{job.name}, in its audit", mine)
-        others = [shares[rank] for rank in auditors if rank != group.rank and shares[rank]]
+    shares, lent = list(map(sum, by_rank)), None
+    auditors = [rank for rank, rows in enumerate(shares) if rows][:_AUDITORS]
+    if len(auditors) > 1 and min(shares[rank] for rank in auditors) < 2 * group_sizes[-1]:
+        lends = group.rank in auditors and job.cut.rows <= MOST_ROWS
+        mine = (job.share, job.cut.rows) if lends else None
+        offers = group.gather_objects(f"{job.name}, lending rows to its audit", mine)
+        others = [offers[rank] for rank in auditors if rank != group.rank and offers[rank]]
         lent = to_device(others[0], here.run.device) if others else None
-    finding = None
-    if group.rank in auditors:
-        with (
-            rng.preserved(),
-            captured.restored(job.fn),
-            warnings.catch_warnings(action="ignore"),
-            torch.compiler.set_stance("force_eager"),
-            scratch.holding(params, state.buffers),
-        ):
-            finding = _Auditor(plan, job, scratch).finding(share, lent, group_sizes)
-        if scratch.writes.repeated:  # The slices had other weights than the whole.
-            finding = Finding(rewrites=scratch.writes.repeated)
-    return [
-        one
-        for one in group.gather_objects(f"{job.name}, after its audit", finding)
-        if one is not None
-    ]
+    auditor = _Auditor(plan, job, scratch)
+    on_own_rows = functools.partial(auditor.finding, job.share, job.cut.rows, lent, group_sizes)
+    findings = scratch.on_some_ranks(job, state, auditors, on_own_rows)
+
+    # A few rows may hold no triplet, or too few for a top-k. Then rank 0 takes more.
+    total, largest = sum(shares), max(map(max, filter(None, by_rank)))
+    for rows in sorted({min(total, MOST_ROWS, max(8 * largest, 16)), total}):
+        all_failed = all(one.obstacle for one in findings)
+        needs_all = all_failed and rows <= LARGEST_BATCH
+        if any(one.is_conclusive for one in findings) or (rows > MOST_ROWS and not needs_all):
+            break
+        needed = sum(shares[: group.rank]) < rows or here.call.replicated
+        try:
+            batch, size, _ = joining.joined(job.share, job.cut.rows * needed, here, pad=True)
+        except Exception:  # Not every kind of batch can be joined.
+            break
+        on_more_rows = functools.partial(auditor.on_more_rows, batch, size, rows, group_sizes)
+        findings += scratch.on_some_ranks(job, state, auditors[:1], on_more_rows)
+    return findings
 
 
 class _Auditor:
     def __init__(self, plan: Plan, job: Job, scratch: Scratch) -> None:
         self._plan, self._job, self._here, self._scratch = plan, job, job.here, scratch
-        self._slice = max(rows for _, rows in job.cut.slices)
+        self._failed_in_parts = False
 
-    def finding(self, share: Any, lent: tuple[Any, int] | None, group_sizes: list[int]) -> Finding:
+    def on_more_rows(self, batch: Any, rows: int, most: int, group_sizes: list[int]) -> Finding:
+        found = self.finding(batch, rows, None, group_sizes, most)
+        if not found.fails_on_a_part:
+            return found
+        return Finding(most, wrong={LOSS: f"it fails with {found.obstacle}"})
+
+    def finding(
+        self,
+        share: Any,
+        share_rows: int,
+        lent: tuple[Any, int] | None,
+        group_sizes: list[int],
+        most: int | None = None,
+    ) -> Finding:
         """Rows may come in pairs or larger groups, which the real slices keep together."""
+        most = most or min(self._job.cut.largest, MOST_ROWS)
         findings: list[Finding] = []
         rule = self._here.settings.rows
         for group_size in group_sizes:
-            batch, rows = share, self._job.cut.rows
+            batch, rows = share, share_rows
+            self._failed_in_parts = False
             stills = [Still(level, alone=True) for level in _LEVELS]
             try:
                 if rows < 2 * group_size and lent is not None:
-                    batch, rows = rule.joined(batch, rows, lent[0]), rows + lent[1]
+                    batch, rows = rule.joined([batch, lent[0]], rows, pad=True), rows + lent[1]
                 if rows < 2 * group_size:
                     continue
-                groups = max(2, min(self._slice, _MOST_ROWS) // group_size)
-                bounds = 0, max(1, groups // 4) * group_size, groups * group_size
+                groups = max(2, most // group_size)
+                # An odd number in the first part cuts apart any larger groups.
+                bounds = 0, (groups // 4 | 1) * group_size, groups * group_size
                 found = self._experiment(batch, rows, bounds, stills[0])
                 if stills[0].levelled and not found.wrong:
                     found = _both(found, self._experiment(batch, rows, bounds, stills[1]))
@@ -120,21 +150,35 @@ class _Auditor:
             except Exception as error:
                 if any(still.blocked for still in stills):
                     return Finding(calls_distributed=True)
-                found = Finding(obstacle=f"{type(error).__name__}: {error}"[:200])
+                found = Finding(
+                    obstacle=summary(error)[:200], fails_on_a_part=self._failed_in_parts
+                )
+            if name := self._scratch.writes.repeated:
+                text = f"each call changes the parameter {name!r} again, through .data"
+                return Finding(found.rows, wrong={LOSS: text})
             if not (found.wrong or found.obstacle):
                 # A loss may fail on one row, as with squeeze(), without needing groups.
-                return attrs.evolve(
-                    found, group_size=group_size if any(f.wrong for f in findings) else 1
+                grouped = any(f.wrong for f in findings) or (
+                    bool(findings) and self._fails_on(batch, rows, group_size + 1)
                 )
+                return attrs.evolve(found, group_size=group_size if grouped else 1)
             findings.append(found)
         return min(findings, key=lambda one: one.obstacle is not None, default=Finding())
+
+    def _fails_on(self, batch: Any, rows: int, count: int) -> bool:
+        try:
+            part = self._here.settings.rows.cut(batch, rows, 0, count)
+            self._scratch.run(self._plan, self._job, [(part, count)], Still(alone=True))
+        except Exception:
+            return True
+        return False
 
     def _with_rows_twice(self, first: Finding, batch: Any, rows: int, still: Still) -> Finding:
         """A sum doubles with its rows, and a term that divides by a count of its own does not."""
         rule, size = self._here.settings.rows, first.rows
         try:
             part = rule.cut(batch, rows, 0, size)
-            twice = rule.joined(part, size, part)
+            twice = rule.joined([part, part], size, pad=True)
             return _both(first, self._experiment(twice, 2 * size, (0, size, 2 * size), still))
         except Exception:  # Not every kind of batch can be joined.
             return first
@@ -145,12 +189,21 @@ class _Auditor:
         here, (_, middle, size) = self._here, bounds
         plan = self._plan
 
-        def run(*cuts: tuple[int, int], nudge: int = 0) -> Trial:
-            parts = [(here.settings.rows.cut(batch, rows, a, b), b - a) for a, b in cuts]
-            parts, light = tree.map_tensors(Tensor.clone, parts), size > self._slice
-            return self._scratch.run(plan, self._job, parts, still, light=light, nudge=nudge)
+        def cut(*cuts: tuple[int, int]) -> list[tuple[Any, int]]:
+            return [(here.settings.rows.cut(batch, rows, a, b), b - a) for a, b in cuts]
 
-        whole, sliced = run((0, size)), run((0, middle), (middle, size))
+        def run(slices: list[tuple[Any, int]], nudge: int = 0) -> Trial:
+            return self._scratch.run(plan, self._job, slices, still, nudge)
+
+        in_one, in_two = cut((0, size)), cut((0, middle), (middle, size))
+        whole = run(in_one)
+        plan = attrs.evolve(plan, written_buffers=plan.written_buffers.union(whole.buffers))
+        try:
+            sliced = run(in_two)
+        except Exception as error:
+            # Real ranks need no replay of their collectives, which has limits of its own.
+            self._failed_in_parts = self._job.cut.most > 1 or not isinstance(error, CannotReplay)
+            raise
         tolerance = Tolerance.of(still.dtypes, here.run.device)
         plan = attrs.evolve(
             plan, has_fixed_term_count=fitting.fixed_term_counts(plan, [whole, sliced])
@@ -168,31 +221,44 @@ class _Auditor:
             chosen = {key: min(found, default=Rule.ROWS) for key, found in fits.items()}
             if stale or chosen != _rules_in_use(plan, whole, chosen):
                 plan = attrs.evolve(plan, rules={**plan.rules, **chosen})
-                sliced, stale = run((0, middle), (middle, size)), False
-            wrong = _verdicts(whole, sliced, errors, tolerance)
+                sliced, stale = run(in_two), False
+            wrong = fitting.differences(whole, sliced, errors, tolerance)
             if not wrong or tolerance.reruns:
-                return Finding(
-                    size,
-                    fits,
-                    plan.has_fixed_term_count,
-                    plan.over_targets,
-                    wrong,
-                    rehearses=sliced.rehearsed,
-                    live=fitting.slices_with_a_value(plan, sliced),
-                )
-            reruns = tuple(run((0, size), nudge=seed) for seed in range(1, _RERUNS + 1))
-            tolerance = attrs.evolve(tolerance, reruns=reruns)
+                break
+            tolerance = tolerance.with_noise(functools.partial(run, in_one))
+        for name in fitting.curved_across_rows(plan, whole, sliced):
+            wrong.setdefault(name, "it takes a function that is not linear of a sum over the rows")
+        return Finding(
+            rows=size,
+            fits=fits,
+            has_fixed_term_count=plan.has_fixed_term_count,
+            over_targets=plan.over_targets,
+            wrong=wrong,
+            rehearses=sliced.rehearsed,
+            live=fitting.slices_with_a_value(plan, sliced),
+            has_a_blank_term=_has_a_blank_term(plan, whole),
+            form=whole.form | sliced.form,
+            written_buffers=plan.written_buffers,
+        )
 
     def _mark_counts_of_shares(self, plan: Plan, whole: Trial, fits: dict[Key, set[Rule]]) -> None:
         """A count that `collate_fn` or the step took of the rank's share looks like a constant."""
         call, rows = self._here.call, self._job.cut.rows
-        loaded = [leaf for _, leaf in tree.leaves(call.batch) if _is_number(leaf)]
+        own = () if call.collated_whole or call.replicated else call.batch
+        loaded = [leaf for _, leaf in tree.leaves(own) if _is_number(leaf)]
         held = [] if call.is_built_in else _numbers_in_closure(self._job.fn)
         for name, terms in whole.slices[0][1].items():
             for key, term in plan.keyed(name, terms):
                 of_share = term.divisor in loaded or (term.divisor == rows and rows in held)
                 if fits.get(key) == {Rule.SUM} and term.divisor is not None and of_share:
                     fits[key] = {Rule.SHARE}
+
+
+def _has_a_blank_term(plan: Plan, whole: Trial) -> bool:
+    [(_, terms)] = fitting.keyed(plan, whole)
+    values = {key: t.value for key, t in terms.items() if key[0] == LOSS and t.factor}
+    blank = {key for key, value in values.items() if not abs(value) > 0} - plan.evidence.proven
+    return bool(blank) or (whole.values.get(LOSS) == 0 and not plan.evidence.proven)
 
 
 def _has_unproven_sum(found: Finding) -> bool:
@@ -231,25 +297,6 @@ def _excuse_branches(
             for key in [*new, *(key for key in errors if key[0] == name)] if new else ():
                 fits[key] = {Rule.ROWS}
                 errors.pop(key, None)
-
-
-def _verdicts(
-    whole: Trial, sliced: Trial, errors: dict[Key, float], tolerance: Tolerance
-) -> dict[Any, str]:
-    wrong = {key[0]: f"one of its terms is {_percent(error)} off" for key, error in errors.items()}
-    for name, error in fitting.wrong_values(whole, sliced, tolerance).items():
-        wrong[name] = f"its value is {_percent(error)} off"
-    error, matters = fitting.gradient_error(whole, sliced, tolerance)
-    if matters or (LOSS in wrong and error):
-        also = f", and {wrong[LOSS]}" if LOSS in wrong else ""
-        wrong[LOSS] = f"its gradient is {_percent(error)} off{also}"
-    return wrong
-
-
-def _percent(fraction: float) -> str:
-    if not math.isfinite(fraction):
-        return "far"
-    return f"{100 * fraction:.{0 if fraction >= 0.1 else 2 if fraction >= 1e-4 else 6}f}%"
 
 
 def _both(first: Finding, second: Finding) -> Finding:

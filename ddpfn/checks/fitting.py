@@ -2,11 +2,12 @@
 
 import collections
 import math
-from collections.abc import Set
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 import attrs
 import torch
+from torch import Tensor
 
 from ddpfn.checks.scratch import Trial
 from ddpfn.loss.plan import Place, Plan
@@ -25,6 +26,7 @@ _ROUNDING = {
 _LEAST_VALUE = 0.01
 # A gradient far smaller than its neighbours may be all rounding, as a bias before a norm layer is.
 _LEAST_GRADIENT = 0.05
+_RERUNS = 3
 
 
 @attrs.frozen
@@ -40,6 +42,24 @@ class Tolerance:
         # An accelerator may multiply float32 with the 10 bits that float16 has.
         coarse = dtype == torch.float32 and device.type != "cpu"
         return cls(*_ROUNDING[torch.float16 if coarse else dtype])
+
+    def with_noise(self, run_whole: Callable[[int], Trial]) -> "Tolerance":
+        """`run_whole` takes a seed. This is worth its time only once a difference has been seen."""
+        return attrs.evolve(self, reruns=tuple(map(run_whole, range(1, _RERUNS + 1))))
+
+    def tensor_error(
+        self, wanted: Tensor, got: Tensor | None, others: Sequence[Tensor | None], slack: float = 0
+    ) -> float:
+        """How far off a sample is, or 0 if that is only rounding, or noise as in `others`."""
+        if not wanted.isfinite().all():
+            return 0
+
+        def distance(other: Tensor | None) -> float:
+            return float((wanted if other is None else other - wanted).norm().nan_to_num(math.inf))
+
+        size, noise = float(wanted.norm()), max(map(distance, others), default=0)
+        is_off = distance(got) > self.gradient * size + 4 * noise + slack
+        return (distance(got) / size if size else math.inf) if is_off else 0
 
     def allows(self, whole: float, parts: list[float], others: list[float]) -> bool:
         size = max(abs(whole) + sum(map(abs, parts)), _LEAST_VALUE)
@@ -132,7 +152,7 @@ def relative(got: Any, wanted: Any) -> float:
     return abs(got - wanted) / abs(wanted) if wanted else math.inf
 
 
-def wrong_values(whole: Trial, sliced: Trial, tolerance: Tolerance) -> dict[Any, float]:
+def _wrong_values(whole: Trial, sliced: Trial, tolerance: Tolerance) -> dict[Any, float]:
     """How far off each scalar is, of those that are."""
     wrong = {}
     for name, value in whole.values.items():
@@ -149,7 +169,7 @@ def wrong_values(whole: Trial, sliced: Trial, tolerance: Tolerance) -> dict[Any,
     return wrong
 
 
-def gradient_error(whole: Trial, sliced: Trial, tolerance: Tolerance) -> tuple[float, bool]:
+def _gradient_error(whole: Trial, sliced: Trial, tolerance: Tolerance) -> tuple[float, bool]:
     """How far off the gradient is, and whether that is more than rounding and noise."""
     names = list(whole.grads | sliced.grads)
     if not names or not math.isfinite(abs(whole.values.get(LOSS, 0.0))):
@@ -168,3 +188,52 @@ def gradient_error(whole: Trial, sliced: Trial, tolerance: Tolerance) -> tuple[f
         noise = torch.stack([(table(one) - wanted).norm(dim=1) for one in tolerance.reruns]).amax(0)
         allowed += 4 * (noise + _LEAST_GRADIENT * noise.max())
     return float(errors.norm() / norms.norm()), bool((errors > allowed).any())
+
+
+def differences(
+    whole: Trial, other: Trial, errors: dict[Key, float], tolerance: Tolerance
+) -> dict[Any, str]:
+    """For each scalar that is off, words for how far. `errors` are those of single terms."""
+    wrong = {key[0]: f"one of its terms is {percent(error)} off" for key, error in errors.items()}
+    for name, error in _wrong_values(whole, other, tolerance).items():
+        wrong[name] = f"its value is {percent(error)} off"
+    error, matters = _gradient_error(whole, other, tolerance)
+    if matters or (LOSS in wrong and error):
+        also = f", and {wrong[LOSS]}" if LOSS in wrong else ""
+        wrong[LOSS] = f"its gradient is {percent(error)} off{also}"
+    for name, (change, slack) in whole.buffers.items():
+        got, *others = (one.buffers.get(name, (None,))[0] for one in (other, *tolerance.reruns))
+        if error := tolerance.tensor_error(change, got, others, slack):
+            wrong.setdefault(LOSS, f"what it writes to the buffer {name!r} is {percent(error)} off")
+    return wrong
+
+
+def declared_differences(whole: Trial, other: Trial, tolerance: Tolerance) -> dict[Any, str]:
+    """As `differences`, for the metrics that are no plain scalars."""
+    wrong = {}
+    for name, wanted in whole.declared.items():
+        others = [one.declared.get(name) for one in tolerance.reruns]
+        if error := tolerance.tensor_error(wanted, other.declared.get(name), others):
+            wrong[name] = f"the metric {name} is {percent(error)} off"
+    return wrong
+
+
+def curved_across_rows(plan: Plan, whole: Trial, sliced: Trial) -> set[Any]:
+    """The scalars with a term that is not linear in a sum over rows, such as a root of a mean.
+
+    On rows that are alike, or in half precision, its parts may add up within the tolerance.
+    """
+    [(_, terms)], (_, part) = keyed(plan, whole), keyed(plan, sliced)[0]
+    return {
+        key[0]
+        for key, term in terms.items()
+        if term.factor and key in part
+        for ours, theirs in zip(term.curves, part[key].curves, strict=False)
+        if all(a != b for a, b in zip(ours, theirs, strict=False))
+    }
+
+
+def percent(fraction: float) -> str:
+    if not math.isfinite(fraction):
+        return "far"
+    return f"{100 * fraction:.{0 if fraction >= 0.1 else 2 if fraction >= 1e-4 else 6}f}%"

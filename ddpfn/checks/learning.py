@@ -13,12 +13,12 @@ import attrs
 from ddpfn.checks.audit import Finding
 from ddpfn.gradients.job import Outcome
 from ddpfn.gradients.notes import Note, Saw
-from ddpfn.loss.plan import Plan
+from ddpfn.loss.plan import Plan, Whole
 from ddpfn.loss.rules import LOSS, Key, Rule
 from ddpfn.loss.tally import DIVISOR, SIDE, WIDTH, Tallies
 from ddpfn.util import dtensor
 
-# A term that appears late gets an audit of its own, but not without end.
+# The audit's own rows may never show a rare term, so it is not sought without end.
 _EXTRA_AUDITS = 4
 _STEPS_WITHOUT_A_MASK = 3
 _MOST_LAYOUTS = 64
@@ -26,14 +26,7 @@ _PADDED = "It takes a mean over rows that ranks have padded to different lengths
 _THRESHOLD = (
     "It puts a threshold on a mean, and parts of one batch have fallen on both sides of it."
 )
-_SKIPS = (
-    "A loop in it skips terms on some rows, so they cannot be told apart. Add every term, as "
-    "total / count.clamp(min=1)."
-)
-_REWRITES = (
-    "Each call changes the parameter {!r} through .data, and a step may make several calls. Make "
-    "that change in the step, with state.replace(params=...)."
-)
+_SKIPS = "A loop in it skips terms on some rows, so they cannot be told apart."
 #: A scalar's name, and why it is not exact.
 Fault = tuple[Any, str]
 
@@ -42,12 +35,17 @@ def _noting(plan: Plan, **evidence: Any) -> Plan:
     return attrs.evolve(plan, evidence=attrs.evolve(plan.evidence, **evidence))
 
 
-def _faulted(plan: Plan, faults: Iterable[Fault]) -> Plan:
+def _faulted(plan: Plan, faults: Iterable[Fault], field: str = "inexact") -> Plan:
     """Each scalar keeps the first reason that was found."""
-    inexact = dict(plan.evidence.inexact)
+    old = getattr(plan.evidence, field)
+    new = dict(old)
     for name, reason in faults:
-        inexact.setdefault(name, reason)
-    return plan if inexact == plan.evidence.inexact else _noting(plan, inexact=inexact)
+        new.setdefault(name, reason)
+    return plan if new == old else _noting(plan, **{field: new})
+
+
+def _in_doubt(plan: Plan, faults: Iterable[Fault]) -> Plan:
+    return _faulted(plan, faults, "unchecked")
 
 
 def _terms(total: Note) -> Tallies:
@@ -56,7 +54,7 @@ def _terms(total: Note) -> Tallies:
 
 def _in_lockstep(plan: Plan) -> Plan:
     fault = LOSS, "It calls torch.distributed itself, which cannot be checked."
-    return _faulted(attrs.evolve(plan, lockstep=True), [fault])
+    return _in_doubt(attrs.evolve(plan, lockstep=True), [fault])
 
 
 # From an audit.
@@ -71,7 +69,15 @@ def after_audit(plan: Plan, findings: list[Finding], on_mesh: bool) -> Plan:
     fits, obstacles = plan.evidence.fits, [finding.obstacle for finding in findings]
     plan = _noting(plan, obstacle=obstacles[0] if all(obstacles) and not fits else None)
     rules = {key: min(fitting, default=Rule.ROWS) for key, fitting in fits.items()}
-    return attrs.evolve(_faulted(plan, _misfits(plan)), rules={**plan.rules, **rules})
+    misfits = (key for key, fitting in fits.items() if not fitting)
+    plan = _faulted(
+        plan, ((key[0], "No one way to weight it suits all batches.") for key in misfits)
+    )
+    mended = (k for k in plan.evidence.applied if fits.get(k) and plan.rules[k] not in fits[k])
+    plan = _in_doubt(
+        plan, ((key[0], "Earlier steps gave a term the wrong weight.") for key in mended)
+    )
+    return attrs.evolve(plan, rules={**plan.rules, **rules})
 
 
 def _with_finding(plan: Plan, finding: Finding) -> Plan:
@@ -87,37 +93,63 @@ def _with_finding(plan: Plan, finding: Finding) -> Plan:
         over_targets=plan.over_targets | finding.over_targets,
         rehearses=plan.rehearses or finding.rehearses,
         group_size=max(plan.group_size, finding.group_size),
+        written_buffers=plan.written_buffers | finding.written_buffers,
     )
     plan = _noting(
         plan,
         fits={**old.fits, **fits},
         proven=old.proven.union(finding.live),
         together=old.together | {frozenset(finding.fits)},
+        form=old.form | finding.form,
     )
-    faults = [(LOSS, _REWRITES.format(finding.rewrites))] if finding.rewrites else []
-    faults += [
-        (k, f"On {finding.rows} rows cut in two, {how}.") for k, how in finding.wrong.items()
-    ]
-    return _faulted(plan, faults)
+    wrong = finding.wrong.items()
+    return _faulted(plan, ((k, f"On {finding.rows} rows cut in two, {how}.") for k, how in wrong))
 
 
-def _misfits(plan: Plan) -> Iterator[Fault]:
-    for key, fitting in plan.evidence.fits.items():
-        if plan.rules.get(key) not in fitting and key in plan.evidence.applied:
-            yield key[0], "The earlier steps gave one term the wrong weight."
-        if not fitting:
-            yield key[0], "No one way to weight it suits all batches."
+def shows_a_change(plan: Plan, findings: list[Finding]) -> bool:
+    """Whether the loss now does something that it did not do at the steps before."""
+    seen = plan.evidence
+    return any(not (one.form <= seen.form and one.live.keys() <= seen.proven) for one in findings)
 
 
-def counting_an_extra_audit(plan: Plan, total: Note) -> Plan | None:
-    """None unless the pass has met a term that audits have not seen, or have seen only as zero."""
-    seen, terms = plan.evidence, _terms(total)
-    if seen.extra_audits == _EXTRA_AUDITS or LOSS in seen.inexact:
-        return None
-    woken = (terms[key].live for key in seen.fits.keys() - seen.proven if key in terms)
-    if plan.rules.keys() >= terms.keys() and not any(woken):
-        return None
-    return _noting(plan, extra_audits=seen.extra_audits + 1)
+def with_a_broken_group(plan: Plan) -> Plan:
+    return _faulted(
+        plan, [(LOSS, f"Its rows come in groups of {plan.group_size}, and one was cut.")]
+    )
+
+
+def as_whole(plan: Plan, reason: str) -> Plan:
+    """Nothing is counted under Whole, so it keeps nothing of what was learnt of the terms."""
+    return Plan(plan.parameter_shapes, whole=Whole(reason), always_traces=True)
+
+
+def is_unaudited(plan: Plan, outcome: Outcome) -> bool:
+    """Whether the pass has done something new, or has a term that audits have seen only as zero."""
+    if plan.whole is not None:
+        return False
+    if Saw.OTHER_CALLS in outcome.total.saw:
+        return True
+    terms = _terms(outcome.total)
+    is_known = outcome.total.form <= plan.evidence.form and plan.rules.keys() >= terms.keys()
+    return not (is_known and outcome.written <= plan.written_buffers) or bool(_woken(plan, terms))
+
+
+def _woken(plan: Plan, terms: Tallies) -> list[Key]:
+    seen = plan.evidence
+    unproven = (key for key in terms.keys() - seen.proven if terms[key].live)
+    return [key for key in unproven if seen.extra_audits.get(key, 0) < _EXTRA_AUDITS]
+
+
+def with_audited(plan: Plan, outcome: Outcome) -> Plan:
+    """Note that this pass's step has had its audit."""
+    seen, terms = plan.evidence, _terms(outcome.total)
+    tries = dict(seen.extra_audits)
+    tries |= {key: tries.get(key, 0) + 1 for key in _woken(plan, terms)}
+    unproven = (plan.dormant | terms.keys()) - seen.proven if plan.whole is None else ()
+    plan = attrs.evolve(
+        plan, dormant=frozenset(k for k in unproven if tries.get(k, 0) < _EXTRA_AUDITS)
+    )
+    return _noting(plan, form=seen.form | outcome.total.form, extra_audits=tries)
 
 
 # From a pass.
@@ -136,17 +168,30 @@ def with_more_care(plan: Plan, outcome: Outcome) -> Plan:
     return plan
 
 
-def after_pass(plan: Plan, outcome: Outcome, on_mesh: bool) -> Plan:
+def after_pass(plan: Plan, outcome: Outcome, on_mesh: bool, collated_apart: bool) -> Plan:
+    """`collated_apart`: each rank has collated its own rows, and ddpfn could do otherwise."""
     total, terms = outcome.total, _terms(outcome.total)
     plan = _with_rules_for(plan, terms)
+    if Saw.OTHER_CALLS in total.saw:
+        plan = attrs.evolve(plan, always_traces=True)
     if outcome.grads is None:
         plan = attrs.evolve(plan, rehearses=True)
-    if not (outcome.was_split and weights_stand(plan, total)):
+    if not outcome.was_split or plan.whole is not None:
+        return plan
+    if not outcome.written <= plan.written_buffers:
+        plan = attrs.evolve(plan, written_buffers=plan.written_buffers | outcome.written)
+    if not weights_stand(plan, total):
         return plan
     if Saw.TORCH_DISTRIBUTED in total.saw and not on_mesh:
         plan = _in_lockstep(plan)
     plan = _counting_unmasked_steps(plan, terms)
-    plan = _faulted(plan, _unlike_slices(plan, total, terms))
+    if steps := plan.evidence.unmasked_steps:
+        padded = ((key[0], _PADDED) for key, n in steps.items() if n >= _STEPS_WITHOUT_A_MASK)
+        plan = (_faulted if collated_apart else _in_doubt)(plan, padded)
+    if obstacle := plan.evidence.obstacle:
+        doubtful = (key for key, tally in terms.items() if key[0] == LOSS and not tally.is_plain)
+        plan = _in_doubt(plan, ((LOSS, f"Its audit failed with {obstacle}.") for _ in doubtful))
+    plan = _faulted(plan, _unlike_slices(terms))
     if len(total.layouts) > 1 or not total.layouts <= plan.evidence.together:
         plan = _with_branches(plan, total.layouts)
         plan = _faulted(plan, _skipping_loops(plan, total.layouts))
@@ -154,6 +199,14 @@ def after_pass(plan: Plan, outcome: Outcome, on_mesh: bool) -> Plan:
     if applied <= plan.evidence.applied or not weights_stand(plan, total):
         return plan
     return _noting(plan, applied=plan.evidence.applied | applied)
+
+
+def must_repeat(ran: Plan, now: Plan, outcome: Outcome, sliced: bool) -> bool:
+    """Whether the pass that followed `ran` has given something else than `now` would."""
+    if outcome.grads is None or ran.whole != now.whole or not weights_stand(now, outcome.total):
+        return True
+    buffers_were_shared = sliced and ran.written_buffers != now.written_buffers
+    return buffers_were_shared or ran.has_fixed_term_count != now.has_fixed_term_count
 
 
 def weights_stand(plan: Plan, total: Note) -> bool:
@@ -183,18 +236,12 @@ def _counting_unmasked_steps(plan: Plan, terms: Tallies) -> Plan:
     return plan if steps == plan.evidence.unmasked_steps else _noting(plan, unmasked_steps=steps)
 
 
-def _unlike_slices(plan: Plan, total: Note, terms: Tallies) -> Iterator[Fault]:
+def _unlike_slices(terms: Tallies) -> Iterator[Fault]:
     for key, tally in terms.items():
         if tally.differs_in(DIVISOR):
             yield key[0], "It divides a sum by a number that differs by rank."
         if tally.differs_in(SIDE):
             yield key[0], _THRESHOLD
-        if plan.evidence.unmasked_steps.get(key, 0) >= _STEPS_WITHOUT_A_MASK:
-            yield key[0], _PADDED
-        if plan.evidence.obstacle and key[0] == LOSS and not tally.is_plain:
-            yield LOSS, f"It may or may not: on fewer rows, {plan.evidence.obstacle}."
-    if Saw.BROKEN_GROUP in total.saw:
-        yield LOSS, f"Its rows come in groups of {plan.group_size}, and one was cut."
 
 
 def _with_branches(plan: Plan, layouts: set[frozenset[Key]]) -> Plan:

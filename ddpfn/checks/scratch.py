@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
-from typing import Any
+import warnings
+from collections.abc import Callable, Container
+from typing import Any, TypeVar
 
 import attrs
 import torch
@@ -14,22 +15,29 @@ from ddpfn.checks.writes import Writes
 from ddpfn.comm.group import Group
 from ddpfn.core.context import Call, Context, Run
 from ddpfn.core.settings import LossFn
+from ddpfn.gradients import whole
 from ddpfn.gradients.engine import Engine, Grads
 from ddpfn.gradients.job import Cut, Job
 from ddpfn.gradients.run import run
 from ddpfn.gradients.sample import sample
+from ddpfn.gradients.split_calls import Splitter
 from ddpfn.loss.graph import Graph
 from ddpfn.loss.plan import Plan
 from ddpfn.loss.shortcut import Shortcut
 from ddpfn.loss.terms import Term
 from ddpfn.loss.trace import skip_plain_layers
+from ddpfn.metrics.values import BY_STEP
 from ddpfn.state.replica import Replica
+from ddpfn.state.state import TrainState
 from ddpfn.state.template import Template
-from ddpfn.util import captured, dtensor, torch_private
+from ddpfn.state.walks import params_of
+from ddpfn.util import captured, dtensor, rng, torch_private, tree
 from ddpfn.util.still import Still
 
 #: A parameter with more elements is not gathered from its shards or nudged, nor its gradient kept.
 _LARGE = 1 << 18
+_FEW_ROWS = 16
+T = TypeVar("T")
 
 
 @attrs.frozen
@@ -43,6 +51,11 @@ class Trial:
     grads: dict[str, Tensor]
     #: Whether the slices had to be rehearsed.
     rehearsed: bool
+    form: frozenset[int]
+    #: For each buffer that it wrote to, a sample of the change, and the size of its rounding.
+    buffers: dict[str, tuple[Tensor, float]]
+    #: A sample of each metric that is no plain scalar.
+    declared: dict[str, Tensor]
 
 
 def whole_weights(params: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -107,7 +120,7 @@ class Scratch:
                 layer.register_forward_pre_hook(self._fix_statistics)
 
     def _fix_statistics(self, layer: Any, inputs: tuple[Tensor, ...]) -> None:
-        """BatchNorm has a warning of its own, so here every slice gets the first call's values."""
+        """BatchNorm is synchronised by itself, so here every slice gets the first call's values."""
         if layer not in self._statistics and (layer.training or layer.running_mean is None):
             x = inputs[0].detach().to(torch.promote_types(inputs[0].dtype, torch.float32))
             like = next((t for t in (layer.running_mean, layer.weight) if t is not None), x)
@@ -117,66 +130,132 @@ class Scratch:
         if layer in self._statistics:
             layer.training, (layer.running_mean, layer.running_var) = False, self._statistics[layer]
 
-    @contextlib.contextmanager
-    def holding(self, params: dict[str, Tensor], buffers: dict[str, Tensor]) -> Iterator[None]:
-        self._params, self._buffers, self._statistics = params, buffers, {}
-        self.writes = Writes()
-        try:
-            yield
-        finally:
-            self._replica.bind_params(self._empty_params)  # It must not keep an old state alive.
-            self._params, self._buffers, self._statistics = {}, {}, {}
+    def on_some_ranks(
+        self, job: Job, state: TrainState, ranks: Container[int], experiment: Callable[[], T]
+    ) -> list[T]:
+        """What `experiment` gives on each of those ranks. It may call `run`. A collective."""
+        group, found = job.here.run.group, []
+        params = whole_weights(params_of(state))
+        if group.rank in ranks:
+            self._params, self._buffers, self.writes = params, state.buffers, Writes()
+            try:
+                with (
+                    rng.preserved(),
+                    captured.restored(job.fn),
+                    warnings.catch_warnings(action="ignore"),
+                    torch.compiler.set_stance("force_eager"),
+                ):
+                    found.append(experiment())
+            finally:
+                self._replica.bind_params(self._empty_params)  # It must not keep a state alive.
+                self._params, self._buffers, self._statistics = {}, {}, {}
+        by_rank = group.gather_objects(f"{job.name}, in its audit", found)
+        return [one for part in by_rank for one in part]
+
+    @property
+    def model(self) -> torch.nn.Module:
+        return self._replica.model
 
     def run(
-        self, plan: Plan, job: Job, slices: list[tuple[Any, int]], still: Still,
-        *, light: bool, nudge: int = 0,
-    ) -> Trial:  # fmt: skip
+        self,
+        plan: Plan,
+        job: Job,
+        slices: list[tuple[Any, int]],
+        still: Still,
+        nudge: int = 0,
+        splitter: Splitter | None = None,
+    ) -> Trial:
         """Run the loss of `job` on `slices`, as the only rank.
 
         Args:
-            light: Differentiate only the last layers, so that the others keep no activations.
             nudge: If not 0, a seed for other random numbers and for the weights' last bits.
+            splitter: Run the one slice as the plan Whole does.
         """
         replica, params, here = self._replica, self._params, job.here
-        names = [n for n in self._trainable if not _overlaps(params[n])]
-        replica.train_only(names[len(names) * 2 // 3 :] if light else names)
+        slices, rows = tree.map_tensors(Tensor.clone, slices), sum(size for _, size in slices)
+        replica.train_only(self._differentiated(rows, job))
         replica.bind_params({n: _nudged(p, nudge) for n, p in params.items()} if nudge else params)
         seen: dict[int, Any] = {}
-        simulated_rank = functools.partial(
-            _simulated_rank, len(slices), job.cut.most > 1, here.run.group
-        )
-        alone = Context(here.settings, Run(device=here.run.device), Call())
+        settings = attrs.evolve(here.settings, local_statistics=False, compile=None)
+        alone = Context(settings, Run(device=here.run.device), Call())
         job = Job(
             fn=functools.partial(_call_and_restore_captures, job.fn, self.writes),
+            share=None,
+            cut=Cut(slices, rows, len(slices)),
+            here=alone,
             replica=replica,
             engine=_Sampling(replica, alone.run),
-            here=alone,
-            cut=Cut(slices, sum(rows for _, rows in slices), len(slices)),
             scale=1.0 if job.train else None,
             name=job.name,
             seed=lambda rank, index: ("audit", nudge),
             shortcut=Shortcut(),
-            simulated_rank=simulated_rank,
+            simulated_rank=functools.partial(
+                _simulated_rank, len(slices), job.cut.most > 1, here.run.group
+            ),
             watch=lambda index, output: seen.update({index: _detached(output.scalars)}),
         )
-        plan = attrs.evolve(plan, lockstep=False, group_size=1)
         still.before_write = self.writes.before_write
         self.writes.watch(replica.params)
-        for rehearse in (False, True):
+        for rehearses in (False, True):
+            plan = attrs.evolve(plan, whole=None, lockstep=False, group_size=1, rehearses=rehearses)
             replica.bind_buffers(self._buffers)
             replica.restore_modes()
             try:
                 with contextlib.nullcontext() if job.train else replica.evaluating(params), still:
-                    outcome = run(attrs.evolve(plan, rehearses=rehearse), job)
+                    if splitter is None:
+                        outcome = run(plan, job)
+                    else:
+                        outcome = whole.run_split(plan, job, slices[0][0], rows, splitter)
             finally:
                 self.writes.undo()
             if outcome.grads is not None:
                 break
         plain = {k: m for k, m in outcome.metrics.items() if (k,) in outcome.total.tallies}
-        # Here, since `still` slows every operator. A sample of a sample is that sample.
-        grads = {name: sample(grad) for name, grad in (outcome.grads or {}).items()}
-        by_slice = [(rows, seen[index]) for index, (_, rows) in enumerate(slices)]
-        return Trial(by_slice, metrics.scalars(plain), grads, rehearse)
+        return Trial(
+            slices=[(size, seen[index]) for index, (_, size) in enumerate(slices)],
+            values=metrics.scalars(plain),
+            # Here, since `still` slows every operator. A sample of a sample is that sample.
+            grads={name: sample(grad) for name, grad in (outcome.grads or {}).items()},
+            rehearsed=rehearses,
+            form=outcome.total.form,
+            buffers=self._changes() if job.train else {},
+            declared=_declared({k: m for k, m in outcome.metrics.items() if k not in plain}),
+        )
+
+    def _differentiated(self, rows: int, job: Job) -> list[str]:
+        """On more rows than a real slice has, only the last layers or none, to spare memory."""
+        names = [name for name in self._trainable if not _overlaps(self._params[name])]
+        if rows <= (most := job.cut.largest):
+            return names
+        return names[len(names) * 2 // 3 :] if rows <= max(2 * most, _FEW_ROWS) else []
+
+    def _changes(self) -> dict[str, tuple[Tensor, float]]:
+        found = {}
+        for name, new in self._replica.live_buffers().items():
+            old, owner = self._buffers[name], self._replica.buffer_owners[name][0]
+            if isinstance(owner, torch_private.BatchNorm) or torch_private.is_composite(new):
+                continue
+            if new.shape != old.shape or tree.checksum(new) != tree.checksum(old):
+                after, eps = (
+                    sample(new),
+                    torch.finfo(new.dtype).eps if new.is_floating_point() else 0,
+                )
+                before = sample(old) if new.shape == old.shape else 0
+                found[name] = after - before, 4 * eps * float(after.norm())
+        return found
+
+
+def _declared(values: metrics.Metrics) -> dict[str, Tensor]:
+    """Those whose value needs no code of the user's."""
+    found = {}
+    for name, metric in values.items():
+        if isinstance(metric, BY_STEP) or (type(metric) is metrics.Gather and metric.then is None):
+            for path, leaf in tree.leaves(metric.compute(), repr(name)):
+                is_number = isinstance(leaf, Tensor | int | float)
+                found[path] = sample(
+                    torch.as_tensor(leaf if is_number else tree.checksum(leaf) or 0)
+                )
+    return found
 
 
 def _simulated_rank(

@@ -19,6 +19,8 @@ class Writes:
     def __init__(self) -> None:
         #: The name of a weight that a second call has changed again.
         self.repeated: str | None = None
+        #: The names of all that have been written to.
+        self.written: set[str] = set()
         self._names: dict[int, str] = {}
         #: For each call of the loss, the tensors that it wrote to and their values before.
         self._calls: list[list[tuple[Tensor, Tensor]]] = []
@@ -32,6 +34,7 @@ class Writes:
     def before_write(self, argument: Any) -> None:
         for _, target in tree.leaves(argument):
             if self._calls and _memory(target) in self._names:
+                self.written.add(self._names[_memory(target)])
                 self._calls[-1].append((target.data, target.data.clone()))
 
     def undo(self) -> None:

@@ -30,7 +30,8 @@ class Collective:
     """One collective of a simulated run.
 
     Attributes:
-        kind: "gradients", "buffers", "metrics", "all_sum", "all_gather" or "control".
+        kind: "gradients", "buffers", "metrics", "all_sum", "all_gather" or "control". Or "split
+            calls", for all that a pass gathers where every rank runs the loss on the global batch.
         step: The step that made it, counted from 1.
         bytes: What rank 0 put into it.
     """

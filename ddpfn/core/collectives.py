@@ -13,6 +13,7 @@ from torch import Tensor
 from ddpfn.comm.group import Group, where
 from ddpfn.core import context
 from ddpfn.util import tree
+from ddpfn.util.watching import unwatched
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -64,7 +65,7 @@ def all_sum(tree: Any) -> Any:
         >>> all_sum({"rows": 3, "total": torch.tensor(1.5)})
         {'rows': 3, 'total': tensor(1.5000)}
     """
-    return _all_sum(tree)
+    return unwatched(_all_sum, tree)
 
 
 def all_gather(tensor: Tensor) -> Tensor:
@@ -79,7 +80,7 @@ def all_gather(tensor: Tensor) -> Tensor:
             f"all_gather: expected a tensor with rows, got {tensor!r}. "
             "Gather a scalar as tensor.reshape(1)."
         )
-    return gather(tensor, "all_gather")
+    return unwatched(gather, tensor, "all_gather")
 
 
 @uncompiled
@@ -87,8 +88,12 @@ def gather(tensor: Tensor, name: str) -> Tensor:
     here, muted = _enter()
     if (answer := _answered(here, name, [tensor])) is not None:
         return answer[0]
-    joined, _ = _Gather.apply(tensor[:0] if muted else tensor, here.run.group)
-    return _tapped(here, joined)
+    return _tapped(here, gather_over(here.run.group, tensor[:0] if muted else tensor))
+
+
+def gather_over(group: Group, rows: Tensor) -> Tensor:
+    """As `all_gather`, whatever the context says."""
+    return rows if group.size == 1 else _Gather.apply(rows, group)[0]
 
 
 def _enter() -> tuple[context.Context, bool]:

@@ -60,6 +60,8 @@ class Run:
     #: Wait for all ranks, however long they take. For start-up, which `timeout` does not cover.
     wait_for_all: Callable[[], object] = lambda: None
     kept: Kept = attrs.Factory(Kept)
+    #: Sentences for the progress output, which has yet to show them.
+    remarks: list[str] = attrs.Factory(list)
     _topics: set[str] = attrs.Factory(set)
 
     def first_time(self, topic: str) -> bool:
@@ -94,6 +96,23 @@ class Usage:
             raise self.unused[0].unused_error()
 
 
+class Collation(NamedTuple):
+    """How to make batches as the user's `collate_fn` has made this rank's share, by itself."""
+
+    #: Some rows of the global batch as the dataset gives them, from the shortest to the longest.
+    rows: Callable[[], list[Any]]
+    #: From such rows, a batch and how many of them it has kept.
+    collate: Callable[[list[Any]], tuple[Any, int]]
+
+
+class CollateWhole(BaseException):
+    """Asks the loop to run this step again, on a share of the global batch collated whole.
+
+    Its text is the reason. All ranks raise it together. It is no Exception, so that no step
+    catches it.
+    """
+
+
 # Each step makes this and `Context`, and a frozen class is quicker to make without slots.
 @attrs.frozen(eq=False, slots=False)
 class Call:
@@ -112,6 +131,13 @@ class Call:
     idle: int = 0
     usage: Usage | None = None
     ledger: Ledger = attrs.Factory(Ledger)
+    #: None unless each rank has collated its own share, with a function of the user's.
+    collation: Collation | None = None
+    #: The share was cut from the global batch, after that was collated whole.
+    collated_whole: bool = False
+    #: The outermost step's function, and the loss functions that it has run so far.
+    owner: Any = None
+    losses: list[Any] = attrs.Factory(list)
 
 
 class Slice(NamedTuple):
@@ -125,6 +151,8 @@ class Slice(NamedTuple):
     intercept: Callable[[str, list[Any]], list[Any] | None]
     #: The results of the collectives that were made, whose backward other ranks wait for.
     taps: list[Tensor]
+    #: This is the global batch, which every rank runs under the plan Whole.
+    is_whole: bool = False
 
 
 @attrs.frozen(eq=False, slots=False)

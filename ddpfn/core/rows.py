@@ -89,9 +89,13 @@ class Rows:
         share = self.cut(batch, rows, start, stop) if stop > start else self.empty(batch, rows)
         return share, stop - start
 
-    def joined(self, first: Any, rows: int, second: Any) -> Any:
-        """Two batches as one, with zeros where their padding differs. `first` has `rows` rows."""
-        return _join(first, second, self.empty(first, rows))
+    def joined(self, batches: list[Any], first_rows: int, *, pad: bool) -> Any:
+        """The batches as one.
+
+        With `pad`, zeros fill in where their widths differ, and the first gives what holds no rows.
+        Without it, such a difference is an error.
+        """
+        return _join(batches, self.empty(batches[0], first_rows), "batch", pad)
 
     def empty(self, batch: Any, loaded: int | None) -> Any:
         """`batch` with no rows, or `()` for a kind of batch that cannot be empty."""
@@ -127,26 +131,43 @@ def _own_dict(batch: Any) -> Any:
     return copy.copy(batch) if isinstance(batch, _DICTS) else batch
 
 
-def _join(first: Any, second: Any, empty: Any) -> Any:
-    """`empty` is `first` with no rows, which shows the dimension that they lie along."""
+def _join(parts: list[Any], empty: Any, path: str, pad: bool) -> Any:
+    """`empty` is the first part with no rows, which shows the dimension that they lie along."""
+    first = parts[0]
     if _is_graphs(first):
-        return first.from_data_list(first.to_data_list() + second.to_data_list())
-    if _is_array(first) and first.shape != empty.shape:
+        return first.from_data_list([graph for part in parts for graph in part.to_data_list()])
+    if _is_array(first) and _is_array(empty) and first.shape != empty.shape:
         axis = next(n for n, size in enumerate(first.shape) if size != empty.shape[n])
-        parts = [torch.as_tensor(part) for part in (first, second)]
-        for dim in set(range(first.ndim)) - {axis}:
-            gaps = [max(first.shape[dim], second.shape[dim]) - part.shape[dim] for part in parts]
-            before = [0, 0] * (first.ndim - dim - 1)
-            parts = [F.pad(part, [*before, 0, gap]) for part, gap in zip(parts, gaps, strict=True)]
-        return (
-            torch.cat(parts, axis) if isinstance(first, Tensor) else torch.cat(parts, axis).numpy()
-        )
+        return _join_arrays(parts, axis, path, pad)
     if (pairs := tree.children(first)) is None:
+        if not pad and len(set(map(tree.fingerprint, parts))) > 1:
+            raise UnclearRows(f"{path} holds no rows, and differs between them")
         return first
     if _is_list(first) and not len(empty) and not any(map(_is_graphs, first)):
-        return first + second
-    theirs, none = dict(tree.children(second) or ()), dict(tree.children(empty) or ())
-    return tree.rebuild(first, [(k, _join(v, theirs[k], none.get(k, v))) for k, v in pairs])
+        return sum(parts[1:], first)
+    tables, none = [dict(tree.children(p) or ()) for p in parts], dict(tree.children(empty) or ())
+    if any(table.keys() != tables[0].keys() for table in tables):
+        raise UnclearRows(f"{path} has other fields in some of them")
+    joined = [
+        (key, _join([t[key] for t in tables], none.get(key, child), tree.extend(path, key), pad))
+        for key, child in pairs
+    ]
+    return tree.rebuild(first, joined)
+
+
+def _join_arrays(parts: list[Any], axis: int, path: str, pad: bool) -> Any:
+    widths = {(*part.shape[:axis], 0, *part.shape[axis + 1 :]) for part in parts}
+    if len(widths) == 1:
+        return (torch.cat if isinstance(parts[0], Tensor) else np.concatenate)(parts, axis)
+    if not pad:
+        shapes = " and ".join(sorted({str(tuple(part.shape)) for part in parts})[:3])
+        raise UnclearRows(f"{path} has the shapes {shapes}")
+    widest, padded = list(map(max, *widths)), []
+    for part in map(torch.as_tensor, parts):
+        gaps = [max(most - size, 0) for most, size in zip(widest, part.shape, strict=True)]
+        padded.append(F.pad(part, [n for gap in reversed(gaps) for n in (0, gap)]))
+    joined = torch.cat(padded, axis)
+    return joined if isinstance(parts[0], Tensor) else joined.numpy()
 
 
 def _are_alike(batch: Any) -> bool:

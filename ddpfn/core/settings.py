@@ -123,7 +123,10 @@ class Settings:
     micro_batches: int = 1
     #: Scale the loss, so that float16 gradients do not vanish.
     loss_scaling: bool = False
+    #: `torch.compile` with the options of `with_compile`.
+    compile: Callable[[Any], Any] | None = None
     sync_batchnorm: bool = False
+    local_statistics: bool = False
     audit: bool = True
     wrap: Wrap | None = None
     donation: bool = False

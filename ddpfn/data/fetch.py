@@ -1,21 +1,18 @@
 """Load one rank's rows of one batch from a map-style dataset."""
 
-import pickle
-import random
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Subset, TensorDataset, default_collate
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from ddpfn.data.agreement import Sample
+from ddpfn.data.collating import Collated, Collator
+from ddpfn.data.generators import Generators
 from ddpfn.data.order import Computed
-from ddpfn.util import rng, tree
-
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+from ddpfn.util import rng
 
 
 class Key(NamedTuple):
@@ -24,42 +21,21 @@ class Key(NamedTuple):
     epoch: int
     position: int
     indices: Any
+    #: With a `collate_fn`: the indices of the global batch, and the bounds of `indices` in them.
+    within: tuple[Any, int, int] | None = None
 
 
-def collate(fn: Any, rows: list[Any], seed: int, epoch: int, position: int) -> Any:
-    if not rows:
-        return None
-    if fn is None:
-        with tree.explaining_loops(rows, "rows"):
-            return default_collate(rows)
-    rng.reseed("collate", seed, epoch, position)
-    owner = getattr(fn, "__self__", fn)
-    before, batch = _generators(owner), fn(rows)
-    _warn_if_drawn("collate_fn", owner, before)
-    return batch
-
-
-def _warn_if_drawn(what: str, owner: Any, before: dict[str, Any]) -> None:
-    if used := [name for name, now in _generators(owner).items() if now != before.get(name)]:
-        warnings.warn(
-            f"The {what} draws from its own generator, {used[0]}, of which each rank has a copy "
-            "that gives the same numbers, and which a resume starts again. Draw from the global "
-            "generators of torch, NumPy or random, which are seeded for each row and batch.",
-            stacklevel=1,
-        )
+def _with_epochs(dataset: Any) -> Iterator[Any]:
+    """The datasets in it that have a `set_epoch`. torch's own containers do not pass that on."""
+    if hasattr(type(dataset), "set_epoch"):
+        yield dataset
+    elif isinstance(dataset, Subset | ConcatDataset):
+        for inner in [dataset.dataset] if isinstance(dataset, Subset) else dataset.datasets:
+            yield from _with_epochs(inner)
 
 
 def _listed(indices: Any) -> list[Any]:
     return indices.tolist() if isinstance(indices, np.ndarray) else list(indices)
-
-
-def _generators(dataset: Any) -> dict[str, Any]:
-    """The states of the generators that are attributes of a dataset or a collator."""
-    return {
-        name: value.get_state().tolist() if type(value) is torch.Generator else pickle.dumps(value)
-        for name, value in getattr(dataset, "__dict__", {}).items()
-        if type(value) in _GENERATORS
-    }
 
 
 def _reads_in_bulk(dataset: Any) -> bool:
@@ -73,32 +49,43 @@ def _reads_in_bulk(dataset: Any) -> bool:
 class Fetch:
     """Seeds each row by its place in the epoch, so augmentation does not depend on who loads it."""
 
-    def __init__(self, dataset: Any, seed: int, collate_fn: Any) -> None:
-        self._dataset, self._seed, self._collate_fn = dataset, seed, collate_fn
+    def __init__(self, dataset: Any, seed: int, collator: Collator, tells_epoch: bool) -> None:
+        self._dataset, self._seed, self._collator = dataset, seed, collator
+        self._generators = Generators(dataset)
+        self._listeners = {id(one): one for one in _with_epochs(dataset) if tells_epoch}
+        self._epoch: int | None = None
         inner, subsets = dataset, []
         while type(inner) is Subset:
             subsets.append(inner.indices)
             inner = inner.dataset
-        self._inner = inner
         #: The tensors behind the dataset, if batches can be taken straight from them.
         self._tensors: Any = (
-            inner if type(inner) in (Tensor, TensorDataset) and not collate_fn else None
+            inner if type(inner) in (Tensor, TensorDataset) and collator.is_default else None
         )
         self._subsets = [] if self._tensors is None else list(map(torch.as_tensor, subsets))
         #: Whether rows draw from NumPy or `random`, once that is known.
         self._uses_others: bool | None = None
         self._bulk = _reads_in_bulk(dataset) and _reads_in_bulk(inner)
 
+    def set_epoch(self, epoch: int) -> None:
+        """Each loader worker has its own copy of this object, and calls this for itself."""
+        if epoch != self._epoch:
+            self._epoch = epoch
+            for dataset in self._listeners.values():
+                rng.reseed("set_epoch", self._seed, epoch)
+                dataset.set_epoch(epoch)
+
     def __getitem__(self, key: Key | Sample) -> Any:
         if isinstance(key, Sample):
             return key.marks(lambda indices: self._load(Key(0, 0, indices), rng.reseed))
+        self.set_epoch(key.epoch)
         indices = key.indices
         if not len(indices):
-            return None
+            return Collated(None, 0)
         if self._tensors is None:
             try:
                 rows = (self._bulk and self._all_at_once(key)) or self._rows(key)
-                return collate(self._collate_fn, rows, self._seed, key.epoch, key.position)
+                return self._collator(rows, key.epoch, key.position, lambda: self._others(key))
             except StopIteration as error:  # A loader would take it for the end of the data.
                 raise RuntimeError("The dataset or collate_fn raised StopIteration.") from error
         bare = type(self._tensors) is Tensor
@@ -110,18 +97,33 @@ class Fetch:
             for subset in self._subsets:
                 index = subset[index]
             batch = [column[index] for column in columns]
-        return batch[0] if bare else batch  # As default_collate would give.
+        return Collated(batch[0] if bare else batch, len(indices))  # As default_collate would.
+
+    def _others(self, key: Key) -> list[Any]:
+        """The rest of the global batch."""
+        indices, start, stop = key.within or ((), 0, 0)
+        first = key.position - start
+        before, after = (
+            Key(key.epoch, first, indices[:start]),
+            Key(key.epoch, first + stop, indices[stop:]),
+        )
+        return self.rows(before) + self.rows(after)
+
+    def rows(self, key: Key) -> list[Any]:
+        self.set_epoch(key.epoch)
+        return self._load(key, rng.reseed)
 
     def _all_at_once(self, key: Key) -> list[Any] | None:
         """The rows, unless reading them draws random numbers, for which each needs its own seed."""
 
         def generators() -> tuple[Any, ...]:
-            return torch.get_rng_state().numpy().tobytes(), rng.others(), _generators(self._inner)
+            return torch.get_rng_state().numpy().tobytes(), rng.others(), self._generators.marks()
 
-        before = generators()
-        rows = self._dataset.__getitems__(_listed(key.indices))
-        as_rows = isinstance(rows, list) and len(rows) == len(key.indices)
-        self._bulk = as_rows and generators() == before
+        with self._generators.preserved():
+            before = generators()
+            rows = self._dataset.__getitems__(_listed(key.indices))
+            as_rows = isinstance(rows, list) and len(rows) == len(key.indices)
+            self._bulk = as_rows and generators() == before
         return rows if self._bulk else None
 
     def _rows(self, key: Key) -> list[Any]:
@@ -132,10 +134,10 @@ class Fetch:
             if rng.others() == before:
                 return rows
             self._uses_others = True
-        owned = _generators(self._inner) if self._uses_others is None else {}
         rows = self._load(key, rng.reseed)
+        if self._generators.has_grown():
+            rows = self._load(key, rng.reseed)
         if self._uses_others is None:
-            _warn_if_drawn("dataset", self._inner, owned)
             after = rng.others()
             rng.reseed("row", self._seed, key.epoch, key.position + len(rows) - 1)
             self._uses_others = rng.others() != after
@@ -143,7 +145,9 @@ class Fetch:
 
     def _load(self, key: Key, reseed: Callable[..., object]) -> list[Any]:
         rows = []
-        for position, index in enumerate(_listed(key.indices), key.position):
-            reseed("row", self._seed, key.epoch, position)
-            rows.append(self._dataset[index])
+        with self._generators.preserved():
+            for position, index in enumerate(_listed(key.indices), key.position):
+                reseed("row", self._seed, key.epoch, position)
+                self._generators.seed("row", self._seed, key.epoch, position)
+                rows.append(self._dataset[index])
         return rows

@@ -1,6 +1,5 @@
 """Read a map-style dataset: every rank knows each batch's indices, and loads its own."""
 
-import copy
 import functools
 import itertools
 import numbers
@@ -10,12 +9,14 @@ from typing import Any
 from torch import Tensor
 
 from ddpfn.core import context
-from ddpfn.data import agreement, recognition
+from ddpfn.data import agreement, recognition, untouched
 from ddpfn.data.bookmarks import check_next, mark
 from ddpfn.data.checksums import RowSums
+from ddpfn.data.collating import spread_over
 from ddpfn.data.fetch import Fetch, Key
 from ddpfn.data.loader import loader, where_rows_load
 from ddpfn.data.order import shuffled
+from ddpfn.data.own_sampler import OwnSampler
 from ddpfn.data.sharded import Sharded
 from ddpfn.data.source import OtherData, Share
 from ddpfn.util import rng
@@ -69,13 +70,14 @@ class _Keys:
 class _Reader:
     def __init__(self, source: Sharded, here: context.Context) -> None:
         self._source, self._here, self._keys = source, here, _Keys()
-        self._fetch = Fetch(source.dataset, source.seed, source.options.get("collate_fn"))
+        self._collator = source.collator(here)
+        self._fetch = Fetch(source.dataset, source.seed, self._collator, source.tells_epoch)
         self._loader = None
         # With nothing for it to do, a DataLoader would still cost a small step 3% of its time.
         if source.options.keys() - {"collate_fn"}:
             options = {**source.options, "sampler": self._keys}
             self._loader = loader(self._fetch, source.dataset, options)
-        self._sampler: Any = None
+        self._sampler: OwnSampler | None = None
         self._drawn = 0
         self._unchecked = here.run.separate and here.run.world.size > 1
         if self._unchecked:
@@ -87,10 +89,10 @@ class _Reader:
         self, epoch: int, skip: int, most: int | None, bookmarks: list[Any]
     ) -> Generator[Share, None, None]:
         source = self._source
+        self._fetch.set_epoch(epoch)
         # One batch more than will be used shows that the epoch was cut short.
         order, starts = self._batches(epoch, None if most is None else skip + most + 1)
         used = range(skip, len(starts) - 1)[:most]
-        bounds = functools.cache(lambda size: source.loads(size, self._here))
         sample = [agreement.Sample.of(order)] if self._unchecked else []
         self._unchecked = False
 
@@ -108,20 +110,48 @@ class _Reader:
         if skip and bookmarks and used:
             check_next(indices(skip), bookmarks[0])
 
-        def keys() -> Iterator[Key | agreement.Sample]:
-            yield from sample  # A dataset may count on being read only in the loader's workers.
-            for number in used:
+        def keys(numbers: Sequence[int]) -> Iterator[Key | agreement.Sample]:
+            yield from sample[:]  # A dataset may count on being read only in the loader's workers.
+            bounds = functools.cache(functools.partial(self._source.loads, here=self._here))
+            for number in numbers:
                 first, (start, stop) = starts[number], bounds(size(number))
-                yield Key(epoch, first + start, order[first + start : first + stop])
+                within = (indices(number), start, stop) if source.collated else None
+                yield Key(epoch, first + start, order[first + start : first + stop], within)
 
-        self._keys.make = keys
-        batches = map(self._fetch.__getitem__, keys()) if self._loader is None else self._loader()
+        def begin(numbers: Sequence[int]) -> Iterator[Any]:
+            self._keys.make = functools.partial(keys, numbers)
+            return self._loader() if self._loader else map(self._fetch.__getitem__, keys(numbers))
+
+        batches = begin(used)
+
+        def share(number: int) -> Share:
+            made = marked(self._source.share(self._here, next(batches), size(number)), number)
+            if not self._source.collates_apart(self._here):
+                return made
+            some = Key(epoch, starts[number], spread_over(indices(number)))
+            collation = self._collator.collation(functools.partial(self._rows_for_an_audit, some))
+            return made._replace(collation=collation, in_order=functools.partial(in_order, number))
+
+        def in_order(number: int) -> Share:
+            nonlocal batches
+            self._source, batches = source.in_order(), iter(())  # The old workers end first.
+            batches = begin(range(number, used.stop))
+            return share(number)
+
         if sample:
             agreement.check_rows(self._here.run, next(batches))
-        for number, batch in zip(used, batches, strict=True):
-            yield marked(source.share(self._here, batch, size(number)), number)
+            sample.clear()
+        for number in used:
+            yield share(number)
         if skip + len(used) < len(starts) - 1:
             yield marked(Share((), 0, 0), skip + len(used))
+
+    def _rows_for_an_audit(self, key: Key) -> list[Any]:
+        def load() -> list[Any]:
+            with untouched.undoing_writes():
+                return untouched.copied(self._fetch.rows(key))
+
+        return where_rows_load(load, self._source.dataset, self._source.options)
 
     def _batches(self, epoch: int, most: int | None) -> tuple[Any, Sequence[int]]:
         """An epoch's indices in order, and where each batch starts and the last one ends."""
@@ -144,9 +174,8 @@ class _Reader:
 
     def _draw(self, epoch: int, most: int | None) -> list[Any]:
         source = self._source
-        if self._sampler is None:
-            self._sampler = copy.deepcopy(source.sampler, {id(source.dataset): source.dataset})
-        batched, sampler = source.batch_size is None, self._sampler
+        self._sampler = self._sampler or OwnSampler(source.sampler, source.dataset)
+        batched, sampler = source.batch_size is None, self._sampler.up_to_date()
         inner = getattr(sampler, "sampler", None) if batched else None
         drawn: list[Any] = []
         # After a resume, earlier epochs are drawn again: a sampler may own a generator.

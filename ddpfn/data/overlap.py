@@ -6,6 +6,7 @@ import itertools
 from typing import Any
 
 from ddpfn.core import context
+from ddpfn.data.same_indices import REMEDY
 from ddpfn.util import tree
 
 _MOST_ROWS = 2048
@@ -63,7 +64,4 @@ class Overlap:
 
     def _warn(self, finding: str) -> None:
         self._watching = False
-        self._here.run.warn_once(
-            f"with_batches: {finding}. Give each rank its own rows, with "
-            "shard.sampler(dataset, shuffle=True), or use with_sharded_sampler."
-        )
+        self._here.run.warn_once(f"with_batches: {finding}. {REMEDY}")

@@ -12,7 +12,7 @@ from torch.utils.data import DistributedSampler, IterableDataset
 
 from ddpfn.core import context
 from ddpfn.core.rows import UnclearRows
-from ddpfn.data import recognition
+from ddpfn.data import recognition, same_indices
 from ddpfn.data.bookmarks import Bookmark, at_the_end, is_stateful, marked, must_catch_up
 from ddpfn.data.checksums import RowSums
 from ddpfn.data.loader import watched
@@ -107,6 +107,9 @@ class Batches:
     def with_a_table(self) -> Self:
         return attrs.evolve(self, always_a_table=True)
 
+    def for_evaluation(self) -> Self:
+        return self
+
     def reader(self, here: context.Context) -> Reader:
         return functools.partial(self._read, here)
 
@@ -114,7 +117,12 @@ class Batches:
         return Shard(*here.run.group.place(), epoch, self.seed, always_a_table=self.always_a_table)
 
     def own_batches(
-        self, shard: Shard, skip: int = 0, start: Bookmark | None = None, marking: bool = False
+        self,
+        shard: Shard,
+        skip: int = 0,
+        start: Bookmark | None = None,
+        marking: bool = False,
+        check: Callable[[Any], object] = lambda made: None,
     ) -> Generator[tuple[Any, Bookmark | None], None, None]:
         """One rank's batches, each drawn under a seed of its own, with their bookmarks."""
 
@@ -139,6 +147,7 @@ class Batches:
             )
         _prepare_sampler(made, shard.epoch)
         after_making = rng.save()
+        check(made)
         yield from marked(made if marking and is_stateful(made) else None, read, skip, start)
 
     def _read(
@@ -151,7 +160,8 @@ class Batches:
         lasting = list(captured.held_by([self.make], (IterableDataset,), {})) if marking else []
         for past in range(epoch) if not skip and must_catch_up(lasting, start) else ():
             collections.deque(self.own_batches(attrs.evolve(shard, epoch=past)), maxlen=0)
-        batches = self.own_batches(shard, skip, start if skip else None, marking)
+        check = functools.partial(same_indices.check, here=here) if epoch == 0 else lambda _: None
+        batches = self.own_batches(shard, skip, start if skip else None, marking, check)
         live, empty = list(range(group.size)), ()
         unsampled = marking and epoch == skip == 0
         overlap = Overlap(here, watching=epoch == skip == 0)

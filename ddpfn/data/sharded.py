@@ -8,6 +8,7 @@ from torch.utils.data import IterableDataset
 
 from ddpfn.core import context
 from ddpfn.core.rows import UnclearRows
+from ddpfn.data.collating import Collated, Collator
 from ddpfn.data.source import Share
 from ddpfn.util.cuts import even_parts
 
@@ -40,6 +41,8 @@ class Sharded:
     collate_first: bool
     options: Mapping[str, Any]
     always_a_table: bool = False
+    #: Call `set_epoch` on a map-style dataset.
+    tells_epoch: bool = True
 
     @property
     def collated(self) -> bool:
@@ -80,20 +83,34 @@ class Sharded:
     def with_a_table(self) -> Self:
         return attrs.evolve(self, always_a_table=True)
 
+    def for_evaluation(self) -> Self:
+        return attrs.evolve(self, tells_epoch=False)
+
+    def collator(self, here: context.Context) -> Collator:
+        return Collator(self.options.get("collate_fn"), self.seed, here.settings.rows)
+
+    def collates_apart(self, here: context.Context) -> bool:
+        """Whether a function of the user's sees only this rank's rows of a batch."""
+        is_whole = self.replicate or self.collate_first or here.run.group.size == 1
+        return self.collated and not is_whole
+
+    def in_order(self) -> Self:
+        return attrs.evolve(self, collate_first=True)
+
     def loads(self, rows: int, here: context.Context) -> tuple[int, int]:
         """Which of a global batch's rows this rank loads and collates."""
         group, whole = here.run.group, self.replicate or self.collate_first
         return (0, rows) if whole else even_parts(rows, group.size)[group.rank]
 
-    def share(self, here: context.Context, batch: Any, total: int) -> Share:
+    def share(self, here: context.Context, loaded: Collated, total: int) -> Share:
         """From what this rank has loaded of a global batch of `total` rows."""
-        group, (start, stop) = here.run.group, self.loads(total, here)
+        (batch, rows), group = loaded, here.run.group
         if self.collate_first and not self.replicate:
-            return _cut(here, batch, total)
+            return _cut(here, batch, rows)
         if total < group.size and not self.replicate:
-            empty = borrow_empty(here, 0, batch, stop - start)
-            batch = batch if stop > start else empty
-        return Share(batch, stop - start, total)
+            empty = borrow_empty(here, 0, batch, rows)
+            batch = batch if rows else empty
+        return Share(batch, rows, total)
 
 
 def _cut(here: context.Context, batch: Any, loaded: int) -> Share:
@@ -106,4 +123,4 @@ def _cut(here: context.Context, batch: Any, loaded: int) -> Share:
     if group.size > 1:
         mine = stop > start
         batch = rule.cut(batch, total, start, stop, True) if mine else rule.empty(batch, total)
-    return Share(batch, stop - start, total)
+    return Share(batch, stop - start, total, collated_whole=True)

@@ -1,9 +1,9 @@
 """What the loop asks of a source of batches."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any, NamedTuple, Protocol
 
-from ddpfn.core.context import Context
+from ddpfn.core.context import Collation, Context
 
 
 class Share(NamedTuple):
@@ -18,6 +18,12 @@ class Share(NamedTuple):
     bookmark: Any = None
     #: With the first batch of data that reading may use up: what `Source.sample` could not give.
     sample: Any = None
+    #: As in `Call`.
+    collation: Collation | None = None
+    collated_whole: bool = False
+    #: With a `collation`: this share again, cut from the global batch collated whole, as all later
+    #: ones then are. A collective.
+    in_order: Callable[[], "Share"] | None = None
 
 
 class OtherData(NamedTuple):
@@ -80,6 +86,9 @@ class Source(Protocol):
 
     def with_a_table(self) -> "Source":
         """The same data, shuffled as in checkpoints of versions 1 and 2 however large it is."""
+
+    def for_evaluation(self) -> "Source":
+        """The same data, read in the middle of a run whose epochs are not its own."""
 
     def reader(self, here: Context) -> Reader: ...
 

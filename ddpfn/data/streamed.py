@@ -2,13 +2,17 @@
 
 import collections
 import contextlib
+import copy
 import functools
 import itertools
+import operator
+import pickle
 import threading
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from torch.utils.data import IterableDataset
+import attrs
+from torch.utils.data import IterableDataset, get_worker_info
 
 from ddpfn.comm.group import name_ranks
 from ddpfn.comm.threads import RankThread
@@ -25,11 +29,15 @@ from ddpfn.data.bookmarks import (
     own_copy,
 )
 from ddpfn.data.checksums import RowSums
-from ddpfn.data.fetch import collate
+from ddpfn.data.collating import Collated, spread_over
 from ddpfn.data.loader import loader, where_rows_load
 from ddpfn.data.sharded import Sharded
 from ddpfn.data.source import OtherData, Reader, Share
-from ddpfn.util import rng
+from ddpfn.util import pickling, rng, tree
+from ddpfn.util.exceptions import SplitError
+
+_MOST_SENT = 16 << 20
+_END: Any = None, 0, None, None, None
 
 
 class Streamed(Sharded):
@@ -73,13 +81,15 @@ class _Reader:
         self._marking = here.settings.checkpoints is not None and is_stateful(source.dataset)
         if self._marking and isinstance(threading.current_thread(), RankThread):
             self._stream = own_copy(source.dataset, deep=True)  # Simulated ranks would share it.
+        self._collator, self._in_order = source.collator(here), False
         #: How the epoch ended that a resume began in, which a copy of the stream has read.
         self._end: Bookmark | None = None
 
     def __call__(
         self, epoch: int, skip: int, most: int | None, bookmarks: list[Any]
     ) -> Generator[Share, None, Bookmark | None]:
-        source, here, stream = self._source, self._here, self._stream
+        source = self._source = self._source.in_order() if self._in_order else self._source
+        here, stream = self._here, self._stream
         group, start = here.run.group, bookmarks[0] if bookmarks else self._end
         if not skip:
             for past in range(epoch) if must_catch_up([stream], start) else ():
@@ -92,7 +102,7 @@ class _Reader:
         # Several workers would repeat a stream or reorder it, depending on how it is written.
         options = {**source.options, "num_workers": min(1, source.options.get("num_workers", 0))}
         chunks = loader(_Chunks(source, here, stream, epoch, skip, start), stream, options)
-        for batch, rows, bookmark, sample in itertools.chain(chunks(), [(None, 0, None, None)]):
+        for loaded, rows, bookmark, sample, raw in itertools.chain(chunks(), [_END]):
             checksum = bookmark[1] if bookmark else 0
             seen = group.exchange("reading the stream", b"%d %d" % (rows, checksum))
             if odd := [rank for rank, one in enumerate(seen) if one != seen[0]]:
@@ -102,10 +112,44 @@ class _Reader:
                     "use with_batches. If it shuffles, give its generator a fixed seed."
                 )
             if rows:
-                yield source.share(here, batch, rows)._replace(bookmark=bookmark, sample=sample)
+                yield self._share(loaded, rows, raw)._replace(bookmark=bookmark, sample=sample)
         end = at_the_end([stream]) if self._marking else None
         self._end = end if skip else None
         return end
+
+    def _share(self, loaded: Collated, rows: int, raw: "_Raw | None") -> Share:
+        """A stream cannot be read again, so a batch comes with its rows, to be collated whole."""
+        source, here = self._source, self._here
+        if raw is None:
+            return source.share(here, loaded, rows)
+
+        def in_order() -> Share:
+            self._in_order = True
+            whole = self._collator(raw.rows(), raw.epoch, raw.position)
+            return source.in_order().share(here, whole, rows)
+
+        if self._in_order:
+            return in_order()
+        collation = self._collator.collation(lambda: spread_over(raw.rows()))
+        return source.share(here, loaded, rows)._replace(collation=collation, in_order=in_order)
+
+
+@attrs.frozen
+class _Raw(tree.Leaf):
+    """A global batch's rows. From a worker they come pickled, and are seldom needed."""
+
+    epoch: int
+    position: int
+    _rows: list[Any] | bytes | None
+
+    def rows(self) -> list[Any]:
+        if self._rows is None:
+            raise SplitError(
+                "with_sharded_sampler: to be exact, the global batch must be collated whole, but "
+                "its rows are too large for a loader worker to send, or cannot be pickled. Pass "
+                "collate_first=True."
+            )
+        return pickle.loads(self._rows) if isinstance(self._rows, bytes) else self._rows
 
 
 def _rows(stream: Any, seed: int, epoch: int, first: int) -> Iterator[Any]:
@@ -134,6 +178,7 @@ class _Chunks(IterableDataset[Any]):
     ) -> None:
         self._source, self._here, self._stream = source, here, stream
         self._epoch, self._skip, self._start = epoch, skip, start
+        self._sends_rows = True
 
     def rows(self, first: int) -> Iterator[Any]:
         return _rows(self._stream, self._source.seed, self._epoch, first)
@@ -144,8 +189,8 @@ class _Chunks(IterableDataset[Any]):
         while len(chunk := list(itertools.islice(rows, size))) >= least:
             yield chunk
 
-    def __iter__(self) -> Iterator[tuple[Any, int, Bookmark | None, Any]]:
-        source, fn = self._source, self._source.options.get("collate_fn")
+    def __iter__(self) -> Iterator[tuple[Collated, int, Bookmark | None, Any, _Raw | None]]:
+        source, collator = self._source, self._source.collator(self._here)
         saving = self._here.settings.checkpoints is not None
         stream = self._stream if saving and is_stateful(self._stream) else None
         chunks = marked(stream, self._chunks, self._skip, self._start)
@@ -160,6 +205,22 @@ class _Chunks(IterableDataset[Any]):
                     )
                 }
             start, stop = source.loads(len(chunk), self._here)
-            first = number * (source.batch_size or 1) + start
-            batch = collate(fn, chunk[start:stop], source.seed, self._epoch, first)
-            yield batch, len(chunk), bookmark, sample
+            first, raw = number * (source.batch_size or 1), None
+            if source.collates_apart(self._here):
+                raw = _Raw(self._epoch, first, self._kept(chunk, number - self._skip + 1))
+            others = functools.partial(operator.add, chunk[:start], chunk[stop:])
+            loaded = collator(chunk[start:stop], self._epoch, first + start, others)
+            yield loaded, len(chunk), bookmark, sample, raw
+
+    def _kept(self, chunk: list[Any], count: int) -> list[Any] | bytes | None:
+        """The rows as they are now, since a `collate_fn` may pop from them."""
+        if get_worker_info() is None:
+            return [copy.copy(row) if type(row) in (dict, list) else row for row in chunk]
+        # The first batches are audited. Sending large rows at every step would slow the others.
+        if self._sends_rows or count <= 2:
+            with contextlib.suppress(Exception):
+                self._sends_rows = False
+                data = pickling.dumps(chunk)
+                self._sends_rows = len(data) < _MOST_SENT
+                return data
+        return None

@@ -5,6 +5,7 @@ A dataset may have a cursor, a cache or a generator of its own, or may change a 
 
 import collections
 import contextlib
+import copy
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -83,3 +84,10 @@ def undoing_writes() -> Iterator[None]:
 
     with contextlib.ExitStack() as undo, Watching(before_write):
         yield
+
+
+def copied(rows: list[Any]) -> list[Any]:
+    """Rows that can be changed in place. A deep copy of a view would take its whole dataset."""
+    return tree.map_leaves(
+        lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else copy.deepcopy(leaf), rows
+    )

@@ -1,4 +1,4 @@
-"""Layers and buffers that look across rows: synchronise them, or reconcile them and warn."""
+"""Give BatchNorm the global batch's statistics, and make one value of each written buffer."""
 
 import functools
 from collections.abc import Mapping
@@ -13,7 +13,19 @@ from ddpfn.comm.group import Group
 from ddpfn.core import collectives, context
 from ddpfn.state.replica import Replica
 from ddpfn.util import devices, torch_private, tree
+from ddpfn.util.exceptions import SplitError
 from ddpfn.util.schedule import is_due
+
+#: The name of a BatchNorm layer's collective.
+BATCHNORM = "BatchNorm"
+
+
+def in_slices_error() -> SplitError:
+    return SplitError(
+        "A BatchNorm layer in training mode needs all rows of the batch at once, but with_no_sync "
+        "runs them in slices. For an exact result, remove with_no_sync, or freeze the layer with "
+        "eval(). To normalise each slice by itself, as DDP does, add ddpfn.with_local_statistics()."
+    )
 
 
 def _global_batch_norm(
@@ -30,11 +42,11 @@ def _global_batch_norm(
     shape = (1, -1) + (1,) * (x.ndim - 2)
     var, mean = torch.var_mean(x, dim=[0, *range(2, x.ndim)], correction=0)
     mine = torch.stack([torch.full_like(mean, x.numel() // x.shape[1]), mean, var])
-    counts, means, variances = collectives.gather(mine[None], "with_sync_batchnorm").unbind(1)
+    counts, means, variances = collectives.gather(mine[None], BATCHNORM).unbind(1)
     count = counts.sum(0)
     if len(counts) == 1 and x.numel() == x.shape[1]:
         raise ValueError(
-            "with_sync_batchnorm: the global batch has one value per channel, so it has no "
+            "BatchNorm: the global batch has one value per channel, so it has no "
             "variance. Drop the last batch, with drop_last=True."
         )
     mean = (counts * means).sum(0) / count
@@ -60,8 +72,14 @@ class _GlobalStatistics(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+def _synced_forward(layer: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if layer.training or layer.running_mean is None:
+        return _with_global_statistics(forward, *args, **kwargs)
+    return forward(*args, **kwargs)  # A frozen layer must not break a compiled graph.
+
+
 @collectives.uncompiled
-def _synced_forward(forward: Any, *args: Any, **kwargs: Any) -> Any:
+def _with_global_statistics(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     with _GlobalStatistics():
         return forward(*args, **kwargs)
 
@@ -84,7 +102,12 @@ class Statistics:
     def before_pass(self, here: context.Context, train: bool) -> None:
         if not (self._layers or self._replica.buffers):
             return
-        self._synchronise(here.settings.sync_batchnorm)
+        settings = here.settings
+        is_split = settings.micro_batches > 1 or (
+            here.run.group.size > 1 and not here.call.replicated
+        )
+        unasked = is_split and not (settings.local_statistics or settings.plain)
+        self._synchronise(settings.sync_batchnorm or unasked)
         self._passes += train
         self._uncompared = set()
         at_once = here.run.device.type == "cpu" or not here.run.active
@@ -104,18 +127,11 @@ class Statistics:
                 # torch's SyncBatchNorm refuses CPU tensors, and knows nothing of empty ranks.
                 kind = torch_private.BatchNorm if torchs else type(layer)
                 forward = own or functools.partial(kind.forward, layer)
-                vars(layer)["forward"] = functools.partial(_synced_forward, forward)
+                vars(layer)["forward"] = functools.partial(_synced_forward, layer, forward)
             elif not (wanted or torchs) and name in self._synced:
                 del vars(layer)["forward"]
                 if own := self._synced.pop(name):
                     vars(layer)["forward"] = own
-
-    def local_layer(self) -> str | None:
-        """A layer that normalises by the statistics of its own slice of the batch."""
-        for name, layer in self._layers.items():
-            if name not in self._synced and (layer.training or layer.running_mean is None):
-                return name
-        return None
 
     def _tracks(self, name: str) -> bool:
         owner, _ = self._replica.buffer_owners[name]
@@ -152,7 +168,6 @@ class Statistics:
         if not names:
             return before
         new = {name: live[name] for name in names}
-        suspects = [name for name in names if not self._tracks(name)]
         if group.size > 1:
             if bits >> len(live):
                 new = _in_one_shape(new, rows, group)
@@ -168,13 +183,7 @@ class Statistics:
                 )
             )
             for name, values in zip(names, columns, strict=True):
-                agreed = (values == values[:1]).all(0) | values[0].isnan()
-                merged = torch.where(agreed, values[0], _mean(values, weights))
-                new[name] = merged.view(new[name].shape)
-                if self._thorough and name in suspects and not agreed.all():
-                    _warn_buffer(here, name)
-        if suspects and here.settings.micro_batches > 1:
-            _warn_buffer(here, suspects[0])
+                new[name] = _one_value(values, weights).view(new[name].shape)
         return before | new
 
 
@@ -197,6 +206,12 @@ def _in_one_shape(mine: dict[str, Tensor], rows: int, group: Group) -> dict[str,
     return mine | odd
 
 
+def _one_value(values: Tensor, weights: Tensor) -> Tensor:
+    """Where the rows of `values` are equal, their very bits."""
+    agreed = (values == values[:1]).all(0) | values[0].isnan()
+    return torch.where(agreed, values[0], _mean(values, weights))
+
+
 def _mean(values: Tensor, weights: Tensor) -> Tensor:
     """The weighted mean of the rows. That of integers is rounded up."""
     widest = devices.widest_float(values.device)
@@ -209,21 +224,45 @@ def _mean(values: Tensor, weights: Tensor) -> Tensor:
     return (first + gaps.ceil().long()).to(values.dtype)
 
 
-def _warn_buffer(here: context.Context, name: str) -> None:
-    if not here.settings.virtual:
-        here.run.warn_once(
-            f"The model writes to its buffer {name!r} in each forward, so the result depends on "
-            "how the batch is split; ranks take the mean of their values. Update it from "
-            "ddpfn.all_sum(...) and without with_no_sync, or fix the split: with_virtual_ranks(n).",
-            topic="buffers",
-        )
+def names_of(bits: int, replica: Replica) -> frozenset[str]:
+    """The buffers that `Statistics.changed` has marked, other than BatchNorm's."""
+    owners = enumerate(replica.buffer_owners.items())
+    return frozenset(
+        name
+        for index, (name, (owner, _)) in owners
+        if bits >> index & 1 and not isinstance(owner, torch_private.BatchNorm)
+    )
 
 
-def warn_local(here: context.Context, layer: str) -> None:
-    if not here.settings.virtual:
-        here.run.warn_once(
-            f"BatchNorm layer {layer!r} sees only a slice of each batch, so the result depends on "
-            "the world size and the micro-batches. Add with_sync_batchnorm() (without "
-            "with_no_sync), or fix the split with with_virtual_ranks(n).",
-            topic="BatchNorm",
-        )
+def bits_of(names: frozenset[str], replica: Replica) -> int:
+    """As `Statistics.changed` gives for these buffers, if their shapes may have changed too."""
+    bits = [*(name in names for name in replica.buffers), bool(names)]
+    return sum(bit << index for index, bit in enumerate(bits))
+
+
+class BySlice:
+    """Gives every slice the same buffers to start from, as if each were a rank of its own."""
+
+    def __init__(self, replica: Replica, names: frozenset[str]) -> None:
+        self._replica = replica
+        live = replica.live_buffers() if names else {}
+        self._before = {name: live[name].clone() for name in names}
+        self._after: list[tuple[int, dict[str, Tensor]]] = []
+
+    def end_slice(self, rows: int, last: bool) -> None:
+        """After the last, the buffers are the mean by rows wherever the slices differ."""
+        if not self._before:
+            return
+        if rows:
+            live = self._replica.live_buffers()
+            self._after.append((rows, {name: live[name] for name in self._before}))
+        new = {n: self._merged(n) for n in self._before} if last and self._after else self._before
+        self._replica.bind_some_buffers(new)
+
+    def _merged(self, name: str) -> Tensor:
+        values = [buffers[name] for _, buffers in self._after]
+        if any(one.shape != values[0].shape or one.is_sparse for one in values):
+            return max(values, key=Tensor.numel)  # As for a cache. The audit checks that it is one.
+        table = torch.stack(values).reshape(len(values), values[0].numel())
+        rows = torch.tensor([[rows] for rows, _ in self._after]).to(table.device, non_blocking=True)
+        return _one_value(table, rows).view(values[0].shape)

@@ -24,6 +24,11 @@ class Cut(NamedTuple):
     #: Why the rows could not be counted. That matters only if a plain scalar needs a weight.
     unclear: UnclearRows | None = None
 
+    @property
+    def largest(self) -> int:
+        """The rows of its largest slice."""
+        return max((rows for _, rows in self.slices), default=0)
+
     @classmethod
     def of(cls, share: Any, most: int, here: Context) -> "Cut":
         try:
@@ -41,6 +46,7 @@ class Job(NamedTuple):
     """What a pass runs, whatever its plan."""
 
     fn: LossFn
+    share: Any
     cut: Cut
     here: Context
     replica: Replica
@@ -54,6 +60,9 @@ class Job(NamedTuple):
     shortcut: Shortcut
     #: A bit for each buffer that the forwards have changed.
     changed_buffers: Callable[[], int] = lambda: 0
+    #: Under the plan Whole: from a collective's name, its values and whether backward has begun,
+    #: its results.
+    answer: Callable[[str, list[Any], bool], list[Any]] | None = None
     #: For the audit: from a slice's number and whether the loss has made a collective, what
     #: `rank()` and `world_size()` give.
     simulated_rank: Callable[[int, bool], tuple[int, int]] | None = None
@@ -71,9 +80,7 @@ class Outcome(NamedTuple):
     grads: Grads | None
     #: This rank's.
     metrics: metrics.Metrics
-    #: How many times the ranks together ran each row.
-    copies: int
-
-    @property
-    def was_split(self) -> bool:
-        return self.total.slices > self.copies
+    #: Whether the batch was run in more than one part.
+    was_split: bool
+    #: The buffers, other than BatchNorm's, that some rank's forward has written to.
+    written: frozenset[str] = frozenset()

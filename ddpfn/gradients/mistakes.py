@@ -7,12 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ddpfn.core import context
 from ddpfn.gradients.job import Job, Outcome
-from ddpfn.gradients.notes import Saw
-from ddpfn.loss.output import Kind
 from ddpfn.loss.rules import LOSS
-from ddpfn.metrics import Sum
 from ddpfn.state.replica import Replica
 from ddpfn.state.template import Template
 from ddpfn.util import pickling, tree
@@ -27,14 +23,6 @@ _NOT_THE_ARGUMENT = (
 def check_leaves(leaves: list[Tensor], replica: Replica) -> None:
     if any(id(leaf) not in replica.names and replica.template.is_original(leaf) for leaf in leaves):
         raise ValueError(_NOT_THE_ARGUMENT)
-
-
-def check_can_be_replayed(collective: str, micro_batches: int) -> None:
-    if collective == "with_sync_batchnorm":  # Each layer would cost two more runs of all slices.
-        raise RuntimeError(
-            f"{collective} inside a loss needs all rows of the batch at once, but "
-            f"with_no_sync({micro_batches}) runs them in slices. Remove one of them."
-        )
 
 
 def note_rows(error: Exception, batch: Any, size: int, rows: int, slices: int, ranks: int) -> None:
@@ -68,41 +56,7 @@ def check_evaluation(fn: Any, template: Template) -> None:
             )
 
 
-def check_count(here: context.Context, batch: Any, count: Tensor | float) -> None:
-    """A single number in a batch is not cut, so it cannot be the count of one slice."""
-    if (isinstance(count, Tensor) or count) and here.run.first_time("the count of a slice"):
-        for path, leaf in tree.leaves(batch, "batch"):
-            single = type(leaf) in (int, float) or getattr(leaf, "shape", None) == ()
-            # A row of a list of labels is no such number.
-            if single and path.endswith("']") and path.count("[") <= 2 and leaf == count != 0:
-                here.run.warn_once(
-                    f"with_no_sync: the loss's count equals {path}, which every slice gets whole. "
-                    "If that is a total over the batch's rows, the loss comes out too small: "
-                    "count inside the loss function, as with mask.sum()."
-                )
-
-
 def check_loss(job: Job, outcome: Outcome) -> None:
     total, mine = outcome.total, outcome.metrics.get(LOSS)
     if not total.used and mine is not None and job.cut.slices and mine.total != 0:
         raise ValueError(_NOT_THE_ARGUMENT)
-    if total.kind == Kind.SUM and Saw.COLLECTIVE in total.saw and job.cut.most == 1:
-        _check_sum(job.here, mine if job.cut.slices else None)
-
-
-def _check_sum(here: context.Context, loss: Sum | None) -> None:
-    """Look at the first `Sum` loss that made a collective. This is a collective too."""
-    run = here.run
-    if (
-        run.group.size > 1
-        and not here.call.replicated
-        and run.first_time("a Sum after a collective")
-    ):
-        totals = [
-            t for t in run.group.gather_objects("checking the loss", loss and loss.compute()) if t
-        ]
-        if len(totals) > 1 and len(set(totals)) == 1:
-            run.warn_once(
-                "Every rank returned the same Sum as its loss, and ranks' Sums are added up. "
-                "Return a loss that is computed from all ranks' rows as a scalar tensor."
-            )

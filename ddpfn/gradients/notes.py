@@ -21,12 +21,14 @@ class Saw(enum.StrEnum):
     HIDDEN_BACKWARD = enum.auto()
     #: The loss has called `all_gather` or `all_sum`.
     COLLECTIVE = enum.auto()
+    #: The plan is Whole, whose gathers make collectives in backward.
+    SPLIT_CALLS = enum.auto()
     TORCH_DISTRIBUTED = enum.auto()
     COMPILED_LOSS = enum.auto()
-    #: A slice whose rows are no multiple of `Plan.group_size`.
-    BROKEN_GROUP = enum.auto()
     #: A loss that was not traced, and that the shortcut could not read.
     MISSED_SHORTCUT = enum.auto()
+    #: A loss that was not traced, and that has called other functions than it used to.
+    OTHER_CALLS = enum.auto()
 
 
 class Note(NamedTuple):
@@ -40,6 +42,8 @@ class Note(NamedTuple):
     tallies: Tallies
     #: For each slice, the keys of its terms.
     layouts: set[frozenset[Key]]
+    #: What its traced calls of the loss have done: see `loss/form.py`.
+    form: frozenset[int]
     #: What must be equal on all ranks for a backward to be safe.
     footprint: int
     #: The parameters that it used and the buffers that it changed, with one bit for each.
@@ -62,7 +66,9 @@ class Notes(list[Note]):
         """It refuses ranks whose losses do not go together."""
         if len(self) == 1:
             return self[0]
-        kinds, slices, rows, run, tallies, layouts, footprints, *sets = zip(*self, strict=True)
+        kinds, slices, rows, run, tallies, layouts, forms, footprints, *sets = zip(
+            *self, strict=True
+        )
         if len(set(kinds) - {Kind.NONE}) > 1:
             sides = {kind: f"{Kind(kind)} on rank {n}" for n, kind in enumerate(kinds) if kind}
             raise TypeError(mixed_kinds(*list(sides.values())[:2]))
@@ -76,7 +82,10 @@ class Notes(list[Note]):
         for key, tally in (pair for one in tallies for pair in one.items()):
             add_to(together, key, tally)
         sums = sum(slices), sum(rows), sum(run), together, set().union(*layouts)
-        return Note(max(kinds), *sums, 0, *(functools.reduce(operator.or_, one) for one in sets))
+        form = frozenset().union(*forms)
+        return Note(
+            max(kinds), *sums, form, 0, *(functools.reduce(operator.or_, one) for one in sets)
+        )
 
 
 def exchanged(mine: Note, group: Group, call: str) -> Notes:

@@ -17,6 +17,10 @@ from ddpfn.loss.rules import Key
 from ddpfn.util import tree
 
 
+class CannotReplay(RuntimeError):
+    pass
+
+
 class _Call(NamedTuple):
     """A collective, with what one or several slices have put into it."""
 
@@ -27,7 +31,7 @@ class _Call(NamedTuple):
 
     def joined(self, other: "_Call") -> "_Call":
         if self.name != other.name:
-            raise RuntimeError(
+            raise CannotReplay(
                 f"with_no_sync: one slice of the batch calls {self.name} where another calls "
                 f"{other.name}. Every slice must make the same calls in the same order."
             )
@@ -89,7 +93,7 @@ class Answers:
 
     def __call__(self, name: str, values: list[Any]) -> list[Any]:
         if self._closed:
-            raise RuntimeError(
+            raise CannotReplay(
                 f"with_no_sync: {name} was called again during backward, as by activation "
                 "checkpointing. Call it outside the part that is checkpointed."
             )
@@ -170,7 +174,7 @@ class Replay:
         # Each round makes one more result, or gradient, right. Kernels may vary in the last bits.
         confirmed = confirmed or self._rounds > 2 * len(results) + 2
         if confirmed and len(numbers := set().union(*(reached for *_, reached in by_rank))) > 1:
-            raise RuntimeError(
+            raise CannotReplay(
                 f"with_no_sync: the loss makes {min(numbers)} collectives on one slice of the "
                 f"batch and {max(numbers)} on another. Every slice must make the same calls."
             )

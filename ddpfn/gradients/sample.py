@@ -1,4 +1,4 @@
-"""A small sample of a gradient, by which two gradients are compared."""
+"""A small sample of a tensor, by which two gradients or other large results are compared."""
 
 import torch
 from torch import Tensor
@@ -11,7 +11,8 @@ def sample(grad: Tensor) -> Tensor:
     """A few weighted sums of all its elements, since most of an embedding's are zero."""
     dense = grad.detach().to_dense()
     flat = (torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense).reshape(-1)
-    flat, rows = flat.float() if flat.itemsize < 4 else flat, len(flat) // _SAMPLE
+    flat = flat if flat.is_floating_point() and flat.itemsize >= 4 else flat.float()
+    rows = len(flat) // _SAMPLE
     table, rest = flat[: rows * _SAMPLE].view(rows, _SAMPLE), flat[rows * _SAMPLE :]
     weights = torch.arange(rows + 1, device=flat.device, dtype=flat.dtype).square().cos()
     # Only the rest is padded, since padding the whole would copy it.

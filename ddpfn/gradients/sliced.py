@@ -11,6 +11,7 @@ rehearsed: run without a backward, to learn the counts and what the collectives 
 import itertools
 
 from ddpfn.comm.group import Group
+from ddpfn.gradients.buffers import BySlice, bits_of
 from ddpfn.gradients.denominators import Denominators
 from ddpfn.gradients.job import Job, Outcome
 from ddpfn.gradients.notes import Note, Saw
@@ -22,9 +23,11 @@ from ddpfn.util import captured
 
 
 def run(plan: Plan, job: Job) -> Outcome:
-    replay = Replay()
+    replay, slices = Replay(), job.cut.slices
+    is_local = job.here.settings.local_statistics
+    written = BySlice(job.replica, frozenset() if is_local else plan.written_buffers)
     with Pass(plan, job) as this:
-        rehearsed = _rehearse(this, job, replay) if plan.rehearses else None
+        rehearsed = _rehearse(this, job, replay, written) if plan.rehearses else None
         job.engine.begin()
         for index in itertools.count():
             last = index == _last_index(this, job)
@@ -36,8 +39,11 @@ def run(plan: Plan, job: Job) -> Outcome:
                     estimates = _estimates(this, total, last, rehearsed, replay)
                 this.backward(forward, estimates, total, last)
                 del forward
+            written.end_slice(slices[index][1] if index < len(slices) else 0, last)
             if last:
                 break
+        # The last count saw only what the last slice had written.
+        total = total._replace(changed=total.changed | bits_of(plan.written_buffers, job.replica))
         true = this.true_denominators(total)
         unanswered = Saw.COLLECTIVE in total.saw and not replay.in_use
         return this.sum(true, None if unanswered else estimates.correction(true))
@@ -65,7 +71,7 @@ def _estimates(
     return true if replay.in_use or not estimates.correction(true) else estimates
 
 
-def _rehearse(this: Pass, job: Job, replay: Replay) -> Note:
+def _rehearse(this: Pass, job: Job, replay: Replay, written: BySlice) -> Note:
     """Run the slices without a backward, until counts and collectives are known."""
     denominators: dict[Key, float] = {}
     ranks = Group() if job.here.call.replicated else job.here.run.group
@@ -73,6 +79,7 @@ def _rehearse(this: Pass, job: Job, replay: Replay) -> Note:
         with job.replica.restoring_buffers():
             for index in range(max(len(job.cut.slices), this.stand_ins.slices_on_every_rank or 0)):
                 _rehearse_slice(this, job, replay, index, denominators)
+                written.end_slice(0, last=False)
         total = this.exchange(final=True).total
         this.forget_slices()
         before, denominators = denominators, this.true_denominators(total).by_key

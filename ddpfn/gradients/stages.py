@@ -10,7 +10,7 @@ from torch import Tensor
 from ddpfn import metrics
 from ddpfn.core.context import Context, Slice
 from ddpfn.core.rows import UnclearRows, own_dicts
-from ddpfn.gradients import mistakes, notes
+from ddpfn.gradients import buffers, mistakes, notes
 from ddpfn.gradients.denominators import Denominators
 from ddpfn.gradients.engine import Forward
 from ddpfn.gradients.job import Job, Outcome
@@ -19,13 +19,15 @@ from ddpfn.gradients.replay import Answers, Replay
 from ddpfn.gradients.stand_ins import StandIns
 from ddpfn.loss import tally
 from ddpfn.loss.counting import Counts, Given, Root
+from ddpfn.loss.form import form_of
 from ddpfn.loss.graph import Graph
 from ddpfn.loss.output import Kind, Output, read_output
 from ddpfn.loss.plan import Plan
 from ddpfn.loss.rules import LOSS
 from ddpfn.loss.terms import Scalars
-from ddpfn.loss.trace import Trace, traced
+from ddpfn.loss.trace import Glance, Trace, traced
 from ddpfn.util import dtensor, rng, tree
+from ddpfn.util.exceptions import SplitError
 
 
 class Pass:
@@ -37,9 +39,9 @@ class Pass:
         self.stand_ins = StandIns(job.cut, job.here.run)
         #: The context of the latest forward. Activation checkpointing needs it in backward too.
         self.inside_loss = job.here
-        self._saw: set[str] = set()
-        if any(rows % plan.group_size for _, rows in self._slices):
-            self._saw.add(Saw.BROKEN_GROUP)
+        self._saw: set[str] = {Saw.SPLIT_CALLS} if job.answer else set()
+        self._form: set[int] = set()
+        self._in_backward = False
         self.forget_slices()
 
     def __enter__(self) -> Self:
@@ -53,7 +55,8 @@ class Pass:
 
     def forget_slices(self) -> None:
         cut = self._job.cut
-        self._counts = Counts(self._plan, cut.rows, self._group.size == cut.most == 1)
+        unsplit = self._group.size == cut.most == 1 or self._job.answer is not None
+        self._counts = Counts(self._plan, cut.rows, unsplit)
         self._metrics: dict[Any, Any] = {}
         self._kind, self._rows_run, self._used = Kind.NONE, 0, 0
 
@@ -75,11 +78,14 @@ class Pass:
             return None
 
         def place() -> tuple[int, int]:
+            if job.answer:
+                return 0, 1
             if job.simulated_rank:
                 return job.simulated_rank(index, Saw.COLLECTIVE in self._saw)
             return turn.owner, self._group.size
 
-        view = Slice(place, turn.stands_in, functools.partial(self._on_collective, answers), [])
+        intercept = functools.partial(self._on_collective, answers)
+        view = Slice(place, turn.stands_in, intercept, [], is_whole=job.answer is not None)
         # One of many slices may be run again, so a loss that changes it in place must get a copy.
         batch = tree.map_tensors(Tensor.clone, turn.batch) if answers else turn.batch
 
@@ -112,24 +118,29 @@ class Pass:
     def _call_loss(self, batch: Any, rows: int, view: Slice) -> Output:
         job, here, shortcut = self._job, self._here, self._job.shortcut
         skips_trace = shortcut.usable and not self._plan.always_traces
-        trace = None if skips_trace else Trace(self._on_distributed)
+        trace = Glance() if skips_trace else Trace(self._on_distributed)
         try:
             self.inside_loss = Context(here.settings, here.run, here.call, view)
             with self.inside_loss:
                 result = traced(job.fn, job.replica.model, own_dicts(batch), trace)
         except Exception as error:
-            if not job.cut.unclear:
+            if not (job.cut.unclear or isinstance(error, SplitError)):
                 slices, ranks = len(self._slices), self._group.size
                 mistakes.note_rows(error, batch, rows, job.cut.rows, slices, ranks)
             raise
-        made = shortcut if trace is None else Scalars(trace.events, rows)
+        made = Scalars(trace.events, rows) if isinstance(trace, Trace) else shortcut
         output = read_output(result, made, lambda: rows, job.train)
         if made.compiled:
             self._saw.add(Saw.COMPILED_LOSS)
-        if trace is None and shortcut.missed:
-            self._saw.add(Saw.MISSED_SHORTCUT)
-        elif trace and list(output.scalars) == [LOSS] and not (self._saw or job.simulated_rank):
-            shortcut.learn(*output.scalars[LOSS])
+        if isinstance(trace, Glance):
+            if shortcut.missed:
+                self._saw.add(Saw.MISSED_SHORTCUT)
+            elif not shortcut.is_as_before(trace.names):
+                self._saw.add(Saw.OTHER_CALLS)
+        else:
+            self._form |= form_of(trace, output)
+            if list(output.scalars) == [LOSS] and not (self._saw or job.simulated_rank):
+                shortcut.learn(*output.scalars[LOSS])
         if output.scalars and job.cut.unclear:
             raise job.cut.unclear
         return output
@@ -155,15 +166,16 @@ class Pass:
         roots = self._counts.add(output.scalars, Given(batch, rows, Saw.COLLECTIVE in self._saw))
         if output.value is None or output.kind is Kind.SCALAR:
             return roots
-        if output.count is not None and index == 0 and len(self._slices) > 1:
-            mistakes.check_count(self._here, batch, output.count)
         return self._counts.add_declared(output.value, output.count, rows)
 
     def _on_collective(self, answers: Answers | None, name: str, values: list[Any]) -> Any:
         """The result of a collective in the loss, or None if the ranks are to make it now."""
         self._saw.add(Saw.COLLECTIVE)
+        if self._job.answer is not None:
+            return self._job.answer(name, values, self._in_backward)
         if answers is not None:
-            mistakes.check_can_be_replayed(name, self._job.cut.most)
+            if name == buffers.BATCHNORM:  # Each layer would cost two more runs of all slices.
+                raise buffers.in_slices_error()
             return answers(name, values)
         if self.stand_ins.slices_on_every_rank is None:
             self._ask_for_stand_ins()
@@ -207,6 +219,7 @@ class Pass:
             rows_run=self._rows_run,
             tallies=counts.tallies if final else tally.without_device_numbers(counts.tallies),
             layouts=counts.layouts,
+            form=frozenset(self._form),
             footprint=self._engine.footprint(forward),
             used=self._used,
             changed=self._job.changed_buffers() if final and self._slices else 0,
@@ -233,6 +246,7 @@ class Pass:
         # which could fall between different buckets on two ranks.
         may_start_sum = last and total.saw <= {Saw.COMPILED_LOSS}
         factor = functools.partial(denominators.factor, self._job.scale)
+        self._in_backward = True
         with self.inside_loss:
             self._engine.backward(forward, factor, total.used if may_start_sum else None)
 
@@ -245,16 +259,16 @@ class Pass:
         values = self._own_metrics(total, copies)
         if scale is None:
             engine.release()
-            return Outcome(total, {}, values, copies)
+            return Outcome(total, {}, values, total.slices > copies)
         if Saw.HIDDEN_BACKWARD in total.saw:
             self._used = engine.touched(self._used) if self._slices else 0
             total = total._replace(used=self.exchange().total.used)
         grads = engine.finish(total.used)
         if correction is None:
-            return Outcome(total, None, values, copies)
+            return Outcome(total, None, values, total.slices > copies)
         if correction != scale:
             dtensor.scale_(grads.values(), correction / scale)
-        return Outcome(total, grads if true.count_anything else {}, values, copies)
+        return Outcome(total, grads if true.count_anything else {}, values, total.slices > copies)
 
     def _own_metrics(self, total: Note, copies: int) -> metrics.Metrics:
         values: metrics.Metrics = {}

@@ -39,7 +39,7 @@ class Counts:
     """One rank's terms in one pass, from which it reports its scalars at the end."""
 
     def __init__(self, plan: Plan, share_rows: int, alone: bool) -> None:
-        """`alone` says that the batch is neither shared with other ranks nor sliced."""
+        """`alone` says that the loss is given the whole global batch at once."""
         self._plan, self._share_rows, self._alone = plan, share_rows, alone
         self.tallies: Tallies = {}
         #: For each slice, the keys of the terms that it has.
@@ -113,7 +113,7 @@ class Counts:
             by_count=bool(counted and term.reduction and not given.gathers)
             and term.most is not None,
             misfit=found is None,
-            live=not counted and value != 0,
+            live=(not counted or key in self._plan.dormant) and value != 0,
             had_zero_count=isinstance(size, Tensor) and size == 0,
             alike=_alike(rule, term, size, given),
         )

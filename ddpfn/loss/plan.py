@@ -16,6 +16,28 @@ from ddpfn.loss.terms import Site, Term, merged
 _LOOP = -1
 #: A scalar's name, and a place in the code that makes terms of it.
 Place = tuple[Any, Site]
+#: A module's name, and the layout of a call's arguments.
+CallKind = tuple[str, frozenset[Any]]
+
+
+@attrs.frozen
+class Cuts:
+    """How to split one kind of call of a module. Tensors go by their paths."""
+
+    #: The arguments that are cut and the results that are joined, each with its rows' dimension.
+    inputs: Mapping[str, int]
+    outputs: Mapping[str, int]
+    #: The results that are the same for any rows.
+    constants: frozenset[str]
+
+
+@attrs.frozen
+class Whole:
+    """Every rank runs the loss on the global batch. Only these calls are split among them."""
+
+    #: Why no cheaper plan is exact.
+    reason: str
+    calls: Mapping[CallKind, Cuts] = attrs.Factory(dict)
 
 
 @attrs.frozen
@@ -32,18 +54,28 @@ class Evidence:
     together: frozenset[frozenset[Key]] = frozenset()
     #: For each mean over targets, the steps that looked as if it counts their padding.
     unmasked_steps: Mapping[Key, float] = attrs.Factory(dict)
-    #: The audits that were made out of turn, for a new term.
-    extra_audits: int = 0
+    #: What the loss has been seen to do, at the steps that were audited: see `Note.form`.
+    form: frozenset[int] = frozenset()
+    #: For each term, the audits that it has had out of turn, for being first not zero.
+    extra_audits: Mapping[Key, int] = attrs.Factory(dict)
     #: Why no audit could be made.
     obstacle: str | None = None
-    #: For each scalar that is not exact, the reason.
+    #: For each scalar that this plan does not make exact, the reason.
     inexact: Mapping[Any, str] = attrs.Factory(dict)
+    #: For each scalar that could not be checked, the reason.
+    unchecked: Mapping[Any, str] = attrs.Factory(dict)
 
 
 @attrs.frozen
 class Plan:
     #: The shapes of the model's parameters. A sum of that shape is taken for a penalty.
     parameter_shapes: frozenset[tuple[int, ...]]
+
+    # How the batch is split. With neither of these, each rank collates and runs its own rows.
+
+    #: The plan In order: the global batch must be collated whole, and then cut.
+    in_order: bool = False
+    whole: Whole | None = None
 
     # How terms are told apart and weighted.
 
@@ -61,6 +93,8 @@ class Plan:
 
     #: Trace every call, since the loss is not always the one mean that `Shortcut` can read.
     always_traces: bool = False
+    #: The terms that audits have seen only as zero. A pass notes when one is not.
+    dormant: frozenset[Key] = frozenset()
     #: Wait for the device in each slice, since the backward of one that counts nothing gives NaN.
     reads_counts_before_backward: bool = False
     #: Run all slices once beforehand, to learn the counts and the results of collectives.
@@ -69,6 +103,8 @@ class Plan:
     lockstep: bool = False
     #: Rows come in groups of this many, such as pairs, which a slice must not cut apart.
     group_size: int = 1
+    #: The buffers that a forward writes to. Each slice gets them as they were before the step.
+    written_buffers: frozenset[str] = frozenset()
 
     evidence: Evidence = attrs.field(factory=Evidence, eq=False)
 

@@ -42,12 +42,19 @@ class Shortcut(Scalars):
         self._like: Term | None = None
         #: As `graph.top`, of the mean that it stands for.
         self.top: tuple[type, ...] = ()
+        #: As `Glance.names`, at the first call that was not traced.
+        self._names: list[str] | None = None
         #: A call has returned something else than that mean.
         self.missed = False
 
     @property
     def usable(self) -> bool:
         return self._like is not None
+
+    def is_as_before(self, names: list[str]) -> bool:
+        """Whether a call that was not traced has done what the first such call did."""
+        self._names = self._names or names
+        return names == self._names
 
     def learn(self, loss: Any, terms: list[Term]) -> None:
         """From a traced call whose only plain scalar is its loss."""

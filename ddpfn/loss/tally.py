@@ -29,7 +29,8 @@ class Tally(NamedTuple):
     by_count: bool = False
     #: The term's known rule did not apply to some slice, which was weighted by its rows instead.
     misfit: bool = False
-    #: Some slice gave a value other than zero. It is noted only for a term that is not plain.
+    #: Some slice gave a value other than zero. Reading that waits for a device, so it is noted only
+    #: for a term that is not plain, or is dormant.
     live: Number = False
     #: Some slice counted nothing, and ran its backward before the device had said so.
     had_zero_count: Number = False

@@ -15,6 +15,7 @@ from ddpfn.util import devices, torch_private
 #: A Python number, or a tensor on a device, where reading it would wait.
 Number = Any
 Site = tuple[str, int | None]
+Shapes = tuple[tuple[int, ...], ...]
 _UNKNOWN: Site = ("unknown", None)
 
 
@@ -44,6 +45,9 @@ class Term:
     may_count: Number = None
     #: For a term under a threshold, such as a clamp: a tensor that says whether that changed it.
     bent: Tensor | None = None
+    #: Each function in it that is not linear in a mean or a sum, such as a root. For each of that
+    #: function's arguments, the shapes that were reduced. If all hold rows, no weight is right.
+    curves: tuple[tuple[Shapes, ...], ...] = ()
 
 
 @attrs.define(eq=False)
@@ -158,6 +162,8 @@ class Scalars:
         divisors = sorted(path.divisors[::-1], key=lambda one: not _weight(one))
         if divisors and (_weight(divisors[0]) or "length" not in fields):
             fields |= self._division(divisors[0], value, fields.get("shape", ()))
+        if curves := tuple(_curves(node, path)):
+            fields["curves"] = curves
         return Term(value.reshape(()) if value.ndim else value, path.factor, **fields)
 
     def _hidden_count(self, divisor: float, value: Tensor, shape: tuple[int, ...]) -> Any:
@@ -263,6 +269,29 @@ def _parts(node: _Node, path: _Path) -> Iterator[tuple[Any, _Path]]:
         yield from ((item, each) for item in items)
 
 
+def _curves(node: _Node, path: _Path) -> Iterator[tuple[Shapes, ...]]:
+    """As `Term.curves`. Without a gradient, a factor or a divisor may be a count, and so exact."""
+    if node.op == "curve" and node.weight:
+        yield (_reduced(node),)
+    factors = [*path.multipliers, *(node.operands if node.op == "mul" else [node])]
+    if len(learning := [one for one in factors if _weight(one) and one.tensor.requires_grad]) > 1:
+        yield tuple(map(_reduced, learning))
+    for divisor in path.divisors:
+        if _weight(divisor) and divisor.tensor.requires_grad:
+            yield (_reduced(divisor),)
+
+
+def _reduced(node: _Node) -> Shapes:
+    """The shapes of the tensors whose means and sums went into `node`."""
+    shapes, todo, seen = [], [node], set()
+    while todo:
+        if _weight(one := todo.pop()) and id(one) not in seen:
+            seen.add(id(one))
+            shapes += [one.event.shape] if one.event and one.op in ("sum", "mean") else []
+            todo += one.operands
+    return tuple(shapes)
+
+
 def _are_chunks(a: Term, b: Term) -> bool:
     """Whether two terms with one divisor are sums from one loop, as of a chunked cross-entropy."""
     alike = (a.site, a.factor, a.reduction) == (b.site, b.factor, "sum")
@@ -279,5 +308,10 @@ def merged(terms: list[Term]) -> Term:
     """The terms of a loop over rows, as one. Their number differs from slice to slice."""
     first = terms[0]
     factor = first.factor if all(term.factor == first.factor for term in terms) else 1
-    value = sum(term.value * (term.factor / factor if factor else 1) for term in terms)
+    # A constant is in float32, whatever the other terms are in.
+    is_double = any(getattr(term.value, "dtype", None) is torch.float64 for term in terms)
+    values = (term.value.double() if is_double else term.value for term in terms)
+    value = sum(
+        v * (t.factor / factor if factor else 1) for v, t in zip(values, terms, strict=True)
+    )
     return Term(value, factor, first.site)

@@ -4,7 +4,6 @@
 the list afterwards.
 """
 
-import contextlib
 import functools
 import inspect
 import itertools
@@ -33,7 +32,10 @@ _ARITHMETIC = {
     "floor": "clamp clamp_min clip max maximum clamp_ clamp_min_",
     # Linear on each side of a threshold.
     "bend": "clamp_max clamp_max_ min minimum relu relu_ abs __abs__ abs_ nan_to_num where",
-    "other": "pow_ sqrt_ log_ exp_ copy_",
+    # Linear nowhere.
+    "curve": "sqrt rsqrt square pow __pow__ exp log log1p log2 log10 reciprocal __rtruediv__ "
+    "__rdiv__ sigmoid tanh pow_ sqrt_ log_ exp_",
+    "other": "copy_",
 }
 #: The losses of torch.nn, each with the names of its arguments.
 _LOSSES = {
@@ -73,16 +75,33 @@ class Event(NamedTuple):
     recorded: bool = True
 
 
+class Glance(TorchFunctionMode):
+    """In place of a `Trace`: the names of the functions that a loss calls outside its model."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: list[str] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.names.append(getattr(func, "__name__", ""))
+        return func(*args, **(kwargs or {}))
+
+
 class Trace(TorchFunctionMode):
     def __init__(self, on_distributed: Callable[[], object]) -> None:
         """`on_distributed` is called before the user's code makes a collective of torch's."""
         super().__init__()
         self.events: list[Event] = []
+        #: The names of all that it has called, and the sites that reduce a first dimension.
+        self.functions: set[str] = set()
+        self.across_rows: set[tuple[str, int]] = set()
         self._on_distributed = on_distributed
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        watched = _WATCHED.get(getattr(func, "__name__", ""))
+        watched = _WATCHED.get(called := getattr(func, "__name__", ""))
+        if not torch.compiler.is_compiling():
+            self.functions.add(called)
         if watched is None or not (args or watched[0] == "loss"):
             return func(*args, **kwargs)
         op, name = watched
@@ -105,10 +124,12 @@ class Trace(TorchFunctionMode):
                 self.events.append(Event(op, out, tuple(first)))
         elif isinstance(out, Tensor) and out.ndim == 0:
             self._reduction(op, name, out, args, kwargs)
+        elif op != "loss" and not torch.compiler.is_compiling() and _reduces_rows(args, kwargs):
+            self.across_rows.add((name, _place_in_code()))
         return out
 
     def _arithmetic(self, op: str, name: str, func: Any, args: Any, kwargs: Any) -> Any:
-        operands = tuple(args[: 1 if op in ("same", "detach", "neg", "other") else 2])
+        operands = tuple(args[: 1 if op in ("same", "detach", "neg", "curve", "other") else 2])
         if op == "floor" and len(operands) == 1:
             operands += (kwargs.get("min"),)
         if op == "bend" or (op == "floor" and (operands[1] is None or len(args) + len(kwargs) > 2)):
@@ -125,7 +146,7 @@ class Trace(TorchFunctionMode):
             out = quotient(*args)
         else:
             out = func(*args, **kwargs)
-        options = len(args) + len(kwargs) > len(operands) and op not in ("same", "bend")
+        options = len(args) + len(kwargs) > len(operands) and op not in ("same", "bend", "curve")
         if _is_scalar(out) and (in_place or out is not args[0]):
             event = Event(
                 "other" if options else op, out, operands, before, recorded=torch.is_grad_enabled()
@@ -160,6 +181,11 @@ def quotient(total: Tensor, count: Tensor) -> Tensor:
 
 def _is_scalar(value: Any) -> bool:
     return isinstance(value, Tensor) and value.ndim <= 1 and value.numel() == 1
+
+
+def _reduces_rows(args: Any, kwargs: Any) -> bool:
+    dim = args[1] if len(args) > 1 else kwargs.get("dim")
+    return dim in (0, None) or (type(dim) in (list, tuple) and 0 in dim)
 
 
 def _has_mask(index: Any) -> bool:
@@ -217,19 +243,23 @@ def _is_users_collective(func: Any) -> bool:
     return True
 
 
-def traced(fn: Any, model: Any, batch: Any, trace: Trace | None) -> Any:
-    with trace or contextlib.nullcontext():
+def traced(fn: Any, model: Any, batch: Any, trace: Trace | Glance) -> Any:
+    with trace:
         return fn(model, batch)
 
 
-def skip_plain_layers(module: nn.Module) -> None:
-    """torch's own layers make no scalars, and watching their calls would slow a small model."""
+def skip_plain_layers(module: nn.Module, depth: int = 0) -> None:
+    """torch's own layers make no scalars, and watching their calls would slow a small model.
+
+    A `Glance` also skips the model and its children, whatever they are.
+    """
     is_called = type(module).forward is not nn.Module.forward  # A list of layers is not.
-    if is_called and all(map(_is_plain, module.modules())):
-        torch_private.intercept_calls(module, functools.partial(torch_private.outside_mode, Trace))
-    else:
-        for child in module.children():
-            skip_plain_layers(child)
+    is_plain = is_called and all(map(_is_plain, module.modules()))
+    if is_plain or (is_called and depth < 2):
+        kinds = (Trace, Glance) if is_plain else (Glance,)
+        torch_private.intercept_calls(module, functools.partial(torch_private.outside_mode, kinds))
+    for child in () if is_plain else module.children():
+        skip_plain_layers(child, depth + is_called)
 
 
 def _is_plain(module: nn.Module) -> bool:

@@ -54,6 +54,8 @@ class History:
         #: The gathered rows that the caller is yet to be given. None if it wants none.
         self._outputs: list[dict[str, Any]] | None = [] if settings.outputs else None
         self.had_outputs = False
+        #: What the last step's row lacks. A hook still gets it, so that it can read the loss.
+        self._left_out: dict[str, Any] = {}
         self._pending: list[metrics.Metrics] = []
         self._since = time.monotonic()
         self._most = 1
@@ -101,9 +103,17 @@ class History:
                 except Exception as error:
                     errors.append(error)
                     self._lose(key)
+            self._leave_out_if_skipped(values.history[-1])
             if self._outputs is not None and merged:
                 self._outputs.append(merged)
                 self.had_outputs = True
+
+    def _leave_out_if_skipped(self, row: dict[str, Any]) -> None:
+        """A step that `with_skip_nonfinite` has skipped has no loss, rather than one of NaN."""
+        is_skipped = type(self.values.partial.get("skipped")) is metrics.Sum and row.get("skipped")
+        self._left_out = {
+            key: row.pop(key) for key, value in list(row.items()) if is_skipped and value != value
+        }
 
     def _merge_one(self, key: Any, by_rank: Sequence[metrics.Metrics]) -> dict[str, Any]:
         """Add one metric of one step, or return its rows if they are outputs."""
@@ -159,7 +169,8 @@ class History:
 
     def for_hooks(self, epoch: dict[str, Any] | None) -> tuple[dict[str, Any], Any]:
         """Rank 0's scalars of the last step, and its values of `epoch`. A collective."""
-        mine = (self.values.history[-1], epoch) if self._run.world.rank == 0 else None
+        is_first = self._run.world.rank == 0
+        mine = (self._left_out | self.values.history[-1], epoch) if is_first else None
         latest, epoch = self._run.world.gather_objects("sending the metrics to hooks", mine)[0]
         stale = self.values.logged if epoch is not None else ()
         return {key: value for key, value in latest.items() if key not in stale}, epoch

@@ -284,7 +284,9 @@ class _Loop:
         total, outputs = total_steps(steps.source), self._history.take_outputs()
         try:
             rows = self._history.rows(told, self._told, logging.every) if logging else []
-            self._host.tell(Progress(steps.position.step, total, steps.rows, latest, rows, outputs))
+            step, remarks = steps.position.step, self._run.remarks[:]
+            self._run.remarks.clear()
+            self._host.tell(Progress(step, total, steps.rows, latest, rows, outputs, remarks))
         except (Exception, SystemExit) as error:  # All ranks stop after the next step.
             self._stopping.fail(error)
 

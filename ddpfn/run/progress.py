@@ -22,6 +22,7 @@ class Progress(NamedTuple):
     latest: dict[str, Any]
     log: list[dict[str, Any]]
     outputs: list[dict[str, Any]]
+    remarks: list[str]
 
 
 def _last_step(sink: Any, otherwise: int) -> int:
@@ -80,6 +81,8 @@ class Reporter:
         for outputs in update.outputs:
             self._take(outputs)
         if self._shown:
+            for remark in update.remarks:
+                self.write(sys.stderr, f"{remark}\n")
             self._show(update._replace(outputs=[]))
         self._has_failed = False
 

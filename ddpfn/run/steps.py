@@ -8,8 +8,9 @@ import attrs
 
 from ddpfn import metrics
 from ddpfn.checkpoint.record import Owed, Position, Record
-from ddpfn.core.context import Call, Context, Run, Usage
-from ddpfn.core.rows import to_device
+from ddpfn.checks import scalars
+from ddpfn.core.context import Call, CollateWhole, Context, Run, Usage
+from ddpfn.core.rows import UnclearRows, to_device
 from ddpfn.core.settings import Update
 from ddpfn.data.source import Share
 from ddpfn.run import preflight
@@ -19,8 +20,9 @@ from ddpfn.state import walks
 from ddpfn.state.replica import Replica
 from ddpfn.state.state import in_mode
 from ddpfn.step import Step, StepFn, as_step, enter
-from ddpfn.util import captured, tree
+from ddpfn.util import captured, schedule, tree
 from ddpfn.util.devices import CPU
+from ddpfn.util.exceptions import SplitError
 
 
 class Steps:
@@ -32,6 +34,7 @@ class Steps:
         self._step, self._run, self._held = step, run, held
         self.source = preflight.data_as_saved(step, start)
         self._move_to(start.position)
+        self._first_step = start.position.step
         self.history = History(start.values, run, step.settings, timed, shown)
         self.usage = Usage(step.transforms)
         #: The rows done since this object was made.
@@ -88,16 +91,16 @@ class Steps:
 
     def _run_step(self, share: Share) -> None:
         run, held, (step, epoch, done, idle) = self._run, self._held, self.position
-        replicated, is_built_in, clock = (
-            self.source.replicate,
-            self._step.is_built_in,
-            walks.clock(held.state),
-        )
-        batch = share.batch if run.device == CPU else to_device(share.batch, run.device)
-        call = Call(batch, share.loaded, replicated, is_built_in, clock, idle, self.usage)
-        here = Context(self._step.settings, run, call)
+        is_built_in, clock = self._step.is_built_in, walks.clock(held.state)
+        self.sampled_rows = self.sampled_rows or share.sample
         held.before_step(is_built_in)
-        state, values = enter(self._step, here, held.state)
+        while True:
+            try:
+                call, state, values = self._call(share, clock, idle)
+                break
+            except CollateWhole as request:
+                reason = str(request)
+            share = self._collated_whole(share, reason)
         if not is_built_in:
             if held.saves:  # A step may fail after its last collective, and on one rank.
                 run.world.exchange("the return of a step")
@@ -109,8 +112,55 @@ class Steps:
         self._move_to(Position(step + 1, epoch, done + 1, idle))
         self._before_reading, self.owed = (self.position, self.bookmarks), Owed.BATCH
         self.rows += share.total
-        self.sampled_rows = self.sampled_rows or share.sample
         held.put(state)
+
+    def _call(self, share: Share, clock: int, idle: int) -> tuple[Call, Any, metrics.Metrics]:
+        step, run = self._step, self._run
+        call = Call(
+            batch=share.batch if run.device == CPU else to_device(share.batch, run.device),
+            loaded=share.loaded,
+            replicated=self.source.replicate,
+            is_built_in=step.is_built_in,
+            clock=clock,
+            idle=idle,
+            usage=self.usage,
+            collation=share.collation,
+            collated_whole=share.collated_whole,
+            owner=step.fn,
+        )
+        here = Context(step.settings, run, call)
+        if step.is_built_in or not schedule.is_due(self.position.step - self._first_step + 1):
+            return call, *enter(step, here, self._held.state)
+        # Such a step may be run again, and may return scalars of its own.
+        watch = scalars.Watch(here)
+        with captured.restored(step.fn, only_after=CollateWhole):
+            return call, *enter(
+                attrs.evolve(step, fn=watch.around(step.fn)), here, self._held.state
+            )
+
+    def _collated_whole(self, share: Share, reason: str) -> Share:
+        """The share for a second try of this step. A collective."""
+        assert share.in_order is not None
+        ways_out = "To let each rank collate its own rows, add ddpfn.with_local_statistics()."
+        if any(map(walks.is_spent, walks.states_in(self._held.state))):
+            raise SplitError(
+                f"{reason} Pass collate_first=True to with_sharded_sampler. {ways_out}"
+            )
+        for replica in self._run.kept.all(Replica):
+            replica.finish_update()
+        try:
+            share = share.in_order()
+        except UnclearRows as error:
+            raise SplitError(
+                f"{reason} To be exact, the global batch would be collated whole and then cut. "
+                f"{error} {ways_out}"
+            ) from None
+        if reason and self._run.first_time(reason):
+            self._run.remarks.append(
+                f"{reason} So every rank loads and collates the whole global batch, and cuts its "
+                "share from that. For less work, mask padding, and draw at random in the dataset."
+            )
+        return share
 
 
 def evaluate(run: Run, timed: bool, step: StepFn, state: Any) -> dict[str, Any]:
@@ -119,8 +169,8 @@ def evaluate(run: Run, timed: bool, step: StepFn, state: Any) -> dict[str, Any]:
     source = preflight.check_evaluation(step, "evaluate")
     if not step.trains and source.epochs is None:
         # `steps` is only a cap here, since repeating the data would count rows twice.
-        once = attrs.evolve(step.settings, data=source.lasting(1, source.steps))
-        step = attrs.evolve(step, settings=once)
+        source = source.lasting(1, source.steps)
+    step = attrs.evolve(step, settings=attrs.evolve(step.settings, data=source.for_evaluation()))
     if step.trains is False:  # Once, and not for each batch.
         state = walks.map_states(lambda one: in_mode(one, "eval"), state)
     state = state if step.is_built_in and not step.trains else walks.exposed(state)
@@ -136,7 +186,7 @@ def live_metrics(step: Step, run: Run, state: Any) -> metrics.Metrics:
         return lambda state, grads: (state, {})
 
     source, wraps = preflight.data_of(step, "run"), (skipping, *step.settings.update_wraps)
-    changes: Any = {"data": source.lasting(None, 1), "outputs": None}
+    changes: Any = {"data": source.lasting(None, 1).for_evaluation(), "outputs": None}
     settings = attrs.evolve(step.settings, update_wraps=wraps, **changes)
     # A step may change its extras or plain tensors in place, and reading moves a stream on.
     state = walks.map_states(lambda s: s.replace(extras=walks.snapshot(s.extras)), state)

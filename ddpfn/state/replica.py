@@ -250,6 +250,14 @@ class Replica:
             table[key] = home
         self._buffers_from = {}
 
+    def bind_some_buffers(self, buffers: Tensors) -> None:
+        """As `bind_buffers`, leaving the others as they are."""
+        homes = {id(self.buffers[name]): value for name, value in buffers.items()}
+        for table, key, home in self._buffer_places:
+            if id(home) in homes:
+                subclasses.point(home, subclasses.mapped(Tensor.clone, homes[id(home)]))
+                table[key] = home
+
     def live_buffers(self, detached: bool = True) -> dict[str, Tensor]:
         found = {
             n: torch_private.buffer_table(m).get(key) for n, (m, key) in self.buffer_owners.items()

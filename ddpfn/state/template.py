@@ -166,13 +166,13 @@ def _check(model: Any, optimizer: Any, scheduler: Any) -> None:
             f"{where} the {type(optimizer).__name__} has made its state on the meta device, where "
             "it has no values. Use an optimizer that makes its state at its first step."
         )
-    if scheduler is None and "initial_lr" in optimizer.param_groups[0]:
+    step = vars(optimizer).get("step")
+    if scheduler is None and torch_private.is_schedulers_step(step, type(optimizer)):
         warnings.warn(
             f"{where} the optimizer has had a scheduler, but none is given, so its rate will stay "
             f"at {optimizer.param_groups[0].get('lr')}. Pass the scheduler too.",
             stacklevel=4,
         )
-    step = vars(optimizer).get("step")
     if step is not None and not torch_private.is_schedulers_step(step, type(optimizer)):
         warnings.warn(
             f"{where} the `step` that was set on this {type(optimizer).__name__} will not be "

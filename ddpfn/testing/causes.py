@@ -19,8 +19,8 @@ _MISSING_SUM = (
     "from ddpfn.grad, or sum totals and counts with ddpfn.all_sum before dividing."
 )
 _BATCHNORM = (
-    "BatchNorm, which takes its statistics from one slice of the batch. Add with_sync_batchnorm() "
-    "(without with_no_sync), or fix the split with with_virtual_ranks(n)."
+    "BatchNorm, which under with_local_statistics() takes its statistics from one slice of the "
+    "batch. Add with_sync_batchnorm() (without with_no_sync)."
 )
 _RANDOM = (
     "random numbers from NumPy, from Python or of a kind that this test cannot hold still, which "
@@ -78,7 +78,7 @@ def explain(
     settings = subject.innermost_settings()
     with _SpotBatchNorm() as spotter:
         whole, marks = _trial(plain, frame, frame.batch, frame.loaded, frame.idle)
-    batchnorm = spotter.seen and not settings.sync_batchnorm
+    batchnorm = spotter.seen and settings.local_statistics and not settings.sync_batchnorm
     random = marks != _trial(plain, frame, frame.batch, frame.loaded, frame.idle + 1)[1]
     if found.kind == "replicas":
         return _MISSING_SUM + " It may also be each rank's own random numbers." * frame.still.drew

@@ -20,7 +20,7 @@ from ddpfn.testing.simulation import simulate
 from ddpfn.testing.trace import Frame, Mismatch, Tolerance, traced
 from ddpfn.transforms.run import with_state
 from ddpfn.util import arguments, tree
-from ddpfn.util.exceptions import Drift, SplitWarning
+from ddpfn.util.exceptions import Drift, SplitError, SplitWarning
 
 _WHERE = "assert_equivalent"
 
@@ -67,11 +67,9 @@ def assert_equivalent(
     with warnings.catch_warnings(), torch.compiler.set_stance("force_eager"):
         # Virtual ranks split a batch alike at every world size, so only the audit sees that split.
         warnings.simplefilter("error" if virtual else "ignore", SplitWarning)
-        # A failure says the same, with evidence.
-        warnings.filterwarnings("ignore", "BatchNorm layer|The model writes to its buffer")
         try:
             expected = simulate(traced(plain, frames, None), 1)
-        except SplitWarning as warning:
+        except (SplitError, SplitWarning) as warning:
             raise AssertionError(f"Virtual ranks differ from one process. {warning}") from None
         tolerance = Tolerance.of(
             rtol, expected.state, {dtype for frame in frames for dtype in frame.still.dtypes}
@@ -88,6 +86,8 @@ def assert_equivalent(
                         subject, size
                     )  # Real draws may part the replicas.
                 continue
+            except SplitError as error:
+                raise AssertionError(f"World size {size} stops. {error}") from None
             except Mismatch as error:
                 found = error
             except Drift as error:

@@ -17,6 +17,7 @@ from ddpfn.step import BuiltIn, Step, name_of, on_update
 from ddpfn.train.passes import run_pass
 from ddpfn.train.worker import Worker
 from ddpfn.util import arguments, dtensor, rng, torch_private
+from ddpfn.util.watching import unwatched
 
 # As in torch.amp.GradScaler: the first scale, and the updates between doublings.
 _FIRST_SCALE, _GROWTH_INTERVAL = 2.0**16, 2000
@@ -55,8 +56,8 @@ def grad(loss_fn: LossFn) -> Callable[[TrainState, Any], tuple[TrainState, Grads
         modes = torch_private.set_autograd(recording=True, threads=False)
         try:
             if here.settings.loss_scaling:
-                return _scaled_pass(loss_fn, state, batch, here, worker)
-            return run_pass(loss_fn, state, batch, here, worker, scale=1.0)
+                return unwatched(_scaled_pass, loss_fn, state, batch, here, worker)
+            return unwatched(run_pass, loss_fn, state, batch, here, worker, 1.0)
         finally:
             torch_private.set_autograd(*modes)
             if random is not None:
@@ -147,6 +148,8 @@ def eval_step(fn: LossFn) -> Step:
             contextlib.nullcontext() if here.call.is_built_in else rng.preserved(),
             torch.no_grad(),
         ):
-            return state, run_pass(fn, in_mode(state, "eval"), batch, here, worker, scale=None)[2]
+            return state, unwatched(
+                run_pass, fn, in_mode(state, "eval"), batch, here, worker, None
+            )[2]
 
     return Step(step, (f"eval_step({name_of(fn)})",), is_built_in=True, trains=False)

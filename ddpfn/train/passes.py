@@ -7,12 +7,11 @@ from typing import Any
 from torch import Tensor
 
 from ddpfn import metrics
-from ddpfn.checks.audit import audit
 from ddpfn.core.context import Context
 from ddpfn.core.rows import own_dicts
 from ddpfn.core.settings import LossFn
 from ddpfn.gradients import mistakes
-from ddpfn.gradients.buffers import warn_local
+from ddpfn.gradients.buffers import names_of
 from ddpfn.gradients.engine import Grads
 from ddpfn.gradients.job import Cut, Job, Outcome
 from ddpfn.gradients.run import run
@@ -21,6 +20,7 @@ from ddpfn.loss.plan import Plan
 from ddpfn.loss.terms import Scalars
 from ddpfn.state.state import TrainState, adopted
 from ddpfn.state.walks import evolved, is_private, params_of
+from ddpfn.train.planning import Bench
 from ddpfn.train.worker import Worker
 from ddpfn.util import captured, tree
 
@@ -47,7 +47,8 @@ def run_pass(
     step = state.step if train else max(state.step, here.call.clock)
     seed, buffers = state.seed, state.buffers if train and replica.buffers else {}
     job = Job(
-        fn=worker.wrapped(fn, here) if settings.loss_wraps else fn,
+        fn=planner.wrapped(fn, settings.loss_wraps) if settings.loss_wraps else fn,
+        share=share,
         cut=Cut.of(share, settings.micro_batches if train and not settings.plain else 1, here),
         here=here,
         replica=replica,
@@ -58,11 +59,8 @@ def run_pass(
         shortcut=planner.shortcut,
         changed_buffers=lambda: worker.statistics.changed(buffers) if buffers else 0,
     )
-    outcome = planner.outcome(
-        job,
-        run=functools.partial(_run_on, state, job, worker),
-        audit=lambda plan: audit(plan, job, share, state, worker.scratch),
-    )
+    run_plan = functools.partial(_run_on, state, job, worker)
+    outcome = planner.outcome(Bench(job, state, run_plan, lambda: worker.scratch))
     assert outcome.grads is not None
     if train:
         mistakes.check_loss(job, outcome)
@@ -88,10 +86,8 @@ def _run_on(state: TrainState, job: Job, worker: Worker, plan: Plan) -> Outcome:
         replica.watch(params)
         outcome = run(plan, job)
         replica.check_unchanged()
-        layer = worker.statistics.local_layer()
-    if layer is not None and outcome.was_split:
-        warn_local(here, layer)
-    return outcome
+    changed = outcome.total.changed
+    return outcome._replace(written=names_of(changed, replica)) if changed else outcome
 
 
 def _first_slice_on(job: Job, model: Any) -> tuple[Tensor | None, dict[Any, Any]]:

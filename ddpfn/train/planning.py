@@ -1,61 +1,137 @@
-"""Keep a loss's plan from step to step, and run each batch until its plan stands."""
+"""Keep a loss's plan from step to step, and run each batch until its plan stands.
+
+The plans are tried from the cheapest. At first each rank collates and runs its own rows, and each
+term is counted. If the `collate_fn` spoils that, the global batch is collated whole: In order. If
+the loss looks across rows, every rank runs it on the global batch: Whole.
+"""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
-from ddpfn.checks import learning, telling
-from ddpfn.checks.audit import Finding
+import attrs
+
+from ddpfn.checks import collation, learning, splitting, telling
+from ddpfn.checks.audit import audit
+from ddpfn.checks.scratch import Scratch
+from ddpfn.core.context import CollateWhole
 from ddpfn.core.settings import LossFn
 from ddpfn.gradients.job import Job, Outcome
 from ddpfn.loss.plan import Plan
-from ddpfn.loss.rules import LOSS
 from ddpfn.loss.shortcut import Shortcut
-from ddpfn.util import schedule
+from ddpfn.state.state import TrainState
+from ddpfn.step import name_of
+from ddpfn.util import arguments, schedule
 
-#: From a plan, what an audit finds on this step's rows.
-Audit = Callable[[Plan], list[Finding]]
+
+class Bench(NamedTuple):
+    """What it takes to run a loss at one step."""
+
+    job: Job
+    state: TrainState
+    #: One real pass under a plan.
+    run: Callable[[Plan], Outcome]
+    #: The spare model for audits, which is built only if there is one.
+    scratch: Callable[[], Scratch]
 
 
 class Planner:
     """There is one for each loss function on each rank."""
 
     def __init__(self, fn: LossFn, plan: Plan) -> None:
-        self.fn, self.plan, self.shortcut = fn, plan, Shortcut()
-        self._split_batches = 0
+        self.name, self.plan, self.shortcut = name_of(fn), plan, Shortcut()
+        #: The split batches so far, and how many there were at the last audit.
+        self._batches = self._audited_at = 0
+        self._wrapped: tuple[object, LossFn] | None = None
 
-    def outcome(self, job: Job, run: Callable[[Plan], Outcome], audit: Audit) -> Outcome:
+    def wrapped(self, fn: LossFn, wraps: tuple[Callable[[LossFn], LossFn], ...]) -> LossFn:
+        """`fn` inside the wraps of `with_loss`. The result is kept, since a wrap may compile."""
+        if self._wrapped is None or self._wrapped[0] != (fn, wraps):
+            self._wrapped = (fn, wraps), arguments.wrapped("with_loss", wraps, fn)
+        return self._wrapped[1]
+
+    def outcome(self, bench: Bench) -> Outcome:
         """Nearly always this is one pass. It is repeated only if it has changed the plan."""
-        here = job.here
-        may_split = job.cut.most > 1 or (here.run.group.size > 1 and not here.call.replicated)
+        here, sliced, plan = bench.job.here, bench.job.cut.most > 1, self.plan
+        if plan.in_order:
+            raise CollateWhole("")
+        may_split = sliced or (here.run.group.size > 1 and not here.call.replicated)
         may_audit, on_mesh = may_split and here.settings.audit, here.run.mesh is not None
-
-        def audited(plan: Plan) -> Plan:
-            findings = audit(plan) if may_audit else []
-            return learning.after_audit(plan, findings, on_mesh) if findings else plan
-
-        plan, tried = self.plan, list[Plan]()
-        is_due = schedule.is_due(self._split_batches + 1) and LOSS not in plan.evidence.inexact
-        plan = audited(plan) if is_due else plan
+        if may_audit and plan.group_size > 1 and _breaks_a_group(plan, bench.job):
+            plan = self._made_exact(learning.with_a_broken_group(plan), bench)
+        if is_audited := may_audit and schedule.is_due(self._batches + 1):
+            plan = self._audited(plan, bench, is_routine=True)
+        tried: list[Plan] = []  # Plans that differ only in their evidence count as equal.
         while plan not in tried:
             tried.append(ran := plan)
-            outcome = run(ran)
+            outcome = bench.run(ran)
+
+            # The pass may have cut a corner that this loss does not allow.
             if (plan := learning.with_more_care(ran, outcome)) is not ran:
-                plan = plan if plan.compiled == ran.compiled else audited(plan)
+                if may_audit and plan.compiled != ran.compiled:  # Its terms now have other keys.
+                    plan, is_audited = self._audited(plan, bench), True
                 continue
-            is_unchecked = may_audit and outcome.was_split and not is_due
-            if is_unchecked and (asking := learning.counting_an_extra_audit(plan, outcome.total)):
-                plan, is_due = audited(asking), True
-            plan = learning.after_pass(plan, outcome, on_mesh)
-            stands = (
-                plan.has_fixed_term_count == ran.has_fixed_term_count
-                and learning.weights_stand(plan, outcome.total)
-            )
-            if stands and outcome.grads is not None:
-                self.plan = plan
-                self._split_batches += outcome.was_split
-                if plan.evidence.inexact and outcome.was_split and here.settings.audit:
-                    telling.warn_of(self.fn, plan.evidence.inexact, here.run)
+
+            # The loss may have changed its form, as when a term is switched on.
+            if may_audit and outcome.was_split:
+                if not is_audited and learning.is_unaudited(plan, outcome):
+                    plan, is_audited = self._audited(plan, bench), True
+                plan = learning.with_audited(plan, outcome) if is_audited else plan
+
+            # The slices may have shown a fault that the audit's few rows did not.
+            if plan.whole == ran.whole:
+                plan = learning.after_pass(plan, outcome, on_mesh, here.call.collation is not None)
+                plan = (
+                    self._made_exact(plan, bench) if may_audit and plan.evidence.inexact else plan
+                )
+
+            if not learning.must_repeat(ran, plan, outcome, sliced):
+                self.plan, self._batches = plan, self._batches + outcome.was_split
+                if plan.evidence.unchecked and may_audit and not here.settings.local_statistics:
+                    telling.warn_of_unchecked(self.name, plan.evidence.unchecked, here.run)
                 return outcome
         raise RuntimeError(
             "The terms of the loss change from one call to the next on the same rows, so they "
             "cannot be counted. Return ddpfn.Mean(total, count) or ddpfn.Sum(total)."
         )
+
+    def _audited(self, plan: Plan, bench: Bench, is_routine: bool = False) -> Plan:
+        # A fault that only a routine audit finds may have been there since the last one.
+        in_doubt = (self._batches - self._audited_at) * is_routine
+        self._audited_at = self._batches
+        if plan.whole is None:
+            findings = audit(plan, bench.job, bench.state, bench.scratch())
+            in_doubt *= not learning.shows_a_change(plan, findings)
+            if findings:
+                plan = learning.after_audit(plan, findings, bench.job.here.run.mesh is not None)
+        return self._made_exact(plan, bench, in_doubt)
+
+    def _made_exact(self, plan: Plan, bench: Bench, in_doubt: int = 0) -> Plan:
+        """`plan`, or the cheapest after it that suits the evidence."""
+        job, run = bench.job, bench.job.here.run
+        # A loss that calls torch.distributed would count its rows again on every rank.
+        if job.here.settings.local_statistics or plan.lockstep:
+            return plan
+        if reason := collation.harm(plan, job, bench.state, bench.scratch()):
+            if in_doubt:
+                telling.warn_of_earlier_steps(reason, in_doubt, run)
+            self.plan = attrs.evolve(plan, in_order=True)
+            raise CollateWhole(reason)
+        if is_new := bool(plan.evidence.inexact):
+            plan = learning.as_whole(plan, telling.reason(self.name, plan.evidence.inexact))
+        if (before := plan.whole) is None:
+            return plan
+        calls, barred = splitting.splittable(plan, job, bench.state, bench.scratch())
+        whole = attrs.evolve(before, calls=calls)
+        if in_doubt and is_new:
+            telling.warn_of_earlier_steps(whole.reason, in_doubt, run)
+        elif in_doubt and (names := sorted(barred & {name for name, _ in before.calls})):
+            why = f"The module {names[0] or 'at the top'!r} no longer treats rows apart."
+            telling.warn_of_earlier_steps(why, in_doubt, run)
+        telling.remark_on(whole, run)
+        return attrs.evolve(plan, whole=whole)
+
+
+def _breaks_a_group(plan: Plan, job: Job) -> bool:
+    """It is asked before the pass, since the loss may fail on half a pair. A collective."""
+    mine = any(rows % plan.group_size for _, rows in job.cut.slices)
+    return job.here.run.group.any(f"{job.name}, checking its groups of rows", mine)

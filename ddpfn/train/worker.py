@@ -1,11 +1,12 @@
 """What `grad` and `eval_step` keep for one model, from one call to the next."""
 
 import functools
+import itertools
 from typing import Any
 
 from ddpfn.checks.leftovers import Leftovers
 from ddpfn.checks.scratch import Scratch
-from ddpfn.core.context import Context
+from ddpfn.core.context import Call, Context
 from ddpfn.core.settings import LossFn
 from ddpfn.gradients.buffers import Statistics
 from ddpfn.gradients.engine import Engine
@@ -15,8 +16,10 @@ from ddpfn.state.replica import kept_for, replica_for
 from ddpfn.state.state import TrainState, adopted
 from ddpfn.state.walks import params_of, template_of
 from ddpfn.train.planning import Planner
-from ddpfn.util import arguments, rng
+from ddpfn.util import captured, rng
 from ddpfn.wrappers.engine import WrappedEngine
+
+_MOST_LOSSES = 256
 
 
 class Worker:
@@ -39,7 +42,10 @@ class Worker:
         self._native = Engine(replica, run)
         self._wrapped: WrappedEngine | None = None
         self._planners: dict[Any, Planner] = {}
-        self._losses: dict[Any, tuple[Any, LossFn]] = {}
+        self._called_directly: dict[Any, Any] = {}
+        #: By the id of a step's function: a number for it, and what it has captured.
+        self._captured: dict[int, tuple[int, dict[int, Any]]] = {}
+        self._numbers = itertools.count()
 
     @classmethod
     def of(cls, state: Any, here: Context, where: str) -> "Worker":
@@ -80,17 +86,45 @@ class Worker:
         return Scratch(self.replica.template)
 
     def planner(self, fn: LossFn, here: Context, train: bool) -> Planner:
-        """A run may make its loss anew at each step, so there a function is known by its code."""
-        inner = fn.func if isinstance(fn, functools.partial) else fn
-        key = getattr(inner, "__code__", type(inner)), train
-        known = self._planners.get(key)
-        if known is None or not (here.run.active or known.fn == fn):
-            known = self._planners[key] = Planner(fn, Plan(self._shapes))
-        return known
+        call, settings = here.call, here.settings
+        if here.run.active:
+            wraps = tuple(map(_code_of, settings.loss_wraps))
+            key: Any = *self._which_loss(fn, call), wraps, train, call.collated_whole
+        else:  # A direct call has no step before it, so a function is known by its identity.
+            key = _code_of(fn), train
+            if self._called_directly.get(key) != (fn, settings.loss_wraps):
+                self._called_directly[key] = fn, settings.loss_wraps
+                self._planners.pop(key, None)
+        if (planner := self._planners.pop(key, None)) is None:
+            planner = Planner(fn, Plan(self._shapes))
+        self._planners[key] = planner
+        _forget_the_oldest(self._planners)
+        return planner
 
-    def wrapped(self, fn: LossFn, here: Context) -> LossFn:
-        """`fn` inside the wraps of `with_loss`. The result is kept, since a wrap may compile."""
-        wraps, name = here.settings.loss_wraps, getattr(fn, "__code__", type(fn))
-        if wraps and self._losses.get(name, (None,))[0] != (fn, wraps):
-            self._losses[name] = (fn, wraps), arguments.wrapped("with_loss", wraps, fn)
-        return self._losses[name][1] if wraps else fn
+    def _which_loss(self, fn: LossFn, call: Call) -> tuple[Any, ...]:
+        """A loss that its step has captured is known by its identity.
+
+        One that the step makes anew each time is known by its code and by its place in the step.
+        """
+        if (known := self._captured.get(id(call.owner))) is None:
+            # The number tells it from an earlier step that had the same address.
+            known = self._captured[id(call.owner)] = next(self._numbers), captured.reach(call.owner)
+            _forget_the_oldest(self._captured)
+        number, reached = known
+        if id(holder := getattr(fn, "__self__", fn)) in reached:
+            return number, _code_of(fn), id(holder)
+        alike = [other for other in call.losses if _code_of(other) is _code_of(fn)]
+        if fn not in alike:
+            call.losses.append(fn)
+        return number, _code_of(fn), [*alike, fn].index(fn)
+
+
+def _code_of(fn: Any) -> Any:
+    inner = fn.func if isinstance(fn, functools.partial) else fn
+    return getattr(inner, "__code__", type(inner))
+
+
+def _forget_the_oldest(table: dict[Any, Any]) -> None:
+    """A hook may build a new step for each evaluation."""
+    if len(table) > _MOST_LOSSES:
+        del table[next(iter(table))]

@@ -17,7 +17,8 @@ def with_no_sync(micro_batches: int) -> Transform:
     """Accumulate gradients over slices of each rank's share, and reduce them once.
 
     This is gradient accumulation. Each term of the loss is weighted by its count, so uneven slices
-    still give the whole batch's gradient, up to rounding. BatchNorm and dropout do not.
+    still give the whole batch's gradient, up to rounding. BatchNorm in training mode cannot, and
+    stops the run.
 
     Args:
         micro_batches: How many slices to cut from each rank's share.
@@ -89,10 +90,26 @@ def with_donation() -> Transform:
     )
 
 
-def with_sync_batchnorm() -> Transform:
-    """Give BatchNorm layers the statistics of the global batch, on the CPU too.
+def with_local_statistics() -> Transform:
+    """Accept what DDP does: whatever looks across rows sees only its own slice of the batch.
 
-    It cannot be combined with `with_no_sync`, under which the whole batch is never in memory.
+    That is BatchNorm, a buffer that a forward writes to, a `collate_fn`, and a loss or a metric
+    across rows. The result then depends on the split, and nothing says so. Terms that can be
+    counted still are.
+    """
+    return BuiltIn(
+        "with_local_statistics()",
+        lambda settings: attrs.evolve(settings, local_statistics=True),
+        key="local statistics",
+        scope=Scope.WHOLE_STEP,
+    )
+
+
+def with_sync_batchnorm() -> Transform:
+    """Give BatchNorm layers the global batch's statistics, even under `with_local_statistics`.
+
+    Without that transform they get them anyway. It cannot be combined with `with_no_sync`, under
+    which the whole batch is never in memory.
     """
     return BuiltIn(
         "with_sync_batchnorm()",
@@ -105,9 +122,9 @@ def with_sync_batchnorm() -> Transform:
 def with_audit(enabled: bool) -> Transform:
     """Switch the audit of the loss on or off. It is on by default.
 
-    At a few steps, a run computes some rows whole and in parts, and gives a `SplitWarning` if they
-    differ. Without it the loss is called less often, and each term is weighted by what a trace of
-    the loss suggests, unchecked.
+    At a few steps, a run computes some rows whole and in parts, and changes its plan or stops if
+    they differ. Without it the loss is called less often, and each term is weighted by what a trace
+    of the loss suggests, unchecked.
     """
     on = arguments.flag("with_audit", "enabled", enabled)
     return BuiltIn(

@@ -1,5 +1,6 @@
 """Transforms of the loss function and of the update, and the built-in ones written with them."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -86,13 +87,21 @@ def with_compile(**options: Any) -> Transform:
 
     def compiling(loss_fn: LossFn) -> LossFn:
         compiled, here = torch.compile(loss_fn, **options), context.current()
-        if not isinstance(here.run.group, DistributedGroup) or here.settings.wrap:
-            return compiled
-        # The backward of one graph gives all gradients at its end, too late to overlap their sum.
-        size = here.run.group.bucket_bytes(here.run.device)
-        return torch_private.compiling_by_bucket(size)(compiled)
+        if isinstance(here.run.group, DistributedGroup) and not here.settings.wrap:
+            # One graph's backward gives all gradients at its end, too late to overlap their sum.
+            size = here.run.group.bucket_bytes(here.run.device)
+            compiled = torch_private.compiling_by_bucket(size)(compiled)
 
-    return on_loss(compiling, "with_compile()", "compile")
+        def chosen(model: torch.nn.Module, batch: Any) -> Any:
+            # Under the plan Whole, each module that is split is compiled by itself.
+            view = context.current().slice
+            return (loss_fn if view and view.is_whole else compiled)(model, batch)
+
+        return chosen
+
+    plain = on_loss(compiling, "with_compile()", "compile")
+    compile = functools.partial(torch.compile, **options)
+    return attrs.evolve(plain, change=lambda s: attrs.evolve(plain.change(s), compile=compile))
 
 
 def with_skip_nonfinite() -> Transform:

@@ -34,9 +34,21 @@ def held_by(
                 yield from held_by([part], kinds, seen, depth - (not isinstance(part, _CODE)))
 
 
+def reach(fn: Any) -> dict[int, Any]:
+    """`fn` and the functions and other callables that it has captured, by id."""
+    seen: dict[int, Any] = {}
+    collections.deque(held_by([fn], (), seen), maxlen=0)
+    return {
+        key: value for key, value in seen.items() if callable(value) or frames.is_users(type(value))
+    }
+
+
 @contextlib.contextmanager
-def restored(*functions: Any) -> Iterator[None]:
-    """Afterwards, captured metrics, counters, lists and queues are as they were."""
+def restored(*functions: Any, only_after: type[BaseException] | None = None) -> Iterator[None]:
+    """Afterwards, captured metrics, counters, lists and queues are as they were.
+
+    With `only_after`, that holds only if the block has raised such an exception.
+    """
     undos: list[_Undo] = []
     seen: dict[int, Any] = {}
     todo = collections.deque((fn, 0) for fn in functions)
@@ -46,10 +58,14 @@ def restored(*functions: Any) -> Iterator[None]:
             seen[id(value)] = value
             parts = _remember(value, undos)  # It may be a long log of numbers.
             todo += ((part, depth + 1) for part in parts if type(part) not in tree.FIXED)
+    wanted = only_after is None
     try:
         yield
+    except BaseException as error:
+        wanted = only_after is None or isinstance(error, only_after)
+        raise
     finally:
-        for undo in undos:
+        for undo in undos if wanted else ():
             undo()
 
 

@@ -9,8 +9,12 @@ from typing import Any, NamedTuple
 from ddpfn.util import pickling
 
 
+class SplitError(RuntimeError):
+    """The run cannot give the answer that one process gives, so it has stopped."""
+
+
 class SplitWarning(UserWarning):
-    """A loss or a scalar metric gives another result when its batch is split.
+    """Some steps may depend on how their batch was split, and ddpfn could not tell or undo that.
 
     To make it an error on every rank, use `warnings.simplefilter("error", ddpfn.SplitWarning)`.
     """

@@ -150,10 +150,12 @@ def intercept_calls(module: nn.Module, around: Callable[..., Any]) -> None:
     vars(module)[INTERCEPTOR] = functools.partial(around, module._call_impl)
 
 
-def outside_mode(kind: type, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Run `call` without the innermost `TorchFunctionMode`, if that is of this kind."""
+def outside_mode(
+    kinds: tuple[type, ...], call: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Run `call` without the innermost `TorchFunctionMode`, if that is of one of these kinds."""
     depth = 0 if torch.compiler.is_compiling() else torch._C._len_torch_function_stack()
-    if not depth or type(torch._C._get_function_stack_at(depth - 1)) is not kind:
+    if not depth or not isinstance(torch._C._get_function_stack_at(depth - 1), kinds):
         return call(*args, **kwargs)
     mode = torch._C._pop_torch_function_stack()
     try:
@@ -171,6 +173,11 @@ def outside_transforms() -> Iterator[None]:
         for _ in range(torch._C._len_torch_function_stack()):
             stack.enter_context(torch.overrides._pop_mode_temporarily())
         yield
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether it is inside a `torch.func` transform, such as `vmap`."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
 def mean_of(node: Any) -> tuple[tuple[int, ...], Tensor | None] | None:

@@ -189,6 +189,13 @@ def fingerprint(leaf: Any, depth: int = 6) -> int | None:
     return checksum(repr(sorted(marks) if isinstance(leaf, set | frozenset) else marks))
 
 
+def mark(value: Any) -> int | None:
+    """As `fingerprint`, for a container too. A long list of numbers is not visited one by one."""
+    if type(value) in (list, tuple) and set(map(type, value)) <= FIXED:
+        return checksum(repr(value))
+    return checksum(repr([(path, fingerprint(leaf)) for path, leaf in leaves(value)]))
+
+
 def attributes(value: Any) -> dict[str, Any]:
     """What an object holds in its `__dict__` and its `__slots__`."""
     held: Any = object.__getstate__(value)

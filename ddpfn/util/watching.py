@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch.overrides import TorchFunctionMode
+
 from ddpfn.util import torch_private
 
 
@@ -21,3 +23,11 @@ class Watching(torch_private.DispatchMode):
     def _tell_of_writes(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         for target in torch_private.written_arguments(func, args, kwargs):
             self.before_write(target)
+
+
+class OwnStep(TorchFunctionMode):
+    """Watches a step's own code, and not `grad` or the collectives, whose results are global."""
+
+
+def unwatched(call: Callable[..., Any], /, *args: Any) -> Any:
+    return torch_private.outside_mode((OwnStep,), call, *args)

@@ -229,7 +229,11 @@ def test_sampling_leaves_no_trace_in_the_data(kind, stops, tmp_path):
         data = with_sharded_sampler(kind(), 4, steps=steps)
         parts = data, with_checkpoints(tmp_path, every=9)
         result = run(ddpfn.compose(lambda s, b: (s, {"rows": ddpfn.Gather(b)}), *parts), 1)
-    assert torch.equal(result.metrics["rows"], torch.cat(list(DataLoader(kind(), 4))))
+    got, wanted = result.metrics["rows"], torch.cat(list(DataLoader(kind(), 4)))
+    if kind is StatefulRows:  # Its generators are seeded for each row, as without checkpoints.
+        unsaved = run(ddpfn.compose(lambda s, b: (s, {"rows": ddpfn.Gather(b)}), data), 1)
+        wanted[:, 4:] = unsaved.metrics["rows"][:, 4:]
+    assert torch.equal(got, wanted)
 
 
 @pytest.mark.parametrize("make", [np.ones, lambda shape: torch.ones(shape).double().numpy()])

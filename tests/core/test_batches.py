@@ -149,6 +149,7 @@ def test_a_leaf_that_was_cut_by_chance_is_named():
         return (model(batch["x"]) * batch["class weights"][None].expand(-1, 2)).view(-1, 4).mean()
 
     batch = {"x": rows(2)[:][0], "class weights": torch.ones(2)}
+    step = ddpfn.compose(ddpfn.train_step(loss), ddpfn.with_no_sync(2), ddpfn.with_audit(False))
     with pytest.raises(RuntimeError) as caught:
-        ddpfn.with_no_sync(2)(ddpfn.train_step(loss))(state_of(mlp()), batch)
+        step(state_of(mlp()), batch)
     assert "batch['class weights']" in (note := caught.value.__notes__[0]) and "with_rows" in note

@@ -106,3 +106,10 @@ def test_a_step_may_catch_the_end_of_its_schedule():
 
     made = parts(lambda optimizer, _: OneCycleLR(optimizer, 0.01, total_steps=3, pct_start=0.5))
     assert_matches(on_two_ranks(step, made), by_hand(*made, steps=3))
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_initial_rate_that_is_set_by_hand_is_no_sign_of_a_scheduler():
+    optimizer = torch.optim.SGD((model := mlp()).parameters(), lr=0.1)
+    optimizer.param_groups[0]["initial_lr"] = 0.1
+    assert ddpfn.TrainState.create(model, optimizer).opt_state["groups"][0]["initial_lr"] == 0.1

@@ -303,5 +303,7 @@ def test_a_cache_that_each_rank_grows_to_its_own_longest_row():
     state = simulate(training(model, data, 3, loss=loss, collate_fn=list), 3).state
     assert_matches(state, plain(model, batches_of(data, 3), loss))
     model.offset = lambda rows: rows[0].sum()
+    step = training(model, data, 3, loss=loss, collate_fn=list)
+    assert_matches(simulate(step, 3).state, plain(model, batches_of(data, 3), loss))
     with pytest.raises(RuntimeError, match=r"'table' the shape \(5,\) on one rank and \(2,\)"):
-        simulate(training(model, data, 3, loss=loss, collate_fn=list), 3)
+        simulate(ddpfn.with_local_statistics()(step), 3)

@@ -195,7 +195,7 @@ def test_with_batches_says_when_rows_would_count_twice():
     with pytest.raises(ValueError, match="pads 5 rows to 6"):
         seen(ddpfn.with_batches(padded), 2)
     with pytest.warns(UserWarning, match="same first batch"):
-        seen(ddpfn.with_batches(lambda shard: DataLoader(range(5), 2)), 2)
+        seen(ddpfn.with_batches(lambda shard: list(DataLoader(range(5), 2))), 2)
     with pytest.raises(ValueError, match="no batches in epoch 0"):
         seen(ddpfn.with_batches(lambda shard: []), 2)
 
@@ -320,25 +320,3 @@ def test_a_stream_of_objects_that_shards_itself_is_refused():
     data = ddpfn.with_sharded_sampler(Boxes(), 4, collate_fn=list)
     with pytest.raises(RuntimeError, match="with_batches"):
         run(ddpfn.compose(lambda state, batch: (state, {}), data), 2)
-
-
-def test_a_dataset_with_a_generator_of_its_own_is_warned_of():
-    class Noisy(list):
-        def __getitem__(self, index):
-            return self.rng.random()
-
-    data = Noisy(range(4))
-    data.rng = np.random.default_rng(0)
-    with pytest.warns(UserWarning, match="its own generator, rng"):
-        run(ddpfn.with_sharded_sampler(data, 4)(lambda state, batch: (state, {})), 2)
-
-
-def test_a_collator_with_a_generator_of_its_own_is_warned_of():
-    class Masking:
-        def __call__(self, rows):  # Hugging Face's makes its generator on the first call too.
-            vars(self).setdefault("generator", torch.Generator())
-            return torch.rand(len(rows), generator=self.generator)
-
-    data = ddpfn.with_sharded_sampler(range(4), 4, collate_fn=Masking(), collate_first=True)
-    with pytest.warns(UserWarning, match="collate_fn draws from its own generator"):
-        run(data(lambda state, batch: (state, {})), 2)

@@ -100,6 +100,17 @@ def test_a_mean_whose_empty_slice_has_a_gradient_of_nan():
     assert_matches(state, plain(model, batches_of(data, 4), mean))
 
 
+@pytest.mark.parametrize("micro", [1, 2])
+def test_a_loss_across_rows(run, micro):
+    def loss(model, batch):
+        scores = model(batch[0]) @ batch[1].T
+        return F.cross_entropy(scores, torch.arange(len(scores), device=scores.device))
+
+    model, data = mlp(), rows(16)
+    state = run(training(model, data, 7, ddpfn.with_no_sync(micro), loss=loss)).state
+    assert_matches(state, plain(model, batches_of(data, 7), loss))
+
+
 def test_sync_batchnorm(run):
     model, data = mlp(nn.BatchNorm1d(6)), rows(24)
     state = run(training(model, data, 7, ddpfn.with_sync_batchnorm())).state
@@ -212,8 +223,9 @@ def test_a_device_without_float64():
         return state_of(model)
 
     model, data = mlp(nn.BatchNorm1d(6), dtype=torch.float32), rows(24, torch.float32)
+    local = ddpfn.with_local_statistics()
     feed, micro = ddpfn.with_sharded_sampler(data, 12), ddpfn.with_no_sync(2)
-    step = ddpfn.compose(ddpfn.train_step(loss), ddpfn.with_state(start), feed, micro)
+    step = ddpfn.compose(ddpfn.train_step(loss), ddpfn.with_state(start), feed, micro, local)
     result, expected = accelerator.run(step, 2), ddpfn.testing.simulate(step, 2)
     accelerator.strict.has_float64 = True
     close(result.state.params, expected.state.params, 1e-6)

@@ -183,12 +183,13 @@ def test_an_empty_rank_follows_the_others_backward(wrap, reentrant):
     assert_matches(state, plain(model, batches_of(data, 7), loss))
 
 
-def test_a_sum_over_gathered_rows_and_a_count_from_the_collate_fn_are_warned_of():
+def test_a_sum_over_gathered_rows_and_a_count_from_the_collate_fn():
     def gathered(model, batch):
         return Sum(ddpfn.all_gather(model(batch[0])).square().sum())
 
-    with pytest.warns(UserWarning, match="same Sum"):
-        simulate(training(mlp(), rows(4), 4, loss=gathered), 2)
+    model, data = mlp(), rows(4)
+    expected = plain(model, [data[:]], lambda *given: gathered(*given).total)
+    assert_matches(simulate(training(model, data, 4, loss=gathered), 2).state, expected)
 
     def collate(samples):
         return {"x": torch.stack([x for x, _ in samples]), "n": len(samples)}
@@ -196,9 +197,11 @@ def test_a_sum_over_gathered_rows_and_a_count_from_the_collate_fn_are_warned_of(
     def counted(model, batch):
         return Mean(model(batch["x"]).sum(), batch["n"])
 
-    step = training(mlp(), rows(4), 4, ddpfn.with_no_sync(2), loss=counted, collate_fn=collate)
-    with pytest.warns(UserWarning, match=r"count equals batch\['n'\]"):
-        simulate(step, 1)
+    step = training(model, data, 4, ddpfn.with_no_sync(2), loss=counted, collate_fn=collate)
+    for world in (1, 2):
+        assert_matches(
+            simulate(step, world).state, plain(model, [collate(list(data))], masked(counted))
+        )
 
 
 @every_transport

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_matches, close, plain, training
+from support import assert_matches, close, plain, run, training
 from torch.utils.data import DataLoader, StackDataset
 
 import ddpfn
@@ -127,12 +127,43 @@ def test_a_models_own_loss_is_exact(name):
     assert simulate(training(model.train(), data, 6, loss=own_loss), 2).state.step == 2
 
 
-def test_a_routers_loss_is_told_at_its_default_weight():
+def mixtral(hf):
+    # The default kernel of the experts has no float64, and rounding could change a route.
+    config = hf.MixtralConfig(**LLAMA, output_router_logits=True, experts_implementation="eager")
+    return hf.MixtralForCausalLM(config).double(), text()
+
+
+def clip(hf):
+    vision = {**TINY, "image_size": 4, "patch_size": 2}
+    config = hf.CLIPConfig(
+        text_config={**TEXT, "eos_token_id": 2}, vision_config=vision, projection_dim=6
+    )
+    columns = text() | {"pixel_values": torch.randn(11, 3, 4, 4).double()}
+    del columns["labels"]
+    return hf.CLIPModel(config).double(), columns
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "split"),
+    [
+        (mixtral, {}, "lm_head, model"),
+        (
+            clip,
+            {"return_loss": True},
+            "text_model, text_projection, vision_model, visual_projection",
+        ),
+    ],
+    ids=["a router's balance", "CLIP"],
+)
+def test_a_models_own_loss_across_rows_is_exact(make, options, split, capsys):
     import transformers
 
-    config = transformers.MixtralConfig(**LLAMA, output_router_logits=True)
-    step = training(
-        transformers.MixtralForCausalLM(config), StackDataset(**text()), 6, loss=own_loss
-    )
-    with pytest.raises(ddpfn.SplitWarning, match="own_loss"):
-        simulate(step, 2)
+    def loss(model, batch):
+        return model(**batch, **options).loss
+
+    model, columns = make(transformers)
+    expected = plain(model, DataLoader(data := StackDataset(**columns), 6), loss, slow)
+    for world, micro in [(2, 1), (3, 2)]:
+        step = training(model, data, 6, ddpfn.with_no_sync(micro), loss=loss, optimizer=slow)
+        assert_matches(run(step, world, progress=True).state, expected, 1e-7)
+        assert f"split only the calls of {split}." in capsys.readouterr().err

@@ -112,13 +112,14 @@ def test_a_step_that_differs_on_one_real_rank(loss, backend):
     assert_matches(result.state, plain(model, batches_of(data, SIZE), loss))
 
 
-def test_a_mean_from_another_branch_on_one_rank_is_reported():
+def test_a_mean_from_another_branch_on_one_rank_is_exact():
     def guarded(model, batch):
         errors, kept = model(batch[0])[:, 0].square(), ~batch[2]
         return errors[kept].mean() if kept.any() else (errors * 0).mean()
 
-    with pytest.warns(ddpfn.SplitWarning, match="different branches"):
-        simulate(training(Forked(), marked([3, 4, 5]), SIZE, loss=guarded), 2)
+    model, data = Forked(), marked([3, 4, 5])
+    state = simulate(training(model, data, SIZE, loss=guarded), 2).state
+    assert_matches(state, plain(model, batches_of(data, SIZE), guarded))
 
 
 @pytest.mark.parametrize(

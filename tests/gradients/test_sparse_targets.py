@@ -9,7 +9,6 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
 import ddpfn
-from ddpfn import SplitWarning
 from ddpfn.testing import simulate
 
 pytestmark = pytest.mark.filterwarnings("error::ddpfn.SplitWarning")
@@ -75,11 +74,7 @@ SPARSE = [1, 0, 0, 0, 0, 1, 0, 0]
 @pytest.mark.parametrize("name", HIDDEN_COUNTS)
 @pytest.mark.parametrize("marks", [SPARSE, [0] * 5 + [1, 0, 0], [0] * 16 + SPARSE])
 def test_a_mean_over_one_target_is_not_taken_for_a_sum(name, marks):
-    if name != "divided first":
-        assert_exact(lambda m, b: HIDDEN_COUNTS[name](m, b) + rows(m, b).mean(), marks)
-        return
-    with pytest.warns(SplitWarning):
-        train(HIDDEN_COUNTS[name], marks, 2, 1)
+    assert_exact(lambda m, b: HIDDEN_COUNTS[name](m, b) + rows(m, b).mean(), marks)
 
 
 @pytest.mark.parametrize("marks", [SPARSE, [0] * 16 + SPARSE])
@@ -87,21 +82,19 @@ def test_a_sum_over_one_target_is_a_sum(marks):
     assert_exact(lambda m, b: (rows(m, b) * b[1]).sum(), marks)
 
 
-def test_a_loop_that_skips_a_head_is_told():
+def test_a_loop_that_skips_a_head_is_exact():
     def heads(m, b):
         out, kept = m(b[0]).square(), b[1] > 0
         return sum(out[kept[:, n], n].mean() for n in range(2) if kept[:, n].any())
 
-    with pytest.warns(SplitWarning, match="skips terms"):
-        train(heads, [[1, 1]] * 4 + [[0, 1]] * 4, 1, 2)
+    assert_exact(heads, [[1, 1]] * 4 + [[0, 1]] * 4)
 
 
 def test_a_term_that_is_switched_on_later_is_audited_then():
     def warming_up(m, b):
-        return rows(m, b).mean() + b[1][0].item() * m(b[0]).var(0).mean()
+        return rows(m, b).mean() + b[1][0].item() * m(b[0]).var(0, correction=0).mean()
 
-    with pytest.warns(SplitWarning, match="off"):
-        train(warming_up, [0] * 16 + [1] * 8, 2, 1)
+    assert_exact(warming_up, [0] * 16 + [1] * 8)
 
 
 @pytest.mark.parametrize("reductions", [("mean", "sum"), ("sum", "mean")])
@@ -140,13 +133,12 @@ THRESHOLDS = {
 
 
 @pytest.mark.parametrize("name", THRESHOLDS)
-def test_a_threshold_on_a_mean_is_told_at_the_step_where_it_matters(name):
+def test_a_threshold_on_a_mean_is_exact_at_the_step_where_it_matters(name):
     def free_bits(m, b):
         return THRESHOLDS[name](((rows(m, b) + 1) * b[1]).mean())
 
     assert_exact(free_bits, [1] * 16 + [0] * 8)
-    with pytest.warns(SplitWarning, match="threshold"):
-        train(free_bits, [1] * 20 + [0] * 4, 2, 1)  # The third step has no audit.
+    assert_exact(free_bits, [1] * 20 + [0] * 4)  # The third step has no audit.
 
 
 def padded(loss, lengths, padding=0):
@@ -166,10 +158,9 @@ def next_token(m, b):
 @pytest.mark.parametrize(
     "loss", [lambda m, b: m(b).square().mean(), lambda m, b: m(b).flatten(0, 1).mean(), next_token]
 )
-def test_a_mean_over_each_ranks_own_padding_is_told(loss):
-    with pytest.warns(SplitWarning, match="padded to different lengths"):
-        padded(loss, [2, 3, 4, 6] * 3)
+def test_a_mean_over_each_ranks_own_padding_is_exact(loss):
+    assert_matches(*padded(loss, [2, 3, 4, 6] * 3))
 
 
-def test_masked_padding_is_not_told_when_a_ranks_rows_happen_to_be_of_one_length():
+def test_masked_padding_is_exact_when_a_ranks_rows_happen_to_be_of_one_length():
     assert_matches(*padded(next_token, [3, 3, 6, 6, 2, 3, 4, 6] + [3, 3, 6, 6] * 4, -100))

@@ -1,4 +1,4 @@
-"""A loss as it was written for one process is exact, or the run says that it is not."""
+"""A loss as it was written for one process is exact, and most need no more than counting."""
 
 import copy
 import queue
@@ -14,7 +14,6 @@ from support import (
     assert_matches,
     assert_same_bits,
     close,
-    every_transport,
     mse,
     per_block,
     plain,
@@ -22,7 +21,6 @@ from support import (
     run,
     state_of,
     training,
-    validating,
 )
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -31,7 +29,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, default_collate
 
 import ddpfn
-from ddpfn import SplitWarning, with_audit, with_no_sync
+from ddpfn import with_audit, with_no_sync
 from ddpfn.gradients.sample import sample
 from ddpfn.testing import assert_equivalent, simulate
 
@@ -51,13 +49,8 @@ def assert_exact(loss, world, micro, *more, runner=simulate, model=None, data=DA
     return result
 
 
-def told(loss, world, micro, *more, runner=simulate, model=None, data=DATA, size=5):
-    with pytest.warns(SplitWarning) as caught:
-        runner(
-            training(model or network(), data, size, with_no_sync(micro), *more, loss=loss), world
-        )
-    [message] = [str(w.message) for w in caught if w.category is SplitWarning]
-    return message
+def took_the_plan_whole(result):
+    return any(one.kind == "split calls" for one in result.collectives)
 
 
 @pytest.mark.parametrize("name", EXACT)
@@ -65,24 +58,17 @@ def test_exact_with_no_change_and_no_warning(name):
     model = network()
     results = [assert_exact(loss_of(EXACT[name]), *split, model=model) for split in SPLITS]
     close([r.metrics["loss"] for r in results], [results[0].metrics["loss"]] * len(SPLITS))
-
-
-@pytest.mark.parametrize("name", ACROSS_ROWS)
-def test_a_loss_across_rows_is_told_once_with_how_far_off_and_the_remedy(name):
-    for split in SPLITS[1:]:
-        message = told(loss_of(ACROSS_ROWS[name]), *split)
-        assert all(part in message for part in ("loss_fn", "% off", "all_gather"))
-    assert_exact(loss_of(ACROSS_ROWS[name]), 1, 1)
+    assert not any(map(took_the_plan_whole, results))
 
 
 @pytest.mark.parametrize("seed", range(25))
-def test_random_sums_of_terms_are_exact_and_told_with_one_across_rows(seed):
+def test_random_sums_of_terms_are_exact_also_with_one_across_rows(seed):
     draw = random.Random(seed)
     terms = draw.sample(list(EXACT.values()), draw.randint(2, 4))
     factors, split = [draw.uniform(-0.5, 1) for _ in terms], draw.choice(SPLITS[1:])
     assert_exact(loss_of(*terms, factors=factors), *split)
     across = draw.choice(list(ACROSS_ROWS.values()))
-    told(loss_of(*terms, across, factors=[*factors, draw.uniform(0.5, 1)]), *split)
+    assert_exact(loss_of(*terms, across, factors=[*factors, draw.uniform(0.5, 1)]), *split, size=8)
 
 
 @pytest.mark.parametrize("loss", [TOKENS, MIXED], ids=["one term", "three"])
@@ -94,15 +80,11 @@ def test_on_real_ranks_and_under_wrappers(loss, micro, how):
     assert_exact(loss, 3, micro, *wrap, runner=lambda *a: run(*a, backend=backend), size=4)
 
 
-@pytest.mark.parametrize("wrapper", [DDP, per_block])
-def test_it_is_told_under_a_wrapper(wrapper):
-    told(loss_of(ACROSS_ROWS["dice"]), 2, 1, ddpfn.wrap_with(wrapper), runner=run)
-
-
 def test_large_sharded_weights_are_not_gathered_for_the_audit():
     model, wrap = network(nn.Linear(6, 600), nn.Linear(600, 600), nn.Linear(600, 6)), fully_shard
     assert_exact(MIXED, 2, 2, ddpfn.wrap_with(wrap), runner=run, model=model)
-    told(loss_of(ACROSS_ROWS["contrastive"]), 2, 1, ddpfn.wrap_with(wrap), runner=run, model=model)
+    across = loss_of(ACROSS_ROWS["contrastive"])
+    assert_exact(across, 2, 1, ddpfn.wrap_with(wrap), runner=run, model=model)
 
 
 @pytest.mark.parametrize("name", ["ignore_index", "masked mean", "in place", "L2", "sum / 2 / len"])
@@ -160,23 +142,14 @@ def test_scalar_metrics_and_evaluation_are_counted_in_the_same_way(world):
         close(result.metrics[key], whole[key])
 
 
-def test_a_scalar_metric_across_rows_is_told():
-    def loss(model, batch):
-        return TOKENS(model, batch), {"top": batch["target"].max()}
-
-    assert "metric 'top'" in told(loss, 2, 1)
-    with pytest.warns(SplitWarning, match="metric 'top'"):
-        simulate(training(network(), DATA, 5, validating(loss, DATA), loss=TOKENS), 2)
-
-
 def test_a_harmless_first_batch_does_not_hide_a_fault():
     data = ragged([6] * 24)
     for column in data.datasets.values():
         column[:12] = column[0]
-    told(loss_of(ACROSS_ROWS["root of a mean"]), 2, 1, data=data, size=4)
+    assert_exact(loss_of(ACROSS_ROWS["root of a mean"]), 2, 1, data=data, size=4)
 
 
-def test_pairs_are_told_only_where_slices_cut_them_apart():
+def test_pairs_need_the_plan_whole_only_where_slices_cut_them_apart():
     def preference(m, out, b):
         score = out.mean((1, 2))
         return -F.logsigmoid(score[0::2] - score[1::2]).mean()
@@ -186,10 +159,10 @@ def test_pairs_are_told_only_where_slices_cut_them_apart():
         return -F.logsigmoid(pairs[:, 0] - pairs[:, 1]).mean()
 
     data = ragged([6] * 16)
-    assert_exact(loss_of(preference), 2, 2, data=data, size=8)
-    assert_exact(loss_of(padded), 1, 2, data=data, size=8)
-    told(loss_of(padded), 1, 3, data=data, size=8)
-    assert "groups of 2" in told(loss_of(padded), 1, 2, data=ragged([6] * 22), size=8)
+    assert not took_the_plan_whole(assert_exact(loss_of(preference), 2, 2, data=data, size=8))
+    assert not took_the_plan_whole(assert_exact(loss_of(padded), 2, 1, data=data, size=8))
+    assert_exact(loss_of(padded), 1, 3, data=data, size=8)
+    assert took_the_plan_whole(assert_exact(loss_of(padded), 2, 1, data=ragged([6] * 22), size=8))
 
 
 NOISY = {
@@ -217,14 +190,14 @@ def test_no_false_alarm_from_random_numbers_or_rounding(name, dtype):
     loss = loss_of(NOISY[name], EXACT["L2"], factors=[1, 1])
     for world, micro in SPLITS[1:4]:
         step = training(model, DATA, 7, with_no_sync(micro), loss=loss, epochs=3)
-        assert simulate(step, world).state.step == 6
+        result = simulate(step, world)
+        assert result.state.step == 6 and not took_the_plan_whole(result)
 
 
-def test_dropout_hides_no_fault_and_batchnorm_has_only_its_own_warning():
-    told(loss_of(ACROSS_ROWS["whitened"]), 2, 1, model=network(nn.Dropout()))
-    with pytest.warns(UserWarning, match="BatchNorm layer") as caught:
-        simulate(training(network(nn.BatchNorm1d(6)), DATA, 5, loss=TOKENS), 2)
-    assert len(caught) == 1
+def test_dropout_hides_no_fault_and_batchnorm_is_none():
+    whitened = loss_of(ACROSS_ROWS["whitened"])
+    assert took_the_plan_whole(simulate(training(network(nn.Dropout()), DATA, 5, loss=whitened), 2))
+    assert not took_the_plan_whole(assert_exact(TOKENS, 2, 1, model=network(nn.BatchNorm1d(6))))
 
 
 def test_the_audit_leaves_no_trace():
@@ -275,7 +248,7 @@ def test_the_audit_compares_a_large_gradient_and_does_not_keep_it():
     held = queue.Queue()  # The audit would put a list back as it was.
     assert_exact(right, 2, 1, model=model, data=data, size=9)
     assert set(held.queue) == {False}
-    assert "gradient" in told(wrong_in_its_gradient_alone, 2, 1, model=model, data=data, size=9)
+    assert_exact(wrong_in_its_gradient_alone, 2, 1, model=model, data=data, size=9)
 
 
 def test_a_sample_of_a_sample_is_that_sample():
@@ -309,16 +282,8 @@ def test_a_direct_call_with_micro_batches():
     for name in ("sum / constant", "sum / 2 / len", "sum of means", "selected"):
         new, _ = with_no_sync(3)(ddpfn.train_step(loss := loss_of(EXACT[name])))(state, batch)
         assert_matches(new, plain(model, [batch], loss))
-    with pytest.raises(SplitWarning):
-        with_no_sync(3)(ddpfn.train_step(loss_of(ACROSS_ROWS["dice"])))(state, batch)
-
-
-@every_transport
-def test_a_strict_filter_stops_the_run_before_its_first_update(runner, tmp_path):
-    saves = ddpfn.with_checkpoints(tmp_path, every=1)
-    with pytest.raises(SplitWarning):
-        runner(training(network(), DATA, 5, saves, loss=loss_of(ACROSS_ROWS["dice"])), 2)
-    assert not list(tmp_path.glob("step-*"))
+    new, _ = with_no_sync(3)(ddpfn.train_step(loss := loss_of(ACROSS_ROWS["dice"])))(state, batch)
+    assert_matches(new, plain(model, [batch], loss))
 
 
 @pytest.mark.parametrize("split", SPLITS[1:4])
@@ -398,8 +363,9 @@ def test_assert_equivalent_holds_random_draws_still():
 
     for more in ([], [ddpfn.with_virtual_ranks(3)]):
         assert_equivalent(step("ignore_index", *more))
-        with pytest.raises(AssertionError, match="across rows"):
-            assert_equivalent(step("contrastive", *more))
+        assert_equivalent(step("contrastive", *more))
+    with pytest.raises(AssertionError, match="across rows"):
+        assert_equivalent(step("contrastive", ddpfn.with_local_statistics()))
 
 
 def test_a_resume_repeats_the_bits_of_a_loss_with_several_terms(tmp_path):

@@ -211,7 +211,7 @@ def test_a_loss_on_gathered_rows_under_ddp_and_under_accumulation():
     assert_matches(result.state, expected)
 
 
-def test_batchnorm_warns_once_and_keeps_buffers_equal():
+def test_batchnorm_with_local_statistics_keeps_buffers_equal():
     def step(state, batch):
         state, metrics = ddpfn.train_step(mse)(state, batch)
         both = ddpfn.all_gather(state.buffers["1.running_var"][None])
@@ -222,10 +222,28 @@ def test_batchnorm_warns_once_and_keeps_buffers_equal():
         ddpfn.with_state(state_of(mlp(nn.BatchNorm1d(6)))),
         ddpfn.with_sharded_sampler(rows(23), 8),
     )
-    with pytest.warns(UserWarning, match="with_sync_batchnorm") as caught:
-        result = run(ddpfn.compose(step, *parts), 2)
-    assert len(caught) == 1
+    result = run(ddpfn.compose(step, *parts, ddpfn.with_local_statistics()), 2)
     assert result.state.buffers["1.num_batches_tracked"] == 3
+
+
+@pytest.mark.parametrize("more", [[], [ddpfn.with_virtual_ranks(4)]], ids=["ranks", "virtual"])
+def test_batchnorm_takes_the_global_batch_unasked(more):
+    model, data = mlp(nn.BatchNorm1d(6)), rows(18)
+    assert_matches(run(training(model, data, 8, *more), 3).state, plain(model, batches_of(data, 8)))
+
+
+def test_batchnorm_under_with_no_sync_stops_unless_it_is_frozen_or_local():
+    def by_slices(model, batch):
+        return sum(mse(model, half) for half in zip(*(t.chunk(2) for t in batch), strict=True)) / 2
+
+    model, data, sliced = mlp(nn.BatchNorm1d(6)), rows(16), ddpfn.with_no_sync(2)
+    with pytest.raises(ddpfn.SplitError, match=r"remove with_no_sync.*with_local_statistics"):
+        simulate(training(model, data, 8, sliced), 2)
+    local = simulate(training(model, data, 8, sliced, ddpfn.with_local_statistics()), 1).state
+    assert_matches(local, plain(model, batches_of(data, 8), by_slices))
+    model[1].eval()
+    frozen = simulate(training(model, data, 8, sliced), 2).state
+    assert_matches(frozen, plain(model, batches_of(data, 8)))
 
 
 @every_transport

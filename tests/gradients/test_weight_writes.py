@@ -61,12 +61,10 @@ def test_a_write_that_can_be_repeated_is_exact(write, split):
 
 
 @pytest.mark.parametrize("split", SPLITS)
-def test_any_other_is_told_and_only_micro_batches_repeat_it(split):
+def test_any_other_is_made_once_a_step(split):
     model, loss, (more, world) = mlp(), writing(shrink), SPLITS[split]
-    with pytest.warns(ddpfn.SplitWarning, match=r"'0\.weight' through \.data"):
-        state = simulate(training(model, DATA, 8, *more, loss=loss), world).state
-    if split != "micro-batches":
-        assert_matches(state, plain(model, batches_of(DATA, 8), loss))
+    state = simulate(training(model, DATA, 8, *more, loss=loss), world).state
+    assert_matches(state, plain(model, batches_of(DATA, 8), loss))
 
 
 IN_ONE_PROCESS = [(run, [ddpfn.with_virtual_ranks(4)]), (simulate, [])]
@@ -151,8 +149,7 @@ def test_a_momentum_teacher_moves_once_a_step(runner, more):
         return mse(model["student"], batch) * model["teacher"].weight.mean()
 
     model = with_teacher(600)
-    with pytest.warns(ddpfn.SplitWarning, match=r"'teacher\.weight' through \.data"):
-        state = runner(step := training(model, DATA, 8, *more, loss=loss), 2).state
+    state = runner(step := training(model, DATA, 8, *more, loss=loss), 2).state
     assert_matches(state, plain(model, batches_of(DATA, 8), loss))
     assert_matches(step.settings.state, model)
 

@@ -305,7 +305,7 @@ def test_start_up_does_not_count_towards_the_timeout():
         (lambda: ddpfn.all_gather(torch.ones(2)), "all_gather"),
         (lambda: ddpfn.all_sum(torch.ones(3)), r"torch.float32 \(3,\)"),
         (lambda: ddpfn.all_sum(torch.ones(2, dtype=torch.int32)), "torch.int32"),
-        (lambda: None, "merging the metrics"),
+        (lambda: None, "checking the step's scalars"),
     ],
 )
 def test_ranks_that_disagree_name_each_side(runner, other, text):

@@ -58,7 +58,7 @@ def test_a_step_without_outputs_is_told():
 
 def test_an_error_on_a_rank_without_rows_says_so():
     def step(state, batch):
-        return state, {"most": batch.max()}
+        return state, {"most": ddpfn.Max(batch.max())}
 
     with pytest.raises(RuntimeError, match="This rank's batch was empty"):
         run(ddpfn.compose(step, ddpfn.with_sharded_sampler(range(3), 2)), 2)

@@ -30,7 +30,6 @@ from support import (
     token_loss,
     token_mean,
     training,
-    validating,
 )
 from torch import nn
 from torch.nn import functional as F
@@ -126,18 +125,19 @@ def hidden_count(model, batch):
     return (losses / (batch[1] != -100).sum()).sum()
 
 
+LOCAL = ddpfn.with_local_statistics()
 PLANTED = {
-    "uncounted mask": lambda: masked(hidden_count),
-    "BatchNorm": lambda: single(mse, nn.BatchNorm1d(6)),
+    "uncounted mask": lambda: LOCAL(masked(hidden_count)),
+    "BatchNorm": lambda: LOCAL(single(mse, nn.BatchNorm1d(6))),
     "from NumPy": lambda: single(lambda *a: mse(*a) * np.random.rand()),
-    "loss across rows": lambda: single(lambda *a: contrastive(*a, gather=lambda t: t)),
+    "loss across rows": lambda: LOCAL(single(lambda *a: contrastive(*a, gather=lambda t: t))),
     "missing all_sum": lambda: around(local_grads),
     "missing all_sum. Ranks": lambda: on_weights(False),
     "constant factor of 2": lambda: around(scaled(ddpfn.world_size)),
     "sum over rows": lambda: ddpfn.with_audit(False)(
         single(lambda m, b: m(b[0]).flatten().dot(b[1].flatten()))
     ),
-    "metric is a scalar": lambda: single(lambda m, b: (mse(m, b), {"top": b[0].max()})),
+    "metric is a scalar": lambda: LOCAL(single(lambda m, b: (mse(m, b), {"top": b[0].max()}))),
 }
 
 
@@ -246,5 +246,8 @@ def test_assert_equivalent_checks_the_validation_too():
         labels = (batch[1][:, 0] > 0).long()
         return F.cross_entropy(model(batch[0]), labels, torch.tensor([1.0, 9.0]).double()).sqrt()
 
+    validation = ddpfn.compose(
+        ddpfn.eval_step(weighted), ddpfn.with_sharded_sampler(rows(11), 6), LOCAL
+    )
     with pytest.raises(AssertionError, match=r"(?s)In with_validation.*masked or weighted"):
-        assert_equivalent(training(mlp(), rows(7), 4, validating(weighted, rows(11))))
+        assert_equivalent(training(mlp(), rows(7), 4, ddpfn.with_validation(validation)))

@@ -171,3 +171,14 @@ def test_a_wrong_wrap_is_explained(transform, text):
 def test_one_with_nothing_to_act_on_is_refused():
     with pytest.raises(ValueError, match=r"would do nothing.*apply_gradients"):
         with_update(with_grad_norm)(ddpfn.eval_step(mse))(state_of(mlp()), DATA[:])
+
+
+def test_a_skipped_step_has_no_loss_in_the_history_and_a_hook_can_still_read_it():
+    def reading(state, moment):
+        moment.log({"was NaN": moment.metrics["loss"] != moment.metrics["loss"]})
+
+    data = rows(12)
+    data.tensors[0][5] = float("nan")
+    more = ddpfn.with_skip_nonfinite(), ddpfn.with_hook(reading, every=1)
+    history = simulate(training(mlp(), data, 4, *more), 2).history
+    assert [("loss" in row, row["was NaN"]) for row in history] == [(1, 0), (0, 1), (1, 0)]

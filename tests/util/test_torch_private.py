@@ -78,7 +78,7 @@ def test_the_private_api_that_counts_and_audits_use():
             return func(*args, **(kwargs or {}))
 
     layer = nn.Tanh()
-    torch_private.intercept_calls(layer, functools.partial(torch_private.outside_mode, Counting))
+    torch_private.intercept_calls(layer, functools.partial(torch_private.outside_mode, (Counting,)))
     with Counting() as mode:
         layer(x).sin()
     assert mode.calls == 1 and not torch_private.has_module_hooks(layer)

@@ -1,0 +1,121 @@
+"""Make a batch from rows, with a function of the user's that may pad, draw or drop rows."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch.utils.data import default_collate
+
+from ddpfn.core.context import Collation
+from ddpfn.core.rows import Rows, UnclearRows
+from ddpfn.data import untouched
+from ddpfn.data.generators import Generators
+from ddpfn.util import rng, tree
+
+#: The rows of a global batch among which an audit looks for the shortest and the longest.
+AUDITED_ROWS = 32
+
+
+class Collated(NamedTuple):
+    batch: Any
+    #: The rows that went into it, less any that the function has dropped.
+    rows: int
+
+
+class Collator:
+    def __init__(self, fn: Any, seed: int, rule: Rows) -> None:
+        self._fn, self._seed, self._rule = fn, seed, rule
+        self.is_default = fn is None
+        self._generators = Generators(fn)
+        #: False once it has made a batch whose rows are not those that it was given.
+        self._may_drop = True
+
+    def __call__(
+        self, rows: list[Any], epoch: int, position: int, others: Callable[[], list[Any]] = list
+    ) -> Collated:
+        """`position` is the first row's place in the epoch. `others` loads other ranks' rows."""
+        if not rows:
+            return Collated(None, 0)
+        if self._fn is None:
+            with tree.explaining_loops(rows, "rows"):
+                return Collated(default_collate(rows), len(rows))
+        try:
+            batch = self._seeded(rows, epoch, position)
+        except Exception:
+            if (empty := self._empty_if_all_are_dropped(rows, others)) is None:
+                raise
+            return empty
+        if batch is None and (empty := self._empty_if_all_are_dropped(rows, others)):
+            return empty
+        return Collated(batch, self._kept(batch, rows))
+
+    def collation(self, rows: Callable[[], list[Any]]) -> Collation:
+        """For an audit, which must leave no trace in the function."""
+
+        def collate(some: list[Any]) -> Collated:
+            with untouched.restoring(self._fn), self._generators.preserved():
+                self._generators.seed("audit")
+                batch = self._fn(untouched.copied(some))
+                return Collated(batch, 0 if batch is None else self._kept(batch, some))
+
+        return Collation(
+            lambda: sorted((row for row in rows() if row is not None), key=_size), collate
+        )
+
+    def _seeded(self, rows: list[Any], epoch: int, position: int) -> Any:
+        rng.reseed("collate", self._seed, epoch, position)
+        with self._generators.preserved():
+            self._generators.seed("collate", self._seed, epoch, position)
+            batch = self._fn(rows)
+        return self._seeded(rows, epoch, position) if self._generators.has_grown() else batch
+
+    def _kept(self, batch: Any, rows: list[Any]) -> int:
+        """Fewer rows are believed only if they add up row by row. The batch may be time-major."""
+        if not self._may_drop or not self._seems_short(batch, len(rows)):
+            return len(rows)
+        with contextlib.suppress(UnclearRows):
+            kept = sum(map(self._is_kept, rows))
+            if self._rule.count(batch, kept) == kept:
+                return kept
+        self._may_drop = False
+        return len(rows)
+
+    def _seems_short(self, batch: Any, rows: int) -> bool:
+        try:
+            self._rule.count(batch, rows)
+        except UnclearRows:
+            return True
+        # Two fields of one row each can pass for two rows.
+        is_list = type(batch) is list and len(batch) == rows
+        return is_list and all(getattr(one, "ndim", 0) and len(one) < rows for one in batch)
+
+    def _is_kept(self, row: Any) -> bool:
+        try:
+            return (batch := self._fn([row])) is not None and self._rule.count(batch) > 0
+        except Exception:
+            return False
+
+    def _empty_if_all_are_dropped(
+        self, rows: list[Any], others: Callable[[], list[Any]]
+    ) -> Collated | None:
+        """A function that drops bad rows may fail when none is left, as one process never sees."""
+        with contextlib.suppress(Exception):
+            if theirs := others():
+                without = self._fn(theirs)
+                if self._rule.count(self._fn([*rows, *theirs])) == self._rule.count(without):
+                    return Collated(self._rule.empty(without, None), 0)
+        return None
+
+
+def spread_over(rows: Any) -> list[Any]:
+    """At most `AUDITED_ROWS` of them, evenly spaced from the first to the last."""
+    count = min(len(rows), AUDITED_ROWS)
+    return [rows[n * (len(rows) - 1) // max(1, count - 1)] for n in range(count)]
+
+
+def _size(row: Any) -> int:
+    return sum(
+        len(leaf) if isinstance(leaf, str | bytes) else math.prod(getattr(leaf, "shape", ()))
+        for _, leaf in tree.leaves(row)
+    )

@@ -1,0 +1,80 @@
+"""Seed the generators that a dataset or a collator owns, as the global ones are seeded.
+
+Every rank and every loader worker has a copy of such a generator, and would draw the same numbers.
+"""
+
+import contextlib
+import pickle
+import random
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from ddpfn.util import captured, frames, rng
+
+_KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_DEPTH = 8
+
+
+class Generators:
+    def __init__(self, owner: Any) -> None:
+        self._owner, self._found = owner, list[Any]()
+        self._has_looked_again = False
+        self._look()
+
+    def _look(self) -> None:
+        seen: dict[int, Any] = {}
+        found = list(captured.held_by([self._owner], _KINDS, seen, _DEPTH))
+        # A class may hold one, and a method of the user's may use a global.
+        for kind in dict.fromkeys(
+            base for one in list(seen.values()) for base in type(one).__mro__
+        ):
+            wanted = (*_KINDS, types.FunctionType) if frames.is_users(kind) else _KINDS
+            parts = [part for part in vars(kind).values() if isinstance(part, wanted)]
+            found += captured.held_by(parts, _KINDS, seen, _DEPTH)
+        self._found = [one for one in found if not isinstance(one, random.SystemRandom)]
+
+    def has_grown(self) -> bool:
+        """Ask after the first use, which may have made a generator, and must then be repeated."""
+        if self._has_looked_again:
+            return False
+        self._has_looked_again, before = True, len(self._found)
+        self._look()
+        return len(self._found) > before
+
+    def seed(self, *key: Any) -> None:
+        for number, one in enumerate(self._found):
+            seed = rng.mix(number, *key)
+            if isinstance(one, np.random.Generator):
+                one.bit_generator.state = type(one.bit_generator)(seed).state
+            elif isinstance(one, torch.Generator):
+                one.manual_seed(seed)
+            else:
+                one.seed(seed >> 24)
+
+    def marks(self) -> list[Any]:
+        """Their states, in a form that can be compared."""
+        states = map(_state, self._found)
+        return [s.tolist() if isinstance(s, torch.Tensor) else pickle.dumps(s) for s in states]
+
+    @contextlib.contextmanager
+    def preserved(self) -> Iterator[None]:
+        """So other code that draws from them, as `set_epoch` may, does so alike on all ranks."""
+        before = [(one, _state(one)) for one in self._found]
+        try:
+            yield
+        finally:
+            for one, state in before:
+                if isinstance(one, np.random.Generator):
+                    one.bit_generator.state = state
+                else:
+                    (one.setstate if isinstance(one, random.Random) else one.set_state)(state)
+
+
+def _state(one: Any) -> Any:
+    if isinstance(one, np.random.Generator):
+        return one.bit_generator.state
+    return one.getstate() if isinstance(one, random.Random) else one.get_state()

@@ -1,0 +1,182 @@
+"""Split a module's calls among the ranks, inside a loss that each runs on the global batch.
+
+A rank runs the module on its part of the arguments' rows, and gathers the results. So the
+loss sees what one process would. All ranks then compute the same loss, and each weights it by
+1 / ranks. The backward of the gather adds those up again, for the rows that each rank has run.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from ddpfn.comm.group import Group
+from ddpfn.core import collectives, context
+from ddpfn.gradients import buffers, joining
+from ddpfn.loss.plan import CallKind, Cuts, Whole
+from ddpfn.loss.trace import Trace
+from ddpfn.util import rng, torch_private, tree
+from ddpfn.util.cuts import even_parts
+
+#: From a call's rows, the bounds of each slice that this rank runs. It may have empty ones.
+Bounds = Callable[[int], list[tuple[int, int]]]
+_FLAGS = (bool, str, type(None))
+
+
+def kind_of(name: str, given: Any) -> CallKind:
+    """Calls are of one kind if they differ only in numbers and in the sizes of tensors."""
+    layout = (
+        (path, leaf if type(leaf) in _FLAGS else getattr(leaf, "ndim", type(leaf).__name__))
+        for path, leaf in tree.leaves(given)
+    )
+    return name, frozenset(layout)
+
+
+def tensors_in(value: Any) -> dict[str, Tensor]:
+    return {path: leaf for path, leaf in tree.leaves(value) if isinstance(leaf, Tensor)}
+
+
+def bounds_for(group: Group, slices: int, same_number: bool) -> Bounds:
+    """With `same_number`, every rank makes as many calls, as a sharded module needs."""
+
+    def bounds(rows: int) -> list[tuple[int, int]]:
+        shares = even_parts(rows, group.size)
+        first, last = shares[group.rank]
+        count = min(slices, shares[0][1] if same_number else max(1, last - first))
+        return [(first + a, first + b) for a, b in even_parts(last - first, count)]
+
+    return bounds
+
+
+@contextlib.contextmanager
+def replacing_forwards(modules: dict[str, nn.Module], around: Callable[..., Any]) -> Iterator[None]:
+    """Make each module run `around(name, forward, *args, **kwargs)`. Its hooks stay outside."""
+    own = {name: vars(module).get("forward") for name, module in modules.items()}
+    for name, module in modules.items():
+        vars(module)["forward"] = functools.partial(around, name, module.forward)
+    try:
+        yield
+    finally:
+        for name, module in modules.items():
+            del vars(module)["forward"]
+            if own[name] is not None:
+                vars(module)["forward"] = own[name]
+
+
+@attrs.define(eq=False)
+class Splitter:
+    """For one pass."""
+
+    whole: Whole
+    group: Group
+    bounds: Bounds
+    #: Keep no activations, and run each slice again in backward. So only one slice's are in memory.
+    recomputes: bool
+    #: The bytes that this pass has gathered.
+    gathered: int = 0
+    #: Whether a BatchNorm layer inside a split call has gathered its statistics.
+    has_synced_batchnorm: bool = False
+    #: The name of the module that is running, if its call is split.
+    inside: str | None = None
+    #: For the audit: it sees the kind of each split call, and its joined result.
+    watch: Callable[[CallKind, Any], object] = lambda kind, result: None
+
+    def splitting(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
+        modules = {name: model.get_submodule(name) for name, _ in self.whole.calls}
+        return replacing_forwards(modules, functools.partial(_around, self))
+
+    def call(self, name: str, forward: Any, given: tuple[Any, Any]) -> Any:
+        cuts, tensors = self.whole.calls.get(kind := kind_of(name, given)), tensors_in(given)
+        sizes = {tensors[path].shape[dim] for path, dim in cuts.inputs.items()} if cuts else ()
+        view = context.current().slice
+        # A kind of call that no audit has seen is left whole, which is always exact.
+        if cuts is None or len(sizes) > 1 or 0 in sizes or not (view and view.is_whole):
+            return forward(*given[0], **given[1])
+        self.inside = name
+        results = self._run_slices(name, forward, cuts, given, *sizes)
+        self.inside = None
+        if results is None:
+            return forward(*given[0], **given[1])
+        first, parts = results
+
+        def whole(path: str, leaf: Any) -> Any:
+            if path not in cuts.outputs:
+                return leaf
+            joined = collectives.gather_over(self.group, torch.cat([one[path] for one in parts]))
+            return joined.movedim(0, cuts.outputs[path]).contiguous()
+
+        self.watch(kind, result := tree.map_by_path(whole, first))
+        return result
+
+    def _run_slices(
+        self, name: str, forward: Any, cuts: Cuts, given: Any, rows: int
+    ) -> tuple[Any, list[dict[str, Tensor]]] | None:
+        """The first slice's result, and each one's outputs with their rows first.
+
+        None if the module now returns other tensors than the audit saw.
+        """
+        # Drawn from the loss's own numbers, so that it is the same if a checkpoint runs this again.
+        seed, parts = int(torch.randint(2**62, (), device="cpu")), list[dict[str, Tensor]]()
+        for start, stop in self.bounds(rows):
+            # A slice without rows stands in with the first row, and keeps none of its results.
+            stands_in = start == stop
+            part = range(1) if stands_in else range(start, stop)
+            run = functools.partial(self._run_slice, forward, cuts, given, part, seed, stands_in)
+            if self.recomputes and torch.is_grad_enabled():
+                # The tensors tell torch which device's autocast to repeat. `run` seeds itself.
+                tensors = tensors_in(given).values()
+                result = checkpoint(run, *tensors, use_reentrant=False, preserve_rng_state=False)
+            else:
+                result = run()
+            if (found := tensors_in(result)).keys() != cuts.outputs.keys() | cuts.constants:
+                return None
+            outputs = {path: found[path].movedim(dim, 0) for path, dim in cuts.outputs.items()}
+            if not parts:
+                first = result
+                self._count(name, sum(t.nbytes for t in outputs.values()) * rows // len(part))
+            parts.append({path: t[:0] if stands_in else t for path, t in outputs.items()})
+        return first, parts
+
+    def _count(self, name: str, size: int) -> None:
+        self.gathered += size
+        if self.gathered > joining.MOST_GATHERED:
+            raise joining.TooLarge(f"the output of {name or 'the model'!r}", self.gathered)
+
+    def _run_slice(
+        self, forward: Any, cuts: Cuts, given: Any, part: range, seed: int, stands_in: bool, *_: Any
+    ) -> Any:
+        def cut(path: str, leaf: Any) -> Any:
+            if path not in cuts.inputs:
+                return leaf
+            # A copy, since a module may change its arguments, and may be run again.
+            return leaf.narrow(cuts.inputs[path], part.start, len(part)).clone()
+
+        args, kwargs = tree.map_by_path(cut, given)
+        here = context.current()
+        view = context.Slice(lambda: (0, 1), stands_in, self._on_collective, [])
+        call = attrs.evolve(here.call, replicated=False)
+        inside = context.Context(
+            here.settings, attrs.evolve(here.run, group=self.group), call, view
+        )
+        compile = here.settings.compile
+        with inside, rng.seeded("split call", seed, part.start):
+            return (compile(forward) if compile else forward)(*args, **kwargs)
+
+    def _on_collective(self, name: str, values: list[Any]) -> list[Any] | None:
+        """The audit has shown that the module's results need no collective but BatchNorm's."""
+        if name != buffers.BATCHNORM:
+            return values
+        if self.recomputes:
+            raise buffers.in_slices_error()
+        self.has_synced_batchnorm = True
+        return None
+
+
+@collectives.uncompiled
+def _around(splitter: Splitter, name: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return torch_private.outside_mode((Trace,), splitter.call, name, forward, (args, kwargs))
