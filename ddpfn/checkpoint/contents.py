@@ -95,6 +95,8 @@ class Contents:
             bookmarks=decode(data.get("bookmarks", [])),
             owed=owed and Owed(owed),
             rows=data.get("rows"),
+            loss=data.get("loss"),
+            captured=lazily(data.get("captured", {"dict": []})),
             has_last_best="best" in data,
             always_a_table=data.get("always_a_table", True),
         )
@@ -168,11 +170,23 @@ class Contents:
             data[frozen.FILE] = {"folder": self._base.folder, "labels": labels}
         if any(bookmarks):
             data["bookmarks"] = encode(bookmarks, path="bookmarks")
-        data |= {"rows": record.rows, "always_a_table": record.always_a_table}
+        if captured := self._savable_objects(record.captured):
+            data["captured"] = encode(captured, path="captured")
+        data |= {"rows": record.rows, "loss": record.loss, "always_a_table": record.always_a_table}
         data["first_shapes"] = sorted(self._first_shapes)
         text = json.dumps(data | {"groups": self._groups})
         text = text.replace(json.dumps(_EPOCHS), epochs)
         return {"state.json": text.encode(), "history.jsonl": self._history + last}
+
+    def _savable_objects(self, captured: dict[str, Any]) -> dict[str, Any]:
+        savable = {}
+        for name, entries in captured.items():
+            try:
+                self._codec.check(entries, name)
+                savable[name] = entries
+            except Unsavable as error:
+                self._run.warn_once(f"{error} So a resume starts with {name} as it first was.")
+        return savable
 
     def _savable(self, values: dict[str, Any]) -> dict[str, Any]:
         """A computed value can be anything, a plot even, and is not worth failing a run for."""

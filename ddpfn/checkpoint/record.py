@@ -57,6 +57,10 @@ class Record:
     owed: Owed | None = None
     #: What `Source.sample` gave.
     rows: Any = None
+    #: As `KnownLoss.measure` gave it, for the saved state.
+    loss: dict[str, Any] | None = None
+    #: What the run has changed in the objects that it has captured: see `run/companions.py`.
+    captured: dict[str, Any] = attrs.Factory(dict)
     #: The run began with a format in which even the largest dataset's order is a table.
     always_a_table: bool = False
     #: When loaded: the checkpoint has a best state that only the end of the run has found.

@@ -59,6 +59,8 @@ class Finding:
     live: dict[Key, int] = attrs.Factory(dict)
     #: Some term of the loss has been zero on these rows, and in every audit so far.
     has_a_blank_term: bool = False
+    #: As `Plan.runs_on_every_rank`.
+    changes_captured_state: bool = False
     form: frozenset[int] = frozenset()
     written_buffers: frozenset[str] = frozenset()
 
@@ -228,8 +230,11 @@ class _Auditor:
             tolerance = tolerance.with_noise(functools.partial(run, in_one))
         for name in fitting.curved_across_rows(plan, whole, sliced):
             wrong.setdefault(name, "it takes a function that is not linear of a sum over the rows")
+        if why := self._captured_fault(whole, sliced, tolerance):
+            wrong.setdefault(LOSS, why)
         return Finding(
             rows=size,
+            changes_captured_state=any(whole.captured),
             fits=fits,
             has_fixed_term_count=plan.has_fixed_term_count,
             over_targets=plan.over_targets,
@@ -240,6 +245,21 @@ class _Auditor:
             form=whole.form | sliced.form,
             written_buffers=plan.written_buffers,
         )
+
+    def _captured_fault(self, whole: Trial, sliced: Trial, tolerance: Tolerance) -> str | None:
+        """A loss module's buffer is right only if each rank writes the whole's value, once."""
+        first = sliced.captured[0]
+        for name, wanted in whole.captured[0].items():
+            errors = (
+                name not in one or not one[name].equal(first[name]) for one in sliced.captured
+            )
+            if (
+                self._job.cut.most > 1
+                or any(errors)
+                or tolerance.tensor_error(wanted, first[name], [])
+            ):
+                return f"each call changes {name}, which the loss has captured"
+        return None
 
     def _mark_counts_of_shares(self, plan: Plan, whole: Trial, fits: dict[Key, set[Rule]]) -> None:
         """A count that `collate_fn` or the step took of the rank's share looks like a constant."""

@@ -92,6 +92,7 @@ def _with_finding(plan: Plan, finding: Finding) -> Plan:
         has_fixed_term_count={**plan.has_fixed_term_count, **has_fixed_term_count},
         over_targets=plan.over_targets | finding.over_targets,
         rehearses=plan.rehearses or finding.rehearses,
+        runs_on_every_rank=plan.runs_on_every_rank or finding.changes_captured_state,
         group_size=max(plan.group_size, finding.group_size),
         written_buffers=plan.written_buffers | finding.written_buffers,
     )
@@ -158,7 +159,8 @@ def with_audited(plan: Plan, outcome: Outcome) -> Plan:
 def with_more_care(plan: Plan, outcome: Outcome) -> Plan:
     """`plan` itself, unless the pass has cut a corner that this loss does not allow."""
     total = outcome.total
-    if Saw.MISSED_SHORTCUT in total.saw:
+    # A batch that is not split needs no weights, and a second call might change something again.
+    if Saw.MISSED_SHORTCUT in total.saw and outcome.was_split:
         return attrs.evolve(plan, always_traces=True)
     had_zero_count = any(tally.had_zero_count for tally in total.tallies.values())
     if had_zero_count and outcome.grads and not dtensor.all_finite(outcome.grads.values()):
@@ -172,7 +174,7 @@ def after_pass(plan: Plan, outcome: Outcome, on_mesh: bool, collated_apart: bool
     """`collated_apart`: each rank has collated its own rows, and ddpfn could do otherwise."""
     total, terms = outcome.total, _terms(outcome.total)
     plan = _with_rules_for(plan, terms)
-    if Saw.OTHER_CALLS in total.saw:
+    if total.saw & {Saw.OTHER_CALLS, Saw.MISSED_SHORTCUT}:
         plan = attrs.evolve(plan, always_traces=True)
     if outcome.grads is None:
         plan = attrs.evolve(plan, rehearses=True)

@@ -31,7 +31,7 @@ from ddpfn.state.replica import Replica
 from ddpfn.state.state import TrainState
 from ddpfn.state.template import Template
 from ddpfn.state.walks import params_of
-from ddpfn.util import captured, dtensor, rng, torch_private, tree
+from ddpfn.util import captured, dtensor, memo, rng, torch_private, tree
 from ddpfn.util.still import Still
 
 #: A parameter with more elements is not gathered from its shards or nudged, nor its gradient kept.
@@ -54,6 +54,8 @@ class Trial:
     form: frozenset[int]
     #: For each buffer that it wrote to, a sample of the change, and the size of its rounding.
     buffers: dict[str, tuple[Tensor, float]]
+    #: For each slice, samples of what its call has left in the state of captured objects.
+    captured: list[dict[str, Tensor]]
     #: A sample of each metric that is no plain scalar.
     declared: dict[str, Tensor]
 
@@ -141,7 +143,7 @@ class Scratch:
             try:
                 with (
                     rng.preserved(),
-                    captured.restored(job.fn),
+                    memo.restored(job.fn),
                     warnings.catch_warnings(action="ignore"),
                     torch.compiler.set_stance("force_eager"),
                 ):
@@ -176,10 +178,12 @@ class Scratch:
         replica.train_only(self._differentiated(rows, job))
         replica.bind_params({n: _nudged(p, nudge) for n, p in params.items()} if nudge else params)
         seen: dict[int, Any] = {}
+        left: list[dict[str, Tensor]] = []
+        weights = {**captured_weights(job.fn), **replica.params}
         settings = attrs.evolve(here.settings, local_statistics=False, compile=None)
         alone = Context(settings, Run(device=here.run.device), Call())
         job = Job(
-            fn=functools.partial(_call_and_restore_captures, job.fn, self.writes),
+            fn=functools.partial(_call_and_restore_captures, job.fn, self.writes, left),
             share=None,
             cut=Cut(slices, rows, len(slices)),
             here=alone,
@@ -195,9 +199,16 @@ class Scratch:
             watch=lambda index, output: seen.update({index: _detached(output.scalars)}),
         )
         still.before_write = self.writes.before_write
-        self.writes.watch(replica.params)
+        self.writes.watch(weights)
         for rehearses in (False, True):
-            plan = attrs.evolve(plan, whole=None, lockstep=False, group_size=1, rehearses=rehearses)
+            plan = attrs.evolve(
+                plan,
+                whole=None,
+                lockstep=False,
+                runs_on_every_rank=False,
+                group_size=1,
+                rehearses=rehearses,
+            )
             replica.bind_buffers(self._buffers)
             replica.restore_modes()
             try:
@@ -219,6 +230,7 @@ class Scratch:
             rehearsed=rehearses,
             form=outcome.total.form,
             buffers=self._changes() if job.train else {},
+            captured=left[-len(slices) :],
             declared=_declared({k: m for k, m in outcome.metrics.items() if k not in plain}),
         )
 
@@ -251,10 +263,7 @@ def _declared(values: metrics.Metrics) -> dict[str, Tensor]:
     for name, metric in values.items():
         if isinstance(metric, BY_STEP) or (type(metric) is metrics.Gather and metric.then is None):
             for path, leaf in tree.leaves(metric.compute(), repr(name)):
-                is_number = isinstance(leaf, Tensor | int | float)
-                found[path] = sample(
-                    torch.as_tensor(leaf if is_number else tree.checksum(leaf) or 0)
-                )
+                found[path] = _as_sample(leaf)
     return found
 
 
@@ -269,11 +278,28 @@ def _simulated_rank(
     return rank if gathers else group.rank, size
 
 
-def _call_and_restore_captures(fn: LossFn, writes: Writes, model: Any, batch: Any) -> Any:
+def captured_weights(*functions: Any) -> dict[str, Tensor]:
+    """The parameters of the modules that these have captured, such as a teacher."""
+    modules = captured.named(functions, (torch.nn.Module,), {})
+    return {f"{at}.{name}": p for at, one in modules for name, p in one.named_parameters()}
+
+
+def _call_and_restore_captures(
+    fn: LossFn, writes: Writes, left: list[dict[str, Tensor]], model: Any, batch: Any
+) -> Any:
     """Every call finds the objects that `fn` has captured as they were."""
     writes.before_call()
-    with captured.restored(fn):
-        return fn(model, batch)
+    with memo.restored(fn) as before:
+        result = fn(model, batch)
+        with torch_private.outside_transforms():
+            changes = (one for one in before.changes() if one.is_state)
+            left.append({one.name: _as_sample(one.now) for one in changes})
+        return result
+
+
+def _as_sample(value: Any) -> Tensor:
+    is_number = isinstance(value, Tensor | int | float)
+    return sample(torch.as_tensor(value if is_number else tree.mark(value)))
 
 
 def _overlaps(param: Tensor) -> bool:

@@ -4,15 +4,13 @@ A clamp or a pruning mask gives the same weights however often it is applied. A 
 does not, so it depends on how often a step calls the loss.
 """
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ddpfn.util import torch_private, tree
-from ddpfn.util.watching import Watching
 
 
 class Writes:
@@ -47,19 +45,6 @@ class Writes:
                 eps = torch.finfo(target.dtype).eps if target.is_floating_point() else 0
                 if not torch.allclose(target, value, rtol=8 * eps, atol=0, equal_nan=True):
                     self.repeated = self._names[_memory(target)]
-
-
-@contextlib.contextmanager
-def undone(params: Mapping[str, Tensor]) -> Iterator[None]:
-    """Leave `params` as they were, with no copy of what is not written."""
-    writes = Writes()
-    writes.watch(params)
-    writes.before_call()
-    try:
-        with torch.compiler.set_stance("force_eager"), Watching(writes.before_write):
-            yield
-    finally:
-        writes.undo()
 
 
 def _memory(value: Any) -> int:

@@ -94,6 +94,12 @@ class Group:
         """A dict for the ranks that share this process, if there are several."""
         return None
 
+    def take_turns_with(self, make: Callable[[], Callable[[bool, bool], None]]) -> None:
+        """Where ranks share a process, call what `make` returns whenever one gives way to the next.
+
+        It is told whether that rank is the first, and whether it is the last.
+        """
+
     def swap(self, message: bytes) -> list[bytes]:
         """Every rank's message, in rank order."""
         return [message]

@@ -73,6 +73,10 @@ class ThreadGroup(Group):
     def common(self) -> dict[Any, Any] | None:
         return self._hub.common
 
+    def take_turns_with(self, make: Callable[[], Callable[[bool, bool], None]]) -> None:
+        if self is self._hub.first and self is not self._hub.last:
+            self._hub.end_turn = make()
+
     def swap(self, message: bytes) -> list[bytes]:
         _refuse_inside_functional_call()  # A sum always follows a message.
         return self._hub.meet(self, message, self._hub.swap)
@@ -106,6 +110,7 @@ class Hub:
         self._groups = [ThreadGroup(self, rank) for rank in block]
         self.first, self.last = self._groups[0], self._groups[-1]
         self.common: dict[Any, Any] | None = {} if len(block) > 1 else None
+        self.end_turn: Callable[[bool, bool], None] = lambda is_first, is_last: None
         self._arrived = 0
         #: While a rank waits in `break_off`, its patience.
         self.patience: float | None = None
@@ -179,6 +184,7 @@ class Hub:
         """The rank that arrives last combines the items, and the first rank goes on first."""
         if self._failure is not None:
             raise _Abandoned
+        self.end_turn(group is self.first, group is self.last)
         group.mail, self._arrived = item, (self._arrived + 1) % len(self._groups)
         if self._arrived:
             self.switch(group, self._after(group))

@@ -29,6 +29,9 @@ class Kept:
             found = self._objects[kind][key] = make()
         return found
 
+    def clear(self) -> None:
+        self._objects.clear()
+
     def all(self, kind: type[T]) -> list[T]:
         return list(self._objects[kind].values())
 

@@ -15,6 +15,8 @@ from ddpfn.util import rng, tree
 
 #: The rows of a global batch among which an audit looks for the shortest and the longest.
 AUDITED_ROWS = 32
+#: The rows whose loss a checkpoint keeps. One would not do for a loss across rows.
+FEW_ROWS = 2
 
 
 class Collated(NamedTuple):
@@ -50,18 +52,18 @@ class Collator:
             return empty
         return Collated(batch, self._kept(batch, rows))
 
+    def aside(self, rows: list[Any]) -> Collated:
+        """For a check, which must leave no trace in the rows or in the function."""
+        with untouched.restoring(self._fn), self._generators.preserved():
+            self._generators.seed("aside")
+            batch = (self._fn or default_collate)(untouched.copied(rows))
+            return Collated(batch, 0 if batch is None else self._kept(batch, rows))
+
     def collation(self, rows: Callable[[], list[Any]]) -> Collation:
-        """For an audit, which must leave no trace in the function."""
+        def by_size() -> list[Any]:
+            return sorted((row for row in rows() if row is not None), key=_size)
 
-        def collate(some: list[Any]) -> Collated:
-            with untouched.restoring(self._fn), self._generators.preserved():
-                self._generators.seed("audit")
-                batch = self._fn(untouched.copied(some))
-                return Collated(batch, 0 if batch is None else self._kept(batch, some))
-
-        return Collation(
-            lambda: sorted((row for row in rows() if row is not None), key=_size), collate
-        )
+        return Collation(by_size, self.aside)
 
     def _seeded(self, rows: list[Any], epoch: int, position: int) -> Any:
         rng.reseed("collate", self._seed, epoch, position)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
+from ddpfn.data import untouched
 from ddpfn.data.agreement import Sample
 from ddpfn.data.collating import Collated, Collator
 from ddpfn.data.generators import Generators
@@ -107,11 +108,17 @@ class Fetch:
             Key(key.epoch, first, indices[:start]),
             Key(key.epoch, first + stop, indices[stop:]),
         )
-        return self.rows(before) + self.rows(after)
+        return self._load(before, rng.reseed) + self._load(after, rng.reseed)
 
-    def rows(self, key: Key) -> list[Any]:
-        self.set_epoch(key.epoch)
-        return self._load(key, rng.reseed)
+    def rows_aside(self, key: Key) -> list[Any]:
+        """For a check, inside `where_rows_load`, which then puts the dataset back as it was."""
+        told, self._epoch = self._epoch, None
+        try:
+            self.set_epoch(key.epoch)
+            with untouched.undoing_writes():
+                return untouched.copied(self._load(key, rng.reseed))
+        finally:
+            self._epoch = told
 
     def _all_at_once(self, key: Key) -> list[Any] | None:
         """The rows, unless reading them draws random numbers, for which each needs its own seed."""

@@ -6,16 +6,14 @@ Every rank and every loader worker has a copy of such a generator, and would dra
 import contextlib
 import pickle
 import random
-import types
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from ddpfn.util import captured, frames, rng
+from ddpfn.util import captured, memo, rng
 
-_KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _DEPTH = 8
 
 
@@ -27,14 +25,9 @@ class Generators:
 
     def _look(self) -> None:
         seen: dict[int, Any] = {}
-        found = list(captured.held_by([self._owner], _KINDS, seen, _DEPTH))
-        # A class may hold one, and a method of the user's may use a global.
-        for kind in dict.fromkeys(
-            base for one in list(seen.values()) for base in type(one).__mro__
-        ):
-            wanted = (*_KINDS, types.FunctionType) if frames.is_users(kind) else _KINDS
-            parts = [part for part in vars(kind).values() if isinstance(part, wanted)]
-            found += captured.held_by(parts, _KINDS, seen, _DEPTH)
+        found = list(captured.held_by([self._owner], memo.GENERATORS, seen, _DEPTH))
+        for kind in dict.fromkeys(base for one in seen.values() for base in type(one).__mro__):
+            found += [part for part in vars(kind).values() if isinstance(part, memo.GENERATORS)]
         self._found = [one for one in found if not isinstance(one, random.SystemRandom)]
 
     def has_grown(self) -> bool:
@@ -57,24 +50,15 @@ class Generators:
 
     def marks(self) -> list[Any]:
         """Their states, in a form that can be compared."""
-        states = map(_state, self._found)
+        states = map(memo.state_of, self._found)
         return [s.tolist() if isinstance(s, torch.Tensor) else pickle.dumps(s) for s in states]
 
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:
         """So other code that draws from them, as `set_epoch` may, does so alike on all ranks."""
-        before = [(one, _state(one)) for one in self._found]
+        before = [(one, memo.state_of(one)) for one in self._found]
         try:
             yield
         finally:
             for one, state in before:
-                if isinstance(one, np.random.Generator):
-                    one.bit_generator.state = state
-                else:
-                    (one.setstate if isinstance(one, random.Random) else one.set_state)(state)
-
-
-def _state(one: Any) -> Any:
-    if isinstance(one, np.random.Generator):
-        return one.bit_generator.state
-    return one.getstate() if isinstance(one, random.Random) else one.get_state()
+                memo.set_state(one, state)

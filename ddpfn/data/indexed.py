@@ -9,17 +9,19 @@ from typing import Any
 from torch import Tensor
 
 from ddpfn.core import context
-from ddpfn.data import agreement, recognition, untouched
+from ddpfn.data import agreement, recognition
 from ddpfn.data.bookmarks import check_next, mark
 from ddpfn.data.checksums import RowSums
-from ddpfn.data.collating import spread_over
+from ddpfn.data.collating import FEW_ROWS, Collated, spread_over
 from ddpfn.data.fetch import Fetch, Key
 from ddpfn.data.loader import loader, where_rows_load
 from ddpfn.data.order import shuffled
 from ddpfn.data.own_sampler import OwnSampler
 from ddpfn.data.sharded import Sharded
-from ddpfn.data.source import OtherData, Share
-from ddpfn.util import rng
+from ddpfn.data.source import Glimpse, OtherData, Share
+from ddpfn.util import rng, tree
+
+_GLIMPSED = 8
 
 
 class Indexed(Sharded):
@@ -47,6 +49,27 @@ class Indexed(Sharded):
         rows = functools.partial(recognition.other_rows, sample["rows"], self._sampled, every_row)
         other = recognition.other_choice(sample["choice"], choice)
         return other or where_rows_load(rows, self.dataset, self.options)
+
+    def few_rows(self, here: context.Context, may_use_up: bool) -> Collated:
+        return self._batch_of(here, 0, FEW_ROWS)
+
+    def glimpse(self, here: context.Context, epoch: int) -> Glimpse:
+        rows, draws = tree.mark(self._batch_of(here, epoch, _GLIMPSED).batch), None
+        if self.sampler is not None:
+            sampler = OwnSampler(self.sampler, self.dataset).up_to_date()
+            with rng.seeded("glimpse"):
+                draws = tree.mark(list(itertools.islice(sampler, _GLIMPSED**2)))
+        return Glimpse(rows, draws, not self.options.get("persistent_workers"))
+
+    def _batch_of(self, here: context.Context, epoch: int, count: int) -> Collated:
+        def load() -> Collated:
+            size, collator = len(self.dataset), self.collator(here)
+            key = Key(epoch, 0, range(0, size, max(1, size // count))[:count])
+            fetch = Fetch(self.dataset, self.seed, collator, self.tells_epoch)
+            return collator.aside(fetch.rows_aside(key))
+
+        with rng.preserved():
+            return where_rows_load(load, self.dataset, self.options)
 
     def _sampled(self, seed: int) -> list[RowSums]:
         return list(self._sums(recognition.spaced(len(self.dataset)), seed))
@@ -147,10 +170,7 @@ class _Reader:
             yield marked(Share((), 0, 0), skip + len(used))
 
     def _rows_for_an_audit(self, key: Key) -> list[Any]:
-        def load() -> list[Any]:
-            with untouched.undoing_writes():
-                return untouched.copied(self._fetch.rows(key))
-
+        load = functools.partial(self._fetch.rows_aside, key)
         return where_rows_load(load, self._source.dataset, self._source.options)
 
     def _batches(self, epoch: int, most: int | None) -> tuple[Any, Sequence[int]]:

@@ -101,6 +101,12 @@ class Batches:
         group.any("reading the first batch again", False)
         return other and other._replace(text="its first batch had other rows")
 
+    def few_rows(self, here: context.Context, may_use_up: bool) -> None:
+        return None  # `make` may be a collective.
+
+    def glimpse(self, here: context.Context, epoch: int) -> None:
+        return None
+
     def lasting(self, epochs: int | None, steps: int | None) -> Self:
         return attrs.evolve(self, epochs=epochs, steps=steps)
 

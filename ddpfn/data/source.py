@@ -34,6 +34,16 @@ class OtherData(NamedTuple):
     certain: bool
 
 
+class Glimpse(NamedTuple):
+    """What a source would give now, to see whether a change to it matters."""
+
+    #: Checksums of a few rows as a batch, and of the sampler's first draws.
+    rows: int | None
+    draws: int | None
+    #: A new epoch reads the dataset as it then is. Persistent workers have a copy.
+    follows_changes: bool
+
+
 class Reader(Protocol):
     """One rank's view of a source, for a whole run."""
 
@@ -80,6 +90,15 @@ class Source(Protocol):
             at_an_end: No epoch is open, so the same rows in another order would do.
             finished: No step is left, so reading can use up nothing.
         """
+
+    def few_rows(self, here: Context, may_use_up: bool) -> tuple[Any, int] | None:
+        """On any one rank, a small batch that is the same in every run, with its rows.
+
+        None if there is none, or if reading it could use up the data and that is not allowed.
+        """
+
+    def glimpse(self, here: Context, epoch: int) -> Glimpse | None:
+        """On any one rank. None if a look could use up the data."""
 
     def lasting(self, epochs: int | None, steps: int | None) -> "Source":
         """The same data for another length of run."""

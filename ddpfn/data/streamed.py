@@ -29,7 +29,7 @@ from ddpfn.data.bookmarks import (
     own_copy,
 )
 from ddpfn.data.checksums import RowSums
-from ddpfn.data.collating import Collated, spread_over
+from ddpfn.data.collating import FEW_ROWS, Collated, spread_over
 from ddpfn.data.loader import loader, where_rows_load
 from ddpfn.data.sharded import Sharded
 from ddpfn.data.source import OtherData, Reader, Share
@@ -55,6 +55,19 @@ class Streamed(Sharded):
             return None
         job = functools.partial(self._other_rows, sample["rows"])
         return where_rows_load(job, self.dataset, self.options)
+
+    def few_rows(self, here: context.Context, may_use_up: bool) -> Collated | None:
+        def load() -> Collated:
+            stream = own_copy(self.dataset, deep=may_count(self.dataset))
+            if hasattr(stream, "set_epoch"):
+                stream.set_epoch(0)
+            rows = list(itertools.islice(_rows(stream, self.seed, 0, 0), FEW_ROWS))
+            return self.collator(here).aside(rows)
+
+        return where_rows_load(load, self.dataset, self.options) if may_use_up else None
+
+    def glimpse(self, here: context.Context, epoch: int) -> None:
+        return None
 
     def _other_rows(self, saved: recognition.Stored) -> OtherData | None:
         was_read_whole = False

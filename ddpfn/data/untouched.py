@@ -6,16 +6,16 @@ A dataset may have a cursor, a cache or a generator of its own, or may change a 
 import collections
 import contextlib
 import copy
+import operator
 import random
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from ddpfn.util import captured, frames, tree
+from ddpfn.util import frames, memo, tree
 from ddpfn.util.watching import Watching
 
 _MOST_OPENED, _DEEPEST, _MOST_COPIED_BYTES = 1000, 8, 16 << 20
@@ -56,21 +56,35 @@ def _put_back(array: np.ndarray, before: np.ndarray) -> None:
 
 def _remember(value: Any, undo: contextlib.ExitStack) -> list[Any]:
     """Add what undoes a change to `value` itself, and return what it refers to."""
-    if type(value) is random.Random:
-        undo.callback(value.setstate, value.getstate())
-    elif type(value) in (torch.Generator, np.random.RandomState):
-        undo.callback(value.set_state, value.get_state())
-    elif isinstance(value, np.random.Generator):
-        undo.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
+    if isinstance(value, memo.GENERATORS) and not isinstance(value, random.SystemRandom):
+        undo.callback(memo.set_state, value, memo.state_of(value))
     elif isinstance(value, tuple | list | set | dict | collections.deque):
-        items = captured.items_of(value)
+        items = _items_of(value)
         if not isinstance(value, tuple):
-            undo.callback(captured.refill, value, items)
+            undo.callback(_refill, value, items)
         return items if len(items) <= _MOST_OPENED else []
     elif isinstance(value, Dataset) or callable(value) or frames.is_users(type(value)):
         own = getattr(value, "__dict__", None)
         return [own] if type(own) is dict and not isinstance(value, Tensor) else []
     return []
+
+
+def _items_of(container: Any) -> list[Any]:
+    if isinstance(container, dict):
+        # One call, which another thread that adds a key cannot interrupt.
+        return [part for pair in dict.items(dict.copy(container)) for part in pair]
+    return list(container)
+
+
+def _refill(container: Any, items: list[Any]) -> None:
+    now = _items_of(container)
+    if len(now) == len(items) and all(map(operator.is_, now, items)):
+        return
+    if not isinstance(container, dict):
+        return memo.refill(container, items)
+    container.clear()
+    for key, value in zip(items[::2], items[1::2], strict=True):
+        container[key] = value
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ from ddpfn.gradients.replay import Replay
 from ddpfn.gradients.stages import Pass
 from ddpfn.loss.plan import Plan
 from ddpfn.loss.rules import Key
-from ddpfn.util import captured
+from ddpfn.util import memo
 
 
 def run(plan: Plan, job: Job) -> Outcome:
@@ -92,7 +92,7 @@ def _rehearse_slice(
 ) -> None:
     answers, forward = replay.answers(index, learning=True), None
     try:
-        with captured.restored(job.fn):
+        with memo.restored(job.fn):
             forward = this.forward(index, answers)
     except Exception:
         # It may have failed only on a guess at a result. If not, the real pass will fail too.

@@ -45,7 +45,7 @@ class Pass:
         self.forget_slices()
 
     def __enter__(self) -> Self:
-        if self._engine.lockstep or self._plan.lockstep:
+        if self._engine.lockstep or self._plan.lockstep or self._plan.runs_on_every_rank:
             self._ask_for_stand_ins()
         return self
 

@@ -101,6 +101,8 @@ class Plan:
     rehearses: bool = False
     #: Run the same number of slices on every rank, since the loss calls torch.distributed.
     lockstep: bool = False
+    #: Call the loss even on a rank without rows, since it changes an object that it has captured.
+    runs_on_every_rank: bool = False
     #: Rows come in groups of this many, such as pairs, which a slice must not cut apart.
     group_size: int = 1
     #: The buffers that a forward writes to. Each slice gets them as they were before the step.

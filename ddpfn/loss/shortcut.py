@@ -66,8 +66,8 @@ class Shortcut(Scalars):
 
     def terms(self, scalar: Any) -> list[Term]:
         found = measure(scalar)
-        if self._like is None or found is None or graph.top(scalar) != self.top:
-            self.missed = True
+        self.missed |= found is None or graph.top(scalar) != self.top
+        if self._like is None or found is None:
             return [Term(scalar)]
         most = None if self._like.most is None else found.most
         return [Term(scalar, 1, self._like.site, "mean", found.shape, found.length, most=most)]

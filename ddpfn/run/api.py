@@ -100,4 +100,4 @@ def run_distributed(
                 f"{pickling.culprit(composed)} ({error}). Create that object inside the function "
                 "that uses it."
             ) from error.__cause__
-        return endings.concluded(outcome, ending, composed.settings.state)
+        return endings.concluded(outcome, ending, composed)

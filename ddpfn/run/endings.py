@@ -14,6 +14,8 @@ from ddpfn.comm.group import PeerFailed, PeerLost
 from ddpfn.core.context import Run
 from ddpfn.launch import failure
 from ddpfn.launch.ending import Ending
+from ddpfn.run.code import Code
+from ddpfn.run.companions import Companions, Entries
 from ddpfn.run.held import Held
 from ddpfn.run.result import Result, completed
 from ddpfn.run.start import Host
@@ -38,6 +40,8 @@ class Outcome:
     cause: str | None
     #: A sentence on what the checkpoints have of the run.
     saved: str
+    #: What the run has changed in its copies of the objects that it has captured.
+    captured: Entries
 
 
 def add_notes(error: BaseException, step: Step, run: Run, host: Host) -> None:
@@ -133,10 +137,12 @@ class Stopping:
             raise PeerLost(f"The device of rank {run.world.rank} still waits for another rank.")
 
 
-def concluded(outcome: Outcome, ending: Ending, start: Any) -> Result:
+def concluded(outcome: Outcome, ending: Ending, step: Step) -> Result:
     """The result. If an error has ended the run, this raises it, with the result so far."""
     assert outcome.result is not None
-    result = completed(outcome.result, start)
+    result = completed(outcome.result, step.settings.state)
+    if outcome.captured:
+        Companions(Code.of(step), step.settings.state).load(outcome.captured)
     if ending.error is None and (ending.terminated() or outcome.cause == SIGTERM):
         raise SystemExit(signals.EXIT_CODE)
     if ending.error is None and outcome.cause is None:

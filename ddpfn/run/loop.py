@@ -13,24 +13,25 @@ import attrs
 
 from ddpfn.checkpoint.codec import Unsavable
 from ddpfn.checkpoint.record import Owed, Record
-from ddpfn.checkpoint.store import Store
 from ddpfn.comm.group import PeerFailed
 from ddpfn.core.context import Call, Context, Run
 from ddpfn.core.hook import Hook, is_due
 from ddpfn.data.source import total_steps
 from ddpfn.launch.process import Preempted
 from ddpfn.run import drift, endings, preflight, result
+from ddpfn.run.companions import Entries
 from ddpfn.run.endings import Outcome
+from ddpfn.run.fresh_copy import FreshCopy
 from ddpfn.run.held import Held
 from ddpfn.run.history import numbers
 from ddpfn.run.hooks import Hooks
 from ddpfn.run.originals import Originals
 from ddpfn.run.progress import Progress
-from ddpfn.run.start import Host, start
+from ddpfn.run.start import Host, Start, start
 from ddpfn.run.steps import Steps, evaluate, live_metrics
 from ddpfn.state import walks
 from ddpfn.step import Step
-from ddpfn.util import dtensor, frames, schedule, tree
+from ddpfn.util import dtensor, frames, pickling, schedule, subclasses, tree
 
 # A step may call `grad` only now and then, so an idle transform is refused only by this step.
 _CHECK_USAGE_AT = 100
@@ -42,7 +43,7 @@ def train(step: Step, run: Run, host: Host) -> Outcome:
     outside_steps = Context(run=run, call=Call(replicated=preflight.data_of(step, "run").replicate))
     try:
         with outside_steps, contextlib.ExitStack() as stack:
-            return _Loop(step, run, host, *start(step, run, host, stack)).run()
+            return _Loop(step, run, host, start(step, run, host, stack)).run()
     except BaseException as error:
         endings.add_notes(error, step, run, host)
         raise
@@ -51,25 +52,18 @@ def train(step: Step, run: Run, host: Host) -> Outcome:
 class _Loop:
     """`Held` has the state. `Steps`, `History` and `Hooks` each own one part of the record."""
 
-    def __init__(
-        self,
-        step: Step,
-        run: Run,
-        host: Host,
-        state: Any,
-        start: Record,
-        store: Store | None,
-        reusable: result.Reusable,
-    ) -> None:
+    def __init__(self, step: Step, run: Run, host: Host, begun: Start) -> None:
+        state, start, store, reusable, code, self._companions, self._known_loss = begun
         self._step, self._run, self._host, self._store = step, run, host, store
         self._settings, self._start, self._reusable = step.settings, start, reusable
         in_place = step.is_built_in or step.settings.donation
-        self._held = Held(state, run, in_place, saves=store is not None)
+        self._held = Held(state, run, in_place, store is not None, self._companions)
         self._steps = Steps(step, run, start, self._held, host.timed, shown=host.tell is not None)
+        fresh_copy = FreshCopy(step, code, self._steps.source, run, self._companions.ids)
+        self._steps.before_step = fresh_copy.check
         self._history = self._steps.history
         self._hooks = Hooks(step, run, start, functools.partial(evaluate, run, host.timed))
-        code = [hook.users_fn for hook in self._hooks.all] + [None if step.is_built_in else step.fn]
-        self._originals = Originals(code, state)
+        self._originals = Originals(code, state, step.is_built_in)
         #: What was measured only because the run has ended: an open epoch, or a last validation.
         self._closing = start.closing
         self._first, self._told = start.position.step + 1, 0
@@ -97,9 +91,15 @@ class _Loop:
             made = result.with_sendable_states(made, stopping.fail)
         newest = self._store and self._store.newest
         saved = f"A rerun resumes from {newest}. " if newest else ""
-        return Outcome(
-            made, stopping.cause, f"Saving failed too: {problem}\n" if problem else saved
-        )
+        saved = f"Saving failed too: {problem}\n" if problem else saved
+        return Outcome(made, stopping.cause, saved, self._handed_back())
+
+    def _handed_back(self) -> Entries:
+        """What the caller's own objects lack. Only ranks that were launched have copies of them."""
+        if not (self._host.fresh and self._run.world.rank == 0):
+            return {}
+        changes = tree.map_tensors(subclasses.on_host, self._companions.changes())
+        return {name: one for name, one in changes.items() if pickling.pickles(one)}
 
     def _prepare(self) -> None:
         if self._store is None:
@@ -144,7 +144,7 @@ class _Loop:
         # A resumed run may be past the only steps that use a transform.
         if self._steps_here == _CHECK_USAGE_AT or (self._first == 1 and (ended or steps.finished)):
             steps.usage.check()
-        if saving and due and self._steps_here and _is_sharded(self._held.state):
+        if saving and due and self._steps_here and walks.is_sharded(self._held.state):
             # If a hook fails on one rank, the others will wait for its shard, and cannot save.
             drift.check(self._held.state, self._run.world, step)
             self._save(self._held.state, self._record())
@@ -180,7 +180,8 @@ class _Loop:
         state, first = self._held.state, self._steps_here == 1
         if saving or self._over or schedule.is_due(self._steps_here):
             drift.check(state, self._run.world, self._steps.position.step)
-            self._originals.check(state, "The step", self._run)
+            self._check_companions()
+            self._originals.check(state, "The step")
         if first:
             tree.map_by_path(dtensor.try_to_gather, walks.opened(state), "state")
         if self._over:  # `_close` saves it.
@@ -189,6 +190,11 @@ class _Loop:
             self._save(state, self._record())
         elif first and self._store is not None:
             self._store.contents.rehearse(state, self._record())
+
+    def _check_companions(self) -> None:
+        settings = self._settings
+        if self._companions and settings.audit and not settings.local_statistics:
+            self._companions.check(self._run.world, self._steps.position.step)
 
     @property
     def _steps_here(self) -> int:
@@ -215,7 +221,7 @@ class _Loop:
         latest, epoch = self._history.for_hooks(epoch)
         state, logged = hooks.call(due, held, self._steps.position, latest, epoch, acting)
         if any(hook.users_fn for hook in hooks.all):
-            self._originals.check(state, "A hook", self._run)
+            self._originals.check(state, "A hook")
         return state, logged
 
     def _record(self) -> Record:
@@ -235,7 +241,9 @@ class _Loop:
     def _save(self, state: Any, record: Record, best: Any = None) -> None:
         if self._store is not None:
             drift.check(record.memory, self._run.world, record.position.step, "the hooks' memory")
-            self._store.save(state, record, best)
+            loss = self._known_loss.measure(state, finished=self._over)
+            captured = self._companions.changes() if self._run.world.rank == 0 else {}
+            self._store.save(state, attrs.evolve(record, loss=loss, captured=captured), best)
         self._saved = record.position.step, record.owed
 
     @property
@@ -294,7 +302,7 @@ class _Loop:
         """After an error on some rank, save the last whole step, or return why that failed."""
         run, steps, held = self._run, self._steps, self._held
         # Inside a step they may be in a gradient sum, and with shards in any forward.
-        may_be_stuck = steps.owed is None or _is_sharded(held.state)
+        may_be_stuck = steps.owed is None or walks.is_sharded(held.state)
         self._stopping.go_back_together(steps.position.step, may_be_stuck)
         if run.world.any("the next batch", steps.owed is Owed.BATCH):
             steps.forget_the_next_batch()
@@ -314,8 +322,3 @@ class _Loop:
             epochs = self._history.values.epochs
             epochs[:] = result.sendable(epochs, "result.epochs", self._stopping.fail)
         self._stopping.meet()
-
-
-def _is_sharded(state: Any) -> bool:
-    params = (p for one in walks.states_in(state) for p in walks.params_of(one).values())
-    return any(map(dtensor.is_sharded, params))

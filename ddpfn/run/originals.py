@@ -1,81 +1,120 @@
-"""Notice a step or a hook that changes the user's own objects, which the run does not use."""
+"""Stop code that changes the user's own model or optimizer, which the run does not use."""
 
+import types
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ddpfn.core import context
+from ddpfn.run.code import Code
 from ddpfn.state import optim
-from ddpfn.state.walks import states_in, template_of
-from ddpfn.util import captured
+from ddpfn.state.walks import params_of, states_in, template_of
+from ddpfn.util import captured, dtensor, tree
 
 _FREEZING = (
     "A state fixes what is trained. Create it with every parameter trainable, and drop the names "
     "that are frozen for now from the grads, as in docs/recipes.md."
 )
+#: A hook that calls one of these may be filling the model with the state, in order to use it.
+_LOADS = {"load_state_dict", "load_weights", "copy_to", "vector_to_parameters"}
+_GLIMPSED = 256
+
+
+def is_original(held: Any, state: Any) -> bool:
+    """Whether it is, or steps, a model that one of the states in `state` was made from."""
+    templates = [template_of(one) for one in states_in(state)]
+    return any(template.is_original(p) for p in _params(held) for template in templates)
 
 
 class Originals:
-    """Watches the models and optimizers that a state was made from, where `code` can reach them.
+    """Watches the models and optimizers that a state was made from, where code can reach them."""
 
-    Their weights and modes are not watched, since a hook may load a state into the model to use it.
-    """
-
-    def __init__(self, code: list[Any], state: Any) -> None:
+    def __init__(self, code: Code, state: Any, is_built_in: bool) -> None:
         self._templates = [template_of(one) for one in states_in(state)]
-        found = captured.held_by(code, (nn.Module, Optimizer, nn.Parameter), {})
-        self._watched = [held for held in found if any(map(self._is_original, _params(held)))]
-        self._before = list(map(_settings, self._watched))
+        kinds = nn.Module, Optimizer, nn.Parameter
+        watching = Code([] if is_built_in else code.in_step, code.in_hooks)
+        self._watched = [one for _, one in watching.holds(*kinds) if is_original(one, state)]
+        in_step = {id(one) for _, one in code.holds(nn.Module, only_step=True)}
+        functions = (
+            f for f in captured.reach(*code.in_hooks).values() if type(f) is types.FunctionType
+        )
+        loads = any(not _LOADS.isdisjoint(captured.names_in(f.__code__)) for f in functions)
+        #: The ids of the models that the run does use: as a teacher, or to hold the state's values.
+        self._in_use = {id(one) for one in self._watched if loads or id(one) in in_step}
+        self._before = list(map(self._settings, self._watched))
 
-    def _is_original(self, param: Tensor) -> bool:
-        return any(template.is_original(param) for template in self._templates)
-
-    def check(self, state: Any, who: str, run: context.Run) -> None:
+    def check(self, state: Any, who: str) -> None:
         for one in states_in(state):
-            if name := next((n for n, p in one.params.items() if p.requires_grad), None):
-                run.warn_once(
+            if name := next((n for n, p in params_of(one).items() if p.requires_grad), None):
+                raise RuntimeError(
                     f"{who} set requires_grad on state.params[{name!r}], which has no effect on "
-                    f"training. {_FREEZING}",
-                    topic="requires_grad",
+                    f"training. {_FREEZING}"
                 )
         templates = [template_of(one) for one in states_in(state)]
-        now = list(map(_settings, self._watched))
+        now = list(map(self._settings, self._watched))
         # A hook may well change them in order to make a new state from them.
-        for held, old, new in zip(self._watched, self._before, now, strict=True):
-            changed = [key for key in new if old.get(key) != new[key]]
-            if changed and set(templates) <= set(self._templates):
-                run.warn_once(
+        is_as_made = set(templates) <= set(self._templates)
+        for held, old, new in (
+            zip(self._watched, self._before, now, strict=True) if is_as_made else ()
+        ):
+            changed = [key for key in new if old.get(key, new[key]) != new[key]]
+            if changed and isinstance(held, nn.Module) and _has_values_of(held, state):
+                self._in_use.add(id(held))
+                changed = [key for key in changed if key in self._settings(held)]
+            if changed:
+                raise RuntimeError(
                     f"{who} changed {changed[0]} of your own {type(held).__name__}, which has no "
-                    f"effect: the run trains the copy that TrainState.create made. "
+                    "effect: the run trains the copy that TrainState.create made. "
                     + _remedy(changed[0])
                 )
         self._templates, self._before = templates, now
+
+    def _settings(self, held: Any) -> dict[str, Any]:
+        if isinstance(held, nn.Parameter):
+            return {"requires_grad": held.requires_grad, "the values": _glimpse(held)}
+        if isinstance(held, Optimizer):
+            groups = enumerate(map(optim.hyperparameters, held.param_groups))
+            return {f"{k!r} in group {n}": repr(v) for n, one in groups for k, v in one.items()}
+        params = dict(held.named_parameters())
+        found: dict[str, Any] = {
+            f"requires_grad of {n!r}": p.requires_grad for n, p in params.items()
+        }
+        if id(held) in self._in_use:
+            return found
+        found |= {name: _glimpse(t) for name, t in (*params.items(), *held.named_buffers())}
+        for path, module in held.named_modules():
+            for key, value in vars(module).items():
+                if type(value) in (int, float, bool, str):
+                    found[f"{path}.{key}".lstrip(".")] = repr(value)
+        return found
+
+
+def _glimpse(tensor: Tensor) -> int | None:
+    return None if dtensor.is_sharded(tensor) else tree.glimpse(tensor, _GLIMPSED)
+
+
+def _has_values_of(model: nn.Module, state: Any) -> bool:
+    """Whether its weights are now those of the state, or of an average in its extras."""
+    tables = [(params_of(one), one.extras) for one in states_in(state) if one.step]
+    tensors = (leaf for _, leaf in tree.leaves(tables) if isinstance(leaf, Tensor))
+    known = set(map(_glimpse, tensors))
+    trained = [param for param in model.parameters() if param.requires_grad]
+    return None in known or (bool(trained) and all(_glimpse(param) in known for param in trained))
 
 
 def _remedy(what: str) -> str:
     if what.startswith("requires_grad"):
         return _FREEZING
-    return "Return a changed state instead, from state.replace(...) or state.step_scheduler()."
+    return (
+        "Return a changed state instead, from state.replace(...) or state.step_scheduler(). Set a "
+        "mode or a flag in the loss function, on the model that it is given. For a model to use in "
+        "a hook, call state.to_module()."
+    )
 
 
 def _params(held: Any) -> list[Tensor]:
-    if isinstance(held, Optimizer):
-        return [param for group in held.param_groups for param in group["params"]]
-    return list(held.parameters()) if isinstance(held, nn.Module) else [held]
-
-
-def _settings(held: Any) -> dict[str, Any]:
-    if isinstance(held, nn.Parameter):
-        return {"requires_grad": held.requires_grad}
-    if isinstance(held, Optimizer):
-        groups = enumerate(map(optim.hyperparameters, held.param_groups))
-        return {f"{k!r} in group {n}": repr(v) for n, group in groups for k, v in group.items()}
-    found: dict[str, Any] = {
-        f"requires_grad of {name!r}": p.requires_grad for name, p in held.named_parameters()
-    }
-    for path, module in held.named_modules():
-        for key, value in vars(module).items():
-            if type(value) in (int, float):
-                found[f"{path}.{key}".lstrip(".")] = repr(value)
-    return found
+    if isinstance(held, nn.Module):
+        return list(held.parameters())
+    if isinstance(optimizer := getattr(held, "optimizer", held), Optimizer):
+        return [param for group in optimizer.param_groups for param in group["params"]]
+    return [held] if isinstance(held, Tensor) else []

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 from torch import Tensor
@@ -13,7 +13,10 @@ from ddpfn.checkpoint.store import Store
 from ddpfn.comm.shelf import Shelf
 from ddpfn.core.context import Context, Run
 from ddpfn.launch.ending import Stops
-from ddpfn.run import companions, drift, frozen, placement, preflight, result
+from ddpfn.run import drift, following, frozen, placement, preflight, result
+from ddpfn.run.code import Code
+from ddpfn.run.companions import Companions, Turns
+from ddpfn.run.known_loss import KnownLoss
 from ddpfn.run.progress import Progress
 from ddpfn.state import walks
 from ddpfn.step import Step
@@ -41,9 +44,17 @@ class Host:
     shelf: Callable[[int], Shelf | None] | None = lambda size: None
 
 
-def start(
-    step: Step, run: Run, host: Host, stack: contextlib.ExitStack
-) -> tuple[Any, Record, Store | None, result.Reusable]:
+class Start(NamedTuple):
+    state: Any
+    record: Record
+    store: Store | None
+    reusable: result.Reusable
+    code: Code
+    companions: Companions
+    known_loss: KnownLoss
+
+
+def start(step: Step, run: Run, host: Host, stack: contextlib.ExitStack) -> Start:
     settings, source = step.settings, preflight.data_of(step, "run")
     given = state = settings.state
     if callable(given):
@@ -69,22 +80,59 @@ def start(
     if store is not None:
         record = _with_its_data(record, step, run, store)
     run.wait_for_all()
+    code = Code.of(step)
+    companions = _companions(code, state, record, step, run)
     placed, memory = placement.placed(state, record.memory, step, run)
     # A launched rank that is a whole process has its own copy-on-write view of the given state.
     own = run.group is run.group.processes and (callable(given) or not run.separate)
     state = frozen.separated(placed, state, own, run.group)
     walks.map_tensors(host.let_go, given)
-    stack.enter_context(companions.following(step, run.device))
+    stack.enter_context(following.following(code, run.device))
+    known_loss = KnownLoss(step, preflight.data_as_saved(step, record), run)
+    if resumed is not None and store is not None:
+        _check_its_loss(known_loss, state, record, step, run, store)
     run.wait_for_all()
-    return state, attrs.evolve(record, memory=memory), store, reusable
+    record = attrs.evolve(record, memory=memory, captured={})
+    return Start(state, record, store, reusable, code, companions, known_loss)
+
+
+def _companions(code: Code, state: Any, record: Record, step: Step, run: Run) -> Companions:
+    """With what a checkpoint has of them. A collective."""
+    companions = Companions(code, state)
+    if run.separate and step.settings.audit:
+        companions.check_start(run.world)
+    run.world.exchange("finding the captured objects")  # Ranks that are threads share them.
+    for name in companions.load(record.captured):
+        run.warn_once(f"with_checkpoints: the saved run had captured {name}, and this one has not.")
+    run.world.exchange("loading the captured objects")
+    if companions:
+        run.group.take_turns_with(lambda: Turns(companions.objects).end_turn)
+    return companions
+
+
+def _is_finished(record: Record, step: Step) -> bool:
+    source, at = preflight.data_of(step, "run"), record.position
+    stopped = any(hook.text == record.stopped_by for hook in step.settings.hooks)
+    return stopped or at.epoch == source.epochs or at.step == source.steps
+
+
+def _check_its_loss(
+    known: KnownLoss, state: Any, record: Record, step: Step, run: Run, store: Store
+) -> None:
+    finished = _is_finished(record, step)
+    if (text := known.difference(record.loss, state, finished)) and finished:
+        raise ValueError(
+            f"with_checkpoints: {store.newest} is from another run: {text}. Use another folder, or "
+            "raise epochs or steps to go on from it. ddpfn.load_weights takes the weights alone."
+        )
+    if text:
+        run.warn_once(f"with_checkpoints: the run goes on from {store.newest}, but {text}.")
 
 
 def _with_its_data(record: Record, step: Step, run: Run, store: Store) -> Record:
     """Refuse other data than the checkpoint's, and on rank 0 sample the data for the next one."""
     source, here = preflight.data_as_saved(step, record), Context(step.settings, run)
-    at, other = record.position, None
-    stopped = any(hook.text == record.stopped_by for hook in step.settings.hooks)
-    finished = stopped or at.epoch == source.epochs or at.step == source.steps
+    at, other, finished = record.position, None, _is_finished(record, step)
     with rng.preserved():
         if record.rows is not None:
             other = source.compare(here, record.rows, finished or at.batch == 0, finished)

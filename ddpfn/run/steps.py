@@ -1,7 +1,7 @@
 """Take a step through its data, for training and for evaluation alike."""
 
 import contextlib
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any
 
 import attrs
@@ -20,7 +20,7 @@ from ddpfn.state import walks
 from ddpfn.state.replica import Replica
 from ddpfn.state.state import in_mode
 from ddpfn.step import Step, StepFn, as_step, enter
-from ddpfn.util import captured, schedule, tree
+from ddpfn.util import memo, schedule, tree
 from ddpfn.util.devices import CPU
 from ddpfn.util.exceptions import SplitError
 
@@ -45,6 +45,8 @@ class Steps:
         self.owed = start.owed
         #: Checksums of a few rows, by which a checkpoint knows its data.
         self.sampled_rows = start.rows
+        #: A check of what the next step would compute: see `FreshCopy.check`.
+        self.before_step: Callable[..., object] = lambda *_: None
         self._resume_from = start.bookmarks
         self._before_reading = self.position, self.bookmarks
         self._read = self.source.reader(Context(step.settings, run))
@@ -93,6 +95,7 @@ class Steps:
         run, held, (step, epoch, done, idle) = self._run, self._held, self.position
         is_built_in, clock = self._step.is_built_in, walks.clock(held.state)
         self.sampled_rows = self.sampled_rows or share.sample
+        self.before_step(held.state, share, step - self._first_step + 1, epoch, done == 0)
         held.before_step(is_built_in)
         while True:
             try:
@@ -133,7 +136,7 @@ class Steps:
             return call, *enter(step, here, self._held.state)
         # Such a step may be run again, and may return scalars of its own.
         watch = scalars.Watch(here)
-        with captured.restored(step.fn, only_after=CollateWhole):
+        with memo.restored(step.fn, only_after=CollateWhole):
             return call, *enter(
                 attrs.evolve(step, fn=watch.around(step.fn)), here, self._held.state
             )
@@ -190,7 +193,7 @@ def live_metrics(step: Step, run: Run, state: Any) -> metrics.Metrics:
     settings = attrs.evolve(step.settings, update_wraps=wraps, **changes)
     # A step may change its extras or plain tensors in place, and reading moves a stream on.
     state = walks.map_states(lambda s: s.replace(extras=walks.snapshot(s.extras)), state)
-    with captured.restored(*(part for _, part in tree.children(source) or ())):
+    with memo.restored(*(part for _, part in tree.children(source) or ())):
         run.world.exchange("reading a batch again")  # Simulated ranks share the data's objects.
         once = attrs.evolve(step, settings=settings)
         return _through(

@@ -99,6 +99,10 @@ def write(
     for group, values in zip(optimizer.param_groups, saved["groups"], strict=True):
         group.update(values)
     vars(optimizer).update(saved["attributes"])
+    write_schedulers(saved, chain)
+
+
+def write_schedulers(saved: OptState, chain: list[Any]) -> None:
     for scheduler, values in zip(chain, saved["schedulers"], strict=True):
         vars(scheduler).update(_but_the_model(scheduler, values))
 

@@ -18,10 +18,12 @@ class Stepper:
         """`names` has the model's parameters by id. Its owner keeps it up to date."""
         self.optimizer, self.scheduler, self._names = optimizer, scheduler, names
         self.is_adam = type(optimizer) in _ADAMS
-        self._chain = optim.schedulers(scheduler)
+        self.schedulers = optim.schedulers(scheduler)
+        #: A scheduler holds the model or a layer, and may set its attributes.
+        self.schedules_the_model = any(isinstance(one, torch.nn.Module) for one in self.schedulers)
         bare = type(optimizer) in optim.ELEMENTWISE and not torch_private.has_step_hooks(optimizer)
         #: The scheduler and the update cannot tell which of them comes first.
-        self.schedules_apart = bare and _sees_no_tensor(self._chain)
+        self.schedules_apart = bare and _sees_no_tensor(self.schedulers)
         groups = getattr(optimizer, "param_groups", ())
         self.groups = [[names[id(param)] for param in group["params"]] for group in groups]
         #: The optimizer that a wrapper supplied, and what to call in place of its `step`.
@@ -61,11 +63,11 @@ class Stepper:
 
     def bind(self, saved: optim.OptState) -> None:
         if saved is not self._bound:
-            optim.write(saved, self.optimizer, self._holder, self._chain, self._names)
+            optim.write(saved, self.optimizer, self._holder, self.schedulers, self._names)
         self._bound = None
 
     def read(self) -> optim.OptState:
-        self._bound = optim.read(self.optimizer, self._holder, self._chain, self._names)
+        self._bound = optim.read(self.optimizer, self._holder, self.schedulers, self._names)
         return self._bound
 
     def step(self) -> None:

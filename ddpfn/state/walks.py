@@ -50,6 +50,11 @@ def states_by_path(value: Any) -> dict[str, TrainState]:
     return {at: one for at, one in tree.leaves(value, "state") if isinstance(one, TrainState)}
 
 
+def is_sharded(value: Any) -> bool:
+    params = (param for one in states_in(value) for param in params_of(one).values())
+    return any(map(dtensor.is_sharded, params))
+
+
 def clock(value: Any) -> int:
     """The updates that the states in `value` have had."""
     if isinstance(value, TrainState):

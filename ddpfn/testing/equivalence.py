@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import attrs
@@ -13,6 +13,8 @@ from ddpfn.core.rows import Rows
 from ddpfn.data.self_sharded import Batches, Shard
 from ddpfn.run import preflight
 from ddpfn.run.api import run_distributed
+from ddpfn.run.code import Code
+from ddpfn.run.companions import Companions
 from ddpfn.run.result import Result
 from ddpfn.step import Step, StepFn, as_step
 from ddpfn.testing import causes
@@ -68,7 +70,7 @@ def assert_equivalent(
         # Virtual ranks split a batch alike at every world size, so only the audit sees that split.
         warnings.simplefilter("error" if virtual else "ignore", SplitWarning)
         try:
-            expected = simulate(traced(plain, frames, None), 1)
+            expected = _handing_nothing_back(simulate, traced(plain, frames, None), 1)
         except (SplitError, SplitWarning) as warning:
             raise AssertionError(f"Virtual ranks differ from one process. {warning}") from None
         tolerance = Tolerance.of(
@@ -78,13 +80,10 @@ def assert_equivalent(
             follower = traced(subject, frames, tolerance)
             try:
                 run = functools.partial(run_distributed, device="cpu", progress=False)
-                _compare_metrics(
-                    (run if processes else simulate)(follower, size), expected, tolerance
-                )
+                runner = functools.partial(_handing_nothing_back, run if processes else simulate)
+                _compare_metrics(runner(follower, size), expected, tolerance)
                 if any(frame.still.drew for frame in frames):
-                    (run if processes else simulate)(
-                        subject, size
-                    )  # Real draws may part the replicas.
+                    runner(subject, size)  # Real draws may part the replicas.
                 continue
             except SplitError as error:
                 raise AssertionError(f"World size {size} stops. {error}") from None
@@ -92,7 +91,9 @@ def assert_equivalent(
                 found = error
             except Drift as error:
                 found = Mismatch(len(frames), "replicas", str(error))
-            cause = causes.explain(found, plain, subject, frames[found.step - 1], size, tolerance)
+            with Companions(Code.of(whole), None).restored():
+                frame = frames[found.step - 1]
+                cause = causes.explain(found, plain, subject, frame, size, tolerance)
             raise AssertionError(
                 f"World size {size} differs from one process at step {found.step}: {found.text}.\n"
                 f"Likely cause: {cause}"
@@ -104,6 +105,11 @@ def assert_equivalent(
                 assert_equivalent(validation, sizes, steps=steps, rtol=rtol, processes=processes)
             except AssertionError as error:
                 raise AssertionError(f"In {hook.text}:\n{error}") from None
+
+
+def _handing_nothing_back(run: Callable[[Step, int], Result], step: Step, size: int) -> Result:
+    with Companions(Code.of(step), step.settings.state).restored():
+        return run(step, size)
 
 
 def _shortened(step: Step, steps: int | None) -> Step:

@@ -64,5 +64,5 @@ def simulate(step: StepFn, world_size: int) -> Simulation:
             outcome = virtual.run_hosted(settings.virtual, context.Run(), main, log)
         else:
             outcome = Hub(size, Group(), log).run(lambda group: main(context.Run(True, group)))
-        result = endings.concluded(outcome, ending, settings.state)
+        result = endings.concluded(outcome, ending, composed)
     return Simulation(**attrs.asdict(result, recurse=False), collectives=log)

@@ -4,25 +4,20 @@ import contextlib
 import functools
 from typing import Any
 
-from torch import Tensor
-
 from ddpfn import metrics
 from ddpfn.core.context import Context
-from ddpfn.core.rows import own_dicts
 from ddpfn.core.settings import LossFn
 from ddpfn.gradients import mistakes
 from ddpfn.gradients.buffers import names_of
 from ddpfn.gradients.engine import Grads
 from ddpfn.gradients.job import Cut, Job, Outcome
 from ddpfn.gradients.run import run
-from ddpfn.loss.output import read_output
 from ddpfn.loss.plan import Plan
-from ddpfn.loss.terms import Scalars
+from ddpfn.state import optim
 from ddpfn.state.state import TrainState, adopted
 from ddpfn.state.walks import evolved, is_private, params_of
 from ddpfn.train.planning import Bench
 from ddpfn.train.worker import Worker
-from ddpfn.util import captured, tree
 
 _TRAINING = contextlib.nullcontext()
 
@@ -67,9 +62,6 @@ def run_pass(
     if buffers:
         new = worker.statistics.reconciled(buffers, outcome.total.changed, job.cut.rows, here)
         state = state if new is buffers else evolved(state, buffers=new)
-    if not planner.plan.lockstep and worker.leftovers.count_pass(train):
-        probe = functools.partial(_first_slice_on, job) if job.cut.slices else None
-        worker.leftovers.check(probe, state, train, here)
     return state, outcome.grads, outcome.metrics
 
 
@@ -79,22 +71,13 @@ def _run_on(state: TrainState, job: Job, worker: Worker, plan: Plan) -> Outcome:
     replica.bind_params(params, trusted=here.call.is_built_in)
     if replica.buffers:
         replica.bind_buffers(state.buffers, trusted=here.call.is_built_in)
+    if replica.stepper.schedules_the_model and state.opt_state is not None:
+        optim.write_schedulers(state.opt_state, replica.stepper.schedulers)
     worker.statistics.before_pass(here, job.train)
     replica.restore_modes()
-    worker.leftovers.before_pass()
     with _TRAINING if job.train else replica.evaluating(params):
         replica.watch(params)
         outcome = run(plan, job)
         replica.check_unchanged()
     changed = outcome.total.changed
     return outcome._replace(written=names_of(changed, replica)) if changed else outcome
-
-
-def _first_slice_on(job: Job, model: Any) -> tuple[Tensor | None, dict[Any, Any]]:
-    """The loss and the scalars that another copy of the model gives."""
-    batch, rows = job.cut.slices[0]
-    with captured.restored(job.fn):
-        result = job.fn(model, own_dicts(tree.map_tensors(Tensor.clone, batch)))
-        output = read_output(result, Scalars([]), lambda: rows, job.train)
-    plain = {name: metrics.values.wide(value) for name, (value, _) in output.scalars.items()}
-    return output.value, metrics.scalars(output.metrics) | plain

@@ -41,7 +41,12 @@ class Planner:
         self.name, self.plan, self.shortcut = name_of(fn), plan, Shortcut()
         #: The split batches so far, and how many there were at the last audit.
         self._batches = self._audited_at = 0
+        self.has_repeated = False
         self._wrapped: tuple[object, LossFn] | None = None
+
+    @property
+    def has_split(self) -> bool:
+        return self._batches > 0 and self.plan.whole is None
 
     def wrapped(self, fn: LossFn, wraps: tuple[Callable[[LossFn], LossFn], ...]) -> LossFn:
         """`fn` inside the wraps of `with_loss`. The result is kept, since a wrap may compile."""
@@ -85,6 +90,7 @@ class Planner:
                 )
 
             if not learning.must_repeat(ran, plan, outcome, sliced):
+                self.has_repeated |= len(tried) > 1
                 self.plan, self._batches = plan, self._batches + outcome.was_split
                 if plan.evidence.unchecked and may_audit and not here.settings.local_statistics:
                     telling.warn_of_unchecked(self.name, plan.evidence.unchecked, here.run)

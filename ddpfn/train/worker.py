@@ -4,14 +4,14 @@ import functools
 import itertools
 from typing import Any
 
-from ddpfn.checks.leftovers import Leftovers
 from ddpfn.checks.scratch import Scratch
-from ddpfn.core.context import Call, Context
+from ddpfn.core.context import Call, Context, Run
 from ddpfn.core.settings import LossFn
 from ddpfn.gradients.buffers import Statistics
 from ddpfn.gradients.engine import Engine
 from ddpfn.loss.plan import Plan
 from ddpfn.loss.trace import skip_plain_layers
+from ddpfn.state import attributes
 from ddpfn.state.replica import kept_for, replica_for
 from ddpfn.state.state import TrainState, adopted
 from ddpfn.state.walks import params_of, template_of
@@ -38,7 +38,8 @@ class Worker:
             shard = functools.partial(run.mesh.shard, replica.model)
             replica.rewire(shard, "with_mesh", params_of(state), run.device)
         skip_plain_layers(replica.model)
-        self.statistics, self.leftovers = Statistics(replica), Leftovers(replica)
+        self.statistics = Statistics(replica)
+        self._note_attributes(run)
         self._native = Engine(replica, run)
         self._wrapped: WrappedEngine | None = None
         self._planners: dict[Any, Planner] = {}
@@ -72,6 +73,7 @@ class Worker:
             state = state if self.replica.holds(params_of(state)) else adopted(state, self.replica)
             self.replica.bind_buffers(state.buffers)
             self._wrapped = WrappedEngine(self.replica, here.run, wrap, params_of(state))
+            self._note_attributes(here.run)
         if self._wrapped is None or not (train or self._wrapped.sharded):
             return self._native
         if train and self._wrapped.wrap is not wrap:
@@ -100,6 +102,21 @@ class Worker:
         self._planners[key] = planner
         _forget_the_oldest(self._planners)
         return planner
+
+    @property
+    def has_split_a_loss(self) -> bool:
+        """Whether some loss has been called on a part of a batch. Under Whole none is."""
+        return any(one.has_split for one in self._planners.values())
+
+    @property
+    def has_repeated_a_pass(self) -> bool:
+        return any(one.has_repeated for one in self._planners.values())
+
+    def _note_attributes(self, run: Run) -> None:
+        #: As `attributes.marks`, before the first forward. Only rank 0 of a run has a use for them.
+        self.first_attributes = (
+            attributes.marks(self.replica) if run.active and not run.world.rank else {}
+        )
 
     def _which_loss(self, fn: LossFn, call: Call) -> tuple[Any, ...]:
         """A loss that its step has captured is known by its identity.

@@ -120,7 +120,7 @@ def with_sync_batchnorm() -> Transform:
 
 
 def with_audit(enabled: bool) -> Transform:
-    """Switch the audit of the loss on or off. It is on by default.
+    """Switch the audit of the loss, and of what a run changes, on or off. It is on by default.
 
     At a few steps, a run computes some rows whole and in parts, and changes its plan or stops if
     they differ. Without it the loss is called less often, and each term is weighted by what a trace

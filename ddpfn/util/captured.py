@@ -1,128 +1,101 @@
-"""Find the objects that a user's function has captured, and undo what extra calls do to them."""
+"""Find the objects that a user's function has captured."""
 
+import abc
 import collections
-import contextlib
 import functools
-import operator
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-import torch
-from torch import Tensor
+from ddpfn.util import closures, frames, tree
 
-from ddpfn.util import closures, frames, pickling, torch_private, tree
+CODE = (types.FunctionType, types.MethodType, functools.partial)
+#: A longer list or dict is taken for a dataset.
+_MOST_ITEMS = 1000
 
-# Anything larger or deeper is taken for data, which a loss only reads.
-_MOST_ITEMS, _MOST_BYTES, _DEEPEST = 10_000, 32 << 20, 12
-_Undo = Callable[[], object]
-_CODE = (types.FunctionType, types.MethodType, functools.partial)
+
+class Stateful(abc.ABC):  # noqa: B024
+    """Any object whose class has `state_dict` and `load_state_dict`."""
+
+    @classmethod
+    def __subclasshook__(cls, kind: type) -> bool:
+        return all(
+            callable(getattr(kind, name, None)) for name in ("state_dict", "load_state_dict")
+        )
+
+
+@functools.lru_cache(maxsize=4096)
+def names_in(code: types.CodeType) -> tuple[str, ...]:
+    """The globals and attributes that it names, in its lambdas and comprehensions too."""
+    inner = (names_in(one) for one in code.co_consts if isinstance(one, types.CodeType))
+    return tuple(dict.fromkeys(sum(inner, code.co_names)))
+
+
+def namespaces(fn: types.FunctionType) -> Iterator[tuple[str, dict[str, Any], list[str]]]:
+    """Its globals and the user's modules among them: a prefix, the dict, and the names it uses."""
+    names, space = names_in(fn.__code__), fn.__globals__
+    yield "", space, [name for name in names if name in space]
+    held = [*(space.get(name) for name in names), *closures.contents(fn)]
+    for module in (one for one in held if type(one) is types.ModuleType):
+        if (file := vars(module).get("__file__")) and not frames.is_installed(file):
+            yield f"{module.__name__}.", vars(module), [n for n in names if n in vars(module)]
+
+
+def cells(fn: types.FunctionType) -> dict[str, types.CellType]:
+    pairs = zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True)
+    return {name: cell for name, cell in pairs if not closures.is_empty(cell)}
+
+
+def methods(value: Any) -> list[types.FunctionType]:
+    """Those of the user's own classes, which may name globals."""
+    kinds = filter(frames.is_users, type(value).__mro__)
+    return [one for kind in kinds for one in vars(kind).values() if type(one) is types.FunctionType]
+
+
+def _parts(value: Any, name: str) -> list[tuple[str, Any]]:
+    """What `value` refers to, each under the nearest name that a user would know it by."""
+    if isinstance(value, types.FunctionType):
+        found = [(n, space[n]) for _, space, used in namespaces(value) for n in used]
+        found += [(key, cell.cell_contents) for key, cell in cells(value).items()]
+        defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+        return found + [(name, one) for one in defaults]
+    if isinstance(value, functools.partial):
+        return [(name, value.func), *((name, one) for one in value.args), *value.keywords.items()]
+    if isinstance(value, types.MethodType):
+        return [(name, value.__self__)]
+    if isinstance(value, list | tuple | dict):
+        pairs = tree.children(value) if len(value) < _MOST_ITEMS else None
+        return [(key if type(key) is str else name, part) for key, part in pairs or ()]
+    own = tree.children(value) or getattr(value, "__dict__", {}).items()
+    return [*((str(key), part) for key, part in own), *((name, one) for one in methods(value))]
+
+
+def named(
+    values: Iterable[Any], kinds: tuple[type, ...], seen: dict[int, Any], depth: int = 4
+) -> Iterator[tuple[str, Any]]:
+    """The objects of these `kinds` among `values` and what they refer to, if not yet `seen`."""
+    todo = collections.deque(("", value, depth) for value in values)
+    while todo:
+        name, value, left = todo.popleft()
+        if type(value) in tree.FIXED or id(value) in seen or not left:
+            continue
+        if issubclass(type(value), type | types.ModuleType | tree.Leaf):
+            continue
+        seen[id(value)] = value
+        if isinstance(value, kinds):
+            yield name, value
+        else:
+            todo += ((n, one, left - (not isinstance(one, CODE))) for n, one in _parts(value, name))
 
 
 def held_by(
     values: Iterable[Any], kinds: tuple[type, ...], seen: dict[int, Any], depth: int = 4
 ) -> Iterator[Any]:
-    """The objects of these `kinds` among `values` and what they refer to, if not yet `seen`."""
-    for value in values:
-        if id(value) in seen or not depth or isinstance(value, type | types.ModuleType | tree.Leaf):
-            continue
-        seen[id(value)] = value
-        if isinstance(value, kinds):
-            yield value
-        elif not isinstance(value, list | tuple | dict) or len(value) < 1000:  # Not a dataset.
-            for _, part in pickling.parts(value):
-                yield from held_by([part], kinds, seen, depth - (not isinstance(part, _CODE)))
+    return (value for _, value in named(values, kinds, seen, depth))
 
 
-def reach(fn: Any) -> dict[int, Any]:
-    """`fn` and the functions and other callables that it has captured, by id."""
+def reach(*functions: Any) -> dict[int, Any]:
+    """These, and the callables and the objects of the user's classes that they hold, by id."""
     seen: dict[int, Any] = {}
-    collections.deque(held_by([fn], (), seen), maxlen=0)
-    return {
-        key: value for key, value in seen.items() if callable(value) or frames.is_users(type(value))
-    }
-
-
-@contextlib.contextmanager
-def restored(*functions: Any, only_after: type[BaseException] | None = None) -> Iterator[None]:
-    """Afterwards, captured metrics, counters, lists and queues are as they were.
-
-    With `only_after`, that holds only if the block has raised such an exception.
-    """
-    undos: list[_Undo] = []
-    seen: dict[int, Any] = {}
-    todo = collections.deque((fn, 0) for fn in functions)
-    while todo:
-        value, depth = todo.popleft()
-        if id(value) not in seen and depth < _DEEPEST:
-            seen[id(value)] = value
-            parts = _remember(value, undos)  # It may be a long log of numbers.
-            todo += ((part, depth + 1) for part in parts if type(part) not in tree.FIXED)
-    wanted = only_after is None
-    try:
-        yield
-    except BaseException as error:
-        wanted = only_after is None or isinstance(error, only_after)
-        raise
-    finally:
-        for undo in undos if wanted else ():
-            undo()
-
-
-def _remember(value: Any, undos: list[_Undo]) -> list[Any]:
-    """Add what undoes a change to `value` itself, and return what it refers to."""
-    if isinstance(value, Tensor):
-        if type(value) is Tensor and not value.requires_grad and _is_small(value):
-            version, copy = torch_private.version(value), value.clone()
-            undos.append(lambda: torch_private.version(value) == version or value.copy_(copy))
-        return []
-    if isinstance(value, types.FunctionType):
-        return _remember_variables(value, undos)
-    if isinstance(value, functools.partial | types.MethodType):
-        return [*(part for _, part in pickling.parts(value)), getattr(value, "__func__", None)]
-    if isinstance(value, tuple | list | set | dict | collections.deque):
-        if len(value) > _MOST_ITEMS:
-            return []
-        items = items_of(value)
-        if not isinstance(value, tuple):
-            undos.append(functools.partial(refill, value, items))
-        return items
-    opened = frames.is_users(type(value)) or isinstance(
-        value, torch.nn.Module | types.SimpleNamespace
-    )
-    return [vars(value)] if opened and type(getattr(value, "__dict__", None)) is dict else []
-
-
-def _is_small(tensor: Tensor) -> bool:
-    plain = tensor.layout == torch.strided and not tensor.is_inference()
-    return plain and tensor.nbytes <= _MOST_BYTES
-
-
-def _remember_variables(fn: types.FunctionType, undos: list[_Undo]) -> list[Any]:
-    cells = [(c, c.cell_contents) for c in fn.__closure__ or () if not closures.is_empty(c)]
-    if frames.is_installed(fn.__code__.co_filename):  # It may be a wrapper round the user's.
-        return [held for _, held in cells if callable(held)]
-    space = fn.__globals__
-    named = {name: space[name] for name in fn.__code__.co_names if name in space}
-    undos.append(functools.partial(space.update, named))
-    undos += [functools.partial(setattr, cell, "cell_contents", held) for cell, held in cells]
-    return [*named.values(), *(held for _, held in cells), fn.__defaults__]
-
-
-def items_of(container: Any) -> list[Any]:
-    if isinstance(container, dict):
-        # One call, which another thread that adds a key cannot interrupt.
-        return [part for pair in dict.items(dict.copy(container)) for part in pair]
-    return list(container)
-
-
-def refill(container: Any, items: list[Any]) -> None:
-    now = items_of(container)
-    if len(now) == len(items) and all(map(operator.is_, now, items)):
-        return
-    container.clear()
-    if isinstance(container, dict):
-        for key, value in zip(items[::2], items[1::2], strict=True):
-            container[key] = value
-    else:
-        (container.update if isinstance(container, set) else container.extend)(items)
+    collections.deque(held_by(functions, (), seen), maxlen=0)
+    return {key: one for key, one in seen.items() if callable(one) or frames.is_users(type(one))}

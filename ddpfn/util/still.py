@@ -12,23 +12,17 @@ _NORMAL = 0.3
 
 
 class Still(Watching):
-    """Each draw gives a constant: dropout keeps everything, and a uniform number is `level`.
-
-    With `alone`, a collective raises, since the other ranks are not making it.
-    """
+    """Each draw gives a constant: dropout keeps everything, and a uniform number is `level`."""
 
     def __init__(self, level: float = 0.03, alone: bool = False) -> None:
-        super().__init__()
-        self._level, self._alone = level, alone
-        #: Whether anything was drawn; whether `level` decided a draw; whether a collective raised.
-        self.drew = self.levelled = self.blocked = False
+        super().__init__(alone=alone)
+        self._level = level
+        #: Whether anything was drawn, and whether `level` decided a draw.
+        self.drew = self.levelled = False
         self.dtypes: set[torch.dtype] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._alone and "c10d" in func.namespace:
-            self.blocked = True
-            raise RuntimeError("A collective of torch.distributed cannot run on one rank alone.")
-        self._tell_of_writes(func, args, kwargs or {})
+        self._before(func, args, kwargs or {})
         if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
             return self._held(func, torch_private.named_arguments(func, args, kwargs or {}))
         out = func(*args, **(kwargs or {}))

@@ -189,6 +189,14 @@ def fingerprint(leaf: Any, depth: int = 6) -> int | None:
     return checksum(repr(sorted(marks) if isinstance(leaf, set | frozenset) else marks))
 
 
+def glimpse(leaf: Any, most: int) -> int | None:
+    """As `fingerprint`, but of no more than about `most` values of a large tensor."""
+    is_dense = type(leaf) in (Tensor, torch.nn.Parameter) and leaf.layout == torch.strided
+    if is_dense and not leaf.is_meta and leaf.numel() > most and leaf.is_contiguous():
+        leaf = leaf.detach().view(-1)[:: leaf.numel() // most | 1]
+    return fingerprint(leaf, depth=3)
+
+
 def mark(value: Any) -> int | None:
     """As `fingerprint`, for a container too. A long list of numbers is not visited one by one."""
     if type(value) in (list, tuple) and set(map(type, value)) <= FIXED:

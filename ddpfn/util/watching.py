@@ -11,16 +11,24 @@ from ddpfn.util import torch_private
 class Watching(torch_private.DispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, before_write: Callable[[Any], None] = lambda _: None) -> None:
+    def __init__(
+        self, before_write: Callable[[Any], None] = lambda _: None, alone: bool = False
+    ) -> None:
+        """With `alone`, a collective raises, since the other ranks are not making it."""
         super().__init__()
         #: It is told of each argument that an operator is about to write to.
-        self.before_write = before_write
+        self.before_write, self._alone = before_write, alone
+        #: Whether a collective has raised.
+        self.blocked = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._tell_of_writes(func, args, kwargs or {})
+        self._before(func, args, kwargs or {})
         return func(*args, **(kwargs or {}))
 
-    def _tell_of_writes(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    def _before(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        if self._alone and "c10d" in func.namespace:
+            self.blocked = True
+            raise RuntimeError("A collective of torch.distributed cannot run on one rank alone.")
         for target in torch_private.written_arguments(func, args, kwargs):
             self.before_write(target)
 

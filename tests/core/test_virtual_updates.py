@@ -173,7 +173,6 @@ class Cooling(torch.optim.lr_scheduler.LRScheduler):
         return self.base_lrs
 
 
-@pytest.mark.filterwarnings("ignore:The model carries")
 def test_a_scheduler_that_holds_the_model_reaches_every_rank_and_leaves_its_buffers(tmp_path):
     def cooled(model, batch):
         model.calls += 1
@@ -187,10 +186,10 @@ def test_a_scheduler_that_holds_the_model_reaches_every_rank_and_leaves_its_buff
     (model := mlp()).register_buffer("calls", torch.tensor(0))
     scheduler = Cooling(optimizer := fused(model.parameters()), model)
     state = ddpfn.TrainState.create(model, optimizer, scheduler)
-    for batch in batches_of(DATA, 8):
-        optimizer.zero_grad()
-        cooled(model, batch).backward()
-        optimizer.step()
-        scheduler.step()
-    assert_matches(run(job(1), 2).state, model)
-    assert run(job(2), 1).state.buffers["calls"] == 6
+    for epochs, world in [(1, 2), (2, 1)]:
+        for batch in batches_of(DATA, 8):
+            optimizer.zero_grad()
+            cooled(model, batch).backward()
+            optimizer.step()
+            scheduler.step()
+        assert_matches(run(job(epochs), world).state, model)

@@ -1,6 +1,7 @@
-"""What a forward changes is kept in the state, or the run says that it is not."""
+"""What a forward changes is kept in the state, or the run stops or says that it is not."""
 
 import types
+import warnings
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from support import (
     F64,
     assert_matches,
     batches_of,
+    close,
     mlp,
     mse,
     plain,
@@ -78,24 +80,42 @@ def own_noise(self, x):
     return x + torch.rand((), generator=self.rng)
 
 
-@pytest.mark.parametrize(
-    ("act", "name"),
-    [
-        (warm_up, "count"),
-        (reversal, "count"),
-        (recurrent, "kept"),
-        (first_batch, "late"),
-        (queue, "queue"),
-        (in_place, "total"),
-        (own_noise, "rng"),
-        (on_a_parameter, "codebook.uses"),
-    ],
-)
-@pytest.mark.parametrize("world", [1, 3])
-def test_what_a_forward_carries_to_the_next_is_told_once(act, name, world):
-    with pytest.warns(UserWarning, match=f"carries '1.{name}' from one forward") as warned:
-        simulate(training(mlp(Layer(act)), DATA, 4), world)
-    assert sum("carries" in str(warning.message) for warning in warned) == 1
+CARRIED = {
+    warm_up: "count",
+    reversal: "count",
+    recurrent: "kept",
+    first_batch: "late",
+    queue: "queue",
+    in_place: "total",
+    on_a_parameter: "codebook.uses",
+}
+
+
+@pytest.mark.parametrize("act", CARRIED)
+def test_what_a_forward_carries_to_the_next_stops_a_run_with_checkpoints(act, tmp_path):
+    saves = ddpfn.with_checkpoints(tmp_path, every=9)
+    with pytest.raises(ddpfn.SplitError, match=f"changed model.1.{CARRIED[act]},.*A resume"):
+        simulate(training(mlp(Layer(act)), DATA, 4, saves), 1)
+
+
+@pytest.mark.parametrize("act", CARRIED)
+@pytest.mark.parametrize(("world", "micro"), [(1, 1), (3, 1), (1, 2), (3, 2)])
+def test_without_them_it_is_exact_and_told_to_be_left_out_or_stops(act, world, micro):
+    model, data = mlp(Layer(act)), rows(24)
+    try:
+        with warnings.catch_warnings(record=True, action="always") as warned:
+            result = simulate(training(model, data, 6, ddpfn.with_no_sync(micro)), world)
+    except ddpfn.SplitError as error:
+        assert (world, micro) != (1, 1) and f"changed model.1.{CARRIED[act]}," in str(error)
+        return
+    assert [f"carries model.1.{CARRIED[act]} " in str(one.message) for one in warned] == [True]
+    expected = plain(model, batches_of(data, 6))
+    close(result.state.params, {name: p.detach() for name, p in expected.named_parameters()})
+
+
+def test_a_layers_own_generator_gets_a_warning():
+    with pytest.warns(UserWarning, match=r"its own generator, model\.1\.rng"):
+        simulate(training(mlp(Layer(own_noise)), DATA, 4), 2)
 
 
 class WarmUp(Layer):
@@ -103,9 +123,10 @@ class WarmUp(Layer):
 
 
 @pytest.mark.parametrize("wrapper", [DDP, fully_shard])
-def test_it_is_told_under_a_wrapper(wrapper):
-    with pytest.warns(UserWarning, match=r"carries '1\.count'"):
-        run(training(mlp(WarmUp(None)), DATA, 4, ddpfn.wrap_with(wrapper)), 2)
+def test_it_stops_under_a_wrapper_too(wrapper, tmp_path):
+    more = ddpfn.wrap_with(wrapper), ddpfn.with_checkpoints(tmp_path, every=9)
+    with pytest.raises(ddpfn.SplitError, match=r"changed model\.1\.count"):
+        run(training(mlp(WarmUp(None)), DATA, 4, *more), 2)
 
 
 class Used(Layer):
@@ -118,7 +139,7 @@ def test_a_sharded_model_is_told_of_a_buffers_attribute():
     layer = Used(None)
     del layer.total
     layer.register_buffer("total", torch.zeros(()))
-    with pytest.warns(UserWarning, match=r"carries '1\.total\.uses'"):
+    with pytest.warns(UserWarning, match=r"carries model\.1\.total\.uses"):
         run(training(mlp(layer), DATA, 4, ddpfn.wrap_with(fully_shard)), 2)
 
 
@@ -188,7 +209,7 @@ def test_an_attribute_may_be_a_tensor_that_has_no_dense_form(make):
     layer.kept = make(3.0)
     assert_matches(run(training(model, DATA, 4), 2).state, plain(model, batches_of(DATA, 4)))
     layer.act = growing
-    with pytest.warns(UserWarning, match=r"carries '1\.kept'"):
+    with pytest.warns(UserWarning, match=r"carries model\.1\.kept"):
         simulate(training(model, DATA, 4), 1)
 
 

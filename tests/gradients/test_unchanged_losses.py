@@ -200,6 +200,7 @@ def test_dropout_hides_no_fault_and_batchnorm_is_none():
     assert not took_the_plan_whole(assert_exact(TOKENS, 2, 1, model=network(nn.BatchNorm1d(6))))
 
 
+@pytest.mark.filterwarnings("ignore:The step draws from its own generator")
 def test_the_audit_leaves_no_trace():
     import torchmetrics
 

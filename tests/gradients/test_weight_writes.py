@@ -167,6 +167,6 @@ def test_weights_that_the_first_forward_sets_are_set_once(frozen):
     model = mlp()
     model.ready = False
     model[0].bias.requires_grad_(not frozen)
-    with pytest.warns(UserWarning, match="carries 'ready'"):
+    with pytest.warns(UserWarning, match="carries model.ready"):
         state = run(training(model, DATA, 4, loss=centring), 1).state
     assert_matches(state, plain(model, batches_of(DATA, 4), centring))

@@ -189,30 +189,6 @@ def test_a_state_that_a_hook_makes_and_keeps_stays_readable():
         close(state.params, params, 0)
 
 
-@pytest.mark.parametrize("runner", [run, simulate], ids=["launched", "simulated"])
-@pytest.mark.parametrize("what", ["state", "model", "dropout", "rate"])
-def test_a_hook_whose_change_cannot_reach_the_run_is_told(runner, what):
-    model = mlp(torch.nn.Dropout(0.0))
-    model[0].requires_grad_(False)
-    optimizer = sgd(model.parameters())
-
-    def hook(state, moment):
-        if what == "state":
-            state.params["0.weight"].requires_grad_(True)
-        elif what == "model":
-            model.requires_grad_(True)
-        elif what == "dropout":
-            model[1].p = 0.5
-        else:
-            optimizer.param_groups[0]["lr"] = 0.5
-
-    start = ddpfn.with_state(ddpfn.TrainState.create(model, optimizer))
-    parts = start, ddpfn.with_sharded_sampler(DATA, 4), ddpfn.with_hook(hook, every=1)
-    text = {"dropout": "1.p", "rate": "'lr'"}.get(what, "requires_grad.*'0.weight'")
-    with pytest.warns(UserWarning, match=f"A hook .*{text}.* no effect"):
-        runner(ddpfn.compose(ddpfn.train_step(mse), *parts), 2)
-
-
 @pytest.mark.filterwarnings("error")
 def test_a_hook_may_use_the_model_as_scratch_and_edit_the_states_dicts():
     model = mlp()
