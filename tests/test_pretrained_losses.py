@@ -74,7 +74,7 @@ def sounds(hf, name, kind, key, shape):
 
 
 def pictures(hf, name):
-    rows = [{"pixel_values": torch.randn(3, 224, 224), "labels": n % 3} for n in range(10)]
+    rows = [{"pixel_values": torch.randn(3, 224, 224), "labels": n % 2} for n in range(10)]
     return hf.AutoModelForImageClassification.from_pretrained(name), rows, None
 
 

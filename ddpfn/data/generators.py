@@ -14,7 +14,8 @@ import torch
 
 from ddpfn.util import captured, memo, rng
 
-_DEPTH = 8
+#: Transforms are often those of another library, inside each other.
+_DEPTH = 2 * captured.DEPTH
 
 
 class Generators:

@@ -1,5 +1,7 @@
 """The user's functions in a step, by when they run."""
 
+import types
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ddpfn.step import Step
@@ -23,6 +25,34 @@ class Code(NamedTuple):
         roots = self.in_step if only_step else [*self.in_step, *self.in_hooks]
         found = captured.named(roots, (*kinds, Step), {})
         return [(name, one) for name, one in found if not isinstance(one, Step)]
+
+    def names_in_step(self) -> set[str]:
+        """The variables, attributes and keys that the step can name.
+
+        A loss may be a method of a trainer that also holds what only its hooks use.
+        """
+        reached = captured.reach(*self.in_step).values()
+        methods = {fn for one in reached for fn in captured.methods(one)}
+        own = (one for one in reached if type(one) is not types.FunctionType or one not in methods)
+        todo = [one.__func__ if type(one) is types.MethodType else one for one in own]
+        names = {"", "__call__", "forward"}
+        while True:
+            for code in (fn.__code__ for fn in todo if type(fn) is types.FunctionType):
+                names.update(captured.names_in(code), code.co_freevars, code.co_varnames)
+                names.update(one for one in code.co_consts if type(one) is str)
+            if not (todo := [fn for fn in methods if fn.__name__ in names]):
+                return names
+            methods.difference_update(todo)
+
+    def used_in_step(self, *kinds: type) -> list[tuple[str, Any]]:
+        found = self.holds(*kinds, only_step=True)
+        names = self.names_in_step() if found else set()
+        return [(name, one) for name, one in found if name in names]
+
+    def iterator(self) -> str | None:
+        """The name of an iterator that the step reads, which no extra call could put back."""
+        found = self.used_in_step(Iterator)
+        return next((name for name, one in found if not hasattr(one, "write")), None)
 
 
 def _opened(code: list[Any]) -> list[Any]:

@@ -10,7 +10,7 @@ Only rank 0 looks, and it needs no other rank unless the state is sharded.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +21,7 @@ from ddpfn.core.rows import UnclearRows, to_device
 from ddpfn.data.source import Share, Source
 from ddpfn.run import trials
 from ddpfn.run.code import Code
+from ddpfn.run.companions import Companions
 from ddpfn.run.trials import Until
 from ddpfn.state import attributes, walks
 from ddpfn.state.replica import Replica
@@ -41,13 +42,17 @@ _WAYS_OUT = (
 
 
 class FreshCopy:
-    def __init__(self, step: Step, code: Code, source: Source, run: Run, skip: Set[int]) -> None:
-        """`skip` has the ids of what the run does keep."""
+    def __init__(
+        self, step: Step, code: Code, source: Source, run: Run, companions: Companions
+    ) -> None:
         self._step, self._code, self._source, self._run = step, code, source, run
+        self._companions = companions
+        #: For each place inside a captured object: whether that object's `state_dict` has it.
+        self._is_saved: dict[Any, bool] = {}
         roots = (
             [*code.in_step, *code.in_hooks] if run.world.rank == 0 and step.settings.audit else []
         )
-        self._start = memo.Memo(_named(roots), skip)
+        self._start = memo.Memo(_named(roots), companions.memory if roots else ())
         self._saves = step.settings.checkpoints is not None
         #: The marks of what had changed at the last look and at the last experiment, and when.
         self._seen: dict[str, Any] = {}
@@ -61,6 +66,8 @@ class FreshCopy:
         if count == 1 or not self._step.settings.audit:
             return
         run, is_due = self._run, schedule.is_due(count)
+        if count == 2 and run.world.rank == 0 and (self._saves or self._is_split):
+            self._warn_of_an_iterator()
         if self._counter:
             self._check_counter(share)
         is_cheap = (count - self._seen_at) * _CHEAP >= len(self._start) and bool(
@@ -79,6 +86,18 @@ class FreshCopy:
                 _Experiment(self._step, self._code, run, state, share, self._changes()), until
             )
 
+    @property
+    def _is_split(self) -> bool:
+        return any(worker.has_split_a_loss for worker in self._run.kept.all(Worker))
+
+    def _warn_of_an_iterator(self) -> None:
+        if name := self._code.iterator():
+            self._run.warn_once(
+                f"The step has captured the iterator {name}, of which each rank has a copy, which "
+                "an audit moves on, and which a resume starts again. If the result depends on it, "
+                "put its rows in the batch."
+            )
+
     def _check_counter(self, share: Share) -> None:
         assert self._counter is not None
         if share.total < self._run.group.size:
@@ -87,7 +106,37 @@ class FreshCopy:
             raise _stop([self._counter], "A batch has been run twice, to change the loss's plan.")
 
     def _changes(self) -> list[Change]:
-        return [one for one in self._start.changes() if not one.is_state]
+        return [one for one in self._start.changes() if not (one.is_state and self._is_kept(one))]
+
+    def _is_kept(self, change: Change) -> bool:
+        if any(isinstance(one, Tensor) for one in (change.holder, change.before, change.now)):
+            return True  # These are too many to try one by one.
+        if change.place not in self._is_saved:
+            now = self._companions.marks()
+            with _as_before([change]):
+                self._is_saved[change.place] = self._companions.marks() != now
+        return self._is_saved[change.place]
+
+    @property
+    def has_changes(self) -> bool:
+        return bool(self._changes())
+
+    def as_at_the_start(self) -> contextlib.AbstractContextManager[None]:
+        """With what a new run would not have undone."""
+        return _as_before(self._changes())
+
+    def _warn_of_a_hooks_counter(self, changes: list[Change]) -> None:
+        """A hook cannot be tried, since it may do anything."""
+        is_met = self._saves or self._run.group.common is not None
+        numbers = [one for one in changes if _is_a_counter(one)] if is_met else []
+        if numbers and self._companions and self._run.first_time(f"counter {numbers[0].name}"):
+            in_hooks = id(numbers[0].holder) in memo.holders(self._code.in_hooks)
+            if in_hooks and (moved := self._companions.changes()):
+                self._run.warn_once(
+                    f"The run changes {next(iter(moved))}, and also {numbers[0].name}, which is no "
+                    "part of its state. If the first depends on the second, a resume or simulated "
+                    "ranks will differ. Count in moment.memory, or use moment.step."
+                )
 
     def _look(self, count: int, epoch: int, is_first: bool) -> bool:
         """Whether an experiment is due."""
@@ -95,11 +144,11 @@ class FreshCopy:
         marks = {one.name: memo.mark(one.now) for one in changes}
         if new := [one for one in changes if self._seen.get(one.name, -1) != marks[one.name]]:
             self._check_data(new, epoch, is_first)
+            self._warn_of_a_hooks_counter(new)
         carried = _carried(self._run) if is_due else {}
         marks |= {name: mark for changed in carried.values() for name, mark in changed.items()}
         self._seen, self._seen_at = marks if is_due else self._seen | marks, count
-        is_split = any(worker.has_split_a_loss for worker in self._run.kept.all(Worker))
-        if not (self._saves or is_split or any(carried.values())):
+        if not (self._saves or self._is_split or any(carried.values())):
             return False
         is_stale = self._seen != self._tried and (is_due or count >= 2 * self._tried_at)
         return bool(marks) and (is_stale or not marks.keys() <= self._tried.keys())
@@ -133,7 +182,6 @@ class FreshCopy:
         is_own = not self._step.is_built_in
         if until is Until.UPDATE and self._saves and is_own and experiment.has_a_number:
             until = Until.END
-        is_split = any(worker.has_split_a_loss for worker in self._run.kept.all(Worker))
         culprits = experiment.culprits(until, only_of_the_loss=not self._saves)
         if drawn := sorted(experiment.generators.intersection(culprits)):
             self._run.warn_once(
@@ -145,7 +193,7 @@ class FreshCopy:
             return
         if self._saves:
             raise _stop(culprits, "A resume would start without that.")
-        if is_split and not inside.local_statistics:
+        if self._is_split and not inside.local_statistics:
             shared = self._run.group.common is not None and not culprits[0].startswith("model.")
             if inside.micro_batches > 1 or shared:
                 raise _stop(culprits, "Each slice of a batch changes it again.")
@@ -184,6 +232,13 @@ def _is_a_number(change: Change) -> bool:
     if type(change.now) is type(change.before) is list:
         return len(change.now) == len(change.before)
     return isinstance(change.now, int | float | Tensor)
+
+
+def _is_a_counter(change: Change) -> bool:
+    before, now = change.before, change.now
+    if type(before) is type(now) is list and len(before) == len(now) == 1:
+        before, now = before[0], now[0]
+    return type(before) is type(now) is int
 
 
 def _carried(run: Run) -> dict[Replica, dict[str, Any]]:

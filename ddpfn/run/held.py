@@ -33,6 +33,7 @@ class Held:
     def put(self, state: Any) -> None:
         self.state, self._is_whole, self._in_built_in_step = state, True, False
         self._snapshot: Snapshot | None = None
+        self._has_noted_companions = False
         if self._companions:
             self._companions.forget()
         #: The memory of each hook that has been called since, with a snapshot of it.
@@ -51,18 +52,19 @@ class Held:
         for state in () if is_built_in else walks.states_in(self.state):
             walks.begin_step(state)
         if self._companions:
-            self._companions.remember(in_step=True)
+            self._companions.remember(hooks_at=None)
         if self.saves and is_built_in:
             self._in_built_in_step = True
             self._frozen_sample = self._frozen_sample or Samples(weights_in(self.state))
         elif self.saves:
             self._snapshot = Snapshot(self.state, opens_states=True)
 
-    def before_hook(self, hook: Hook, memory: dict[str, Any]) -> None:
+    def before_hook(self, hook: Hook, memory: dict[str, Any], step: int) -> None:
         if hook.users_fn:
             self._frozen_sample = None
-        if self._companions and self._snapshot is None:
-            self._companions.remember(in_step=False)
+        if self._companions and hook.users_fn and not self._has_noted_companions:
+            self._companions.remember(hooks_at=step)
+            self._has_noted_companions = True
         if self.saves:
             self._snapshot = self._snapshot or Snapshot(self.state, opens_states=True)
             self._memories.append((memory, Snapshot(memory, opens_states=False)))

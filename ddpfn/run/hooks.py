@@ -77,7 +77,7 @@ class Hooks:
             moment = Moment(at.step, number, latest | new, memory, self._evaluate, requests)
             for replica in self._run.kept.all(Replica):
                 replica.copy_out_params()
-            held.before_hook(hook, memory)
+            held.before_hook(hook, memory, at.step)
             if hook.users_fn:  # So that it draws the same numbers when a resume begins with it.
                 rng.reseed("hook", seed, at.step, place, self._run.group.rank)
             changed = hook.fn(state, moment)

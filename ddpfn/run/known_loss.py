@@ -19,7 +19,8 @@ from ddpfn.step import Step
 from ddpfn.util import rng, tree
 from ddpfn.util.still import Still
 
-#: A checksum of the rows, their loss, and the part of it that may be rounding.
+#: A checksum of the rows, their loss, and the part of it that may be rounding. At the end of a run,
+#: `fresh` is their loss without what the run has changed outside its state.
 Measure = dict[str, Any]
 
 
@@ -53,6 +54,8 @@ class KnownLoss:
     def difference(self, saved: Measure | None, state: Any, finished: bool) -> str | None:
         """Words for how the loss differs from a checkpoint's, if it does. A collective."""
         now = self.measure(state, finished) if saved else None
+        if saved and finished:  # No step is left that could miss such a change.
+            saved = saved | {"loss": saved.get("fresh", saved["loss"])}
         text = None
         if saved and now and now["rows"] == saved["rows"] and _differ(saved, now):
             again = self.measure(state, finished)  # A loss may have noise of its own.

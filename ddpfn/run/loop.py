@@ -15,10 +15,10 @@ from ddpfn.checkpoint.codec import Unsavable
 from ddpfn.checkpoint.record import Owed, Record
 from ddpfn.comm.group import PeerFailed
 from ddpfn.core.context import Call, Context, Run
-from ddpfn.core.hook import Hook, is_due
+from ddpfn.core.hook import BEST, Hook, is_due
 from ddpfn.data.source import total_steps
 from ddpfn.launch.process import Preempted
-from ddpfn.run import drift, endings, preflight, result
+from ddpfn.run import drift, endings, entries, preflight, result
 from ddpfn.run.companions import Entries
 from ddpfn.run.endings import Outcome
 from ddpfn.run.fresh_copy import FreshCopy
@@ -59,8 +59,8 @@ class _Loop:
         in_place = step.is_built_in or step.settings.donation
         self._held = Held(state, run, in_place, store is not None, self._companions)
         self._steps = Steps(step, run, start, self._held, host.timed, shown=host.tell is not None)
-        fresh_copy = FreshCopy(step, code, self._steps.source, run, self._companions.ids)
-        self._steps.before_step = fresh_copy.check
+        self._fresh_copy = FreshCopy(step, code, self._steps.source, run, self._companions)
+        self._steps.before_step = self._fresh_copy.check
         self._history = self._steps.history
         self._hooks = Hooks(step, run, start, functools.partial(evaluate, run, host.timed))
         self._originals = Originals(code, state, step.is_built_in)
@@ -147,7 +147,7 @@ class _Loop:
         if saving and due and self._steps_here and walks.is_sharded(self._held.state):
             # If a hook fails on one rank, the others will wait for its shard, and cannot save.
             drift.check(self._held.state, self._run.world, step)
-            self._save(self._held.state, self._record())
+            self._save(self._held.state, self._record_to_save())
         # Under a mesh ranks flush at different steps, so they meet at all of them.
         self._finish_step(due, ended, where is not None or flushing or self._run.mesh is not None)
         if stopping := self._stopping.cause is not None:
@@ -187,7 +187,7 @@ class _Loop:
         if self._over:  # `_close` saves it.
             return
         if saving:
-            self._save(state, self._record())
+            self._save(state, self._record_to_save())
         elif first and self._store is not None:
             self._store.contents.rehearse(state, self._record())
 
@@ -238,12 +238,20 @@ class _Loop:
             always_a_table=self._start.always_a_table,
         )
 
+    def _record_to_save(self) -> Record:
+        """With what takes time to find out, and that only rank 0 writes."""
+        if self._store is None or self._run.world.rank:
+            return self._record()
+        state, measure = self._held.state, self._known_loss.measure
+        if (loss := measure(state, self._over)) and self._over and self._fresh_copy.has_changes:
+            with self._fresh_copy.as_at_the_start():
+                loss["fresh"] = (measure(state, True) or loss)["loss"]
+        return attrs.evolve(self._record(), loss=loss, captured=self._companions.changes())
+
     def _save(self, state: Any, record: Record, best: Any = None) -> None:
         if self._store is not None:
             drift.check(record.memory, self._run.world, record.position.step, "the hooks' memory")
-            loss = self._known_loss.measure(state, finished=self._over)
-            captured = self._companions.changes() if self._run.world.rank == 0 else {}
-            self._store.save(state, attrs.evolve(record, loss=loss, captured=captured), best)
+            self._store.save(state, record, best)
         self._saved = record.position.step, record.owed
 
     @property
@@ -265,10 +273,13 @@ class _Loop:
             computed = self._computed()
             self._closing = computed | self._call_hooks(measuring, computed, acting=False)[1]
         if unsaved:
-            self._save(self._held.state, self._record())
+            self._save(self._held.state, self._record_to_save())
         if self._closing is not None:
             state, best = walks.exposed(self._held.state), self._hooks.best_state
-            before = attrs.evolve(self._record(), memory=walks.snapshot(self._hooks.memory))
+            may_save_again = any(hook.key == BEST for hook in self._hooks.all)
+            before = self._record_to_save() if may_save_again else self._record()
+            captured = entries.copied(before.captured, to_host=True)
+            before = attrs.evolve(before, memory=walks.snapshot(before.memory), captured=captured)
             last_state, logged = self._call_hooks(acting, self._closing)
             if self._hooks.best_state is not best and (unsaved or not self._start.has_last_best):
                 self._save(state, before, self._hooks.best_state)
@@ -310,7 +321,7 @@ class _Loop:
         drift.check(held.state, run.world, steps.position.step)
         if self._store is not None and self._saved != (steps.position.step, steps.owed):
             try:
-                self._save(held.state, self._record())
+                self._save(held.state, self._record_to_save())
             except (OSError, Unsavable) as error:  # All ranks have these together.
                 return error
         return None

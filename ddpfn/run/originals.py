@@ -15,15 +15,27 @@ _FREEZING = (
     "A state fixes what is trained. Create it with every parameter trainable, and drop the names "
     "that are frozen for now from the grads, as in docs/recipes.md."
 )
-#: A hook that calls one of these may be filling the model with the state, in order to use it.
-_LOADS = {"load_state_dict", "load_weights", "copy_to", "vector_to_parameters"}
+#: A hook that calls one of these may be using the model with the state's values.
+_LOADS = {"load_state_dict", "load_weights", "copy_to", "vector_to_parameters", "functional_call"}
 _GLIMPSED = 256
 
 
 def is_original(held: Any, state: Any) -> bool:
     """Whether it is, or steps, a model that one of the states in `state` was made from."""
     templates = [template_of(one) for one in states_in(state)]
-    return any(template.is_original(p) for p in _params(held) for template in templates)
+    known = [any(template.is_original(p) for template in templates) for p in _params(held)]
+    return all(known) and bool(known) if isinstance(held, nn.Module) else any(known)
+
+
+def held_by(code: Code, state: Any) -> list[Any]:
+    """Those that `code` has captured, even inside another module, as an average may hold one."""
+    found, held = [], [one for _, one in code.holds(nn.Module, Optimizer, nn.Parameter)]
+    for one in held:
+        if is_original(one, state):
+            found.append(one)
+        elif isinstance(one, nn.Module):
+            held += one.children()
+    return found
 
 
 class Originals:
@@ -31,10 +43,8 @@ class Originals:
 
     def __init__(self, code: Code, state: Any, is_built_in: bool) -> None:
         self._templates = [template_of(one) for one in states_in(state)]
-        kinds = nn.Module, Optimizer, nn.Parameter
-        watching = Code([] if is_built_in else code.in_step, code.in_hooks)
-        self._watched = [one for _, one in watching.holds(*kinds) if is_original(one, state)]
-        in_step = {id(one) for _, one in code.holds(nn.Module, only_step=True)}
+        self._watched = held_by(Code([] if is_built_in else code.in_step, code.in_hooks), state)
+        in_step = set(map(id, held_by(Code(code.in_step, []), state)))
         functions = (
             f for f in captured.reach(*code.in_hooks).values() if type(f) is types.FunctionType
         )

@@ -15,9 +15,10 @@ from ddpfn.core.context import Context, Run
 from ddpfn.launch.ending import Stops
 from ddpfn.run import drift, following, frozen, placement, preflight, result
 from ddpfn.run.code import Code
-from ddpfn.run.companions import Companions, Turns
+from ddpfn.run.companions import Companions
 from ddpfn.run.known_loss import KnownLoss
 from ddpfn.run.progress import Progress
+from ddpfn.run.turns import Turns
 from ddpfn.state import walks
 from ddpfn.step import Step
 from ddpfn.util import rng

@@ -132,6 +132,8 @@ def _with_own_containers(leaf: Any) -> Any:
 
 @contextlib.contextmanager
 def _leaving_no_trace(step: Step, state: Any, mode: Watching) -> Iterator[None]:
+    if name := Code.of(step).iterator():
+        raise RuntimeError(f"A call of the step would use up items of {name}.")
     code, writes = Code.of(step).in_step, Writes()
     held = {at: leaf for at, leaf in tree.leaves(walks.opened(state)) if isinstance(leaf, Tensor)}
     writes.watch(held | captured_weights(*code))

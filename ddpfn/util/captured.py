@@ -7,11 +7,15 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from torch import nn
+
 from ddpfn.util import closures, frames, tree
 
 CODE = (types.FunctionType, types.MethodType, functools.partial)
 #: A longer list or dict is taken for a dataset.
 _MOST_ITEMS = 1000
+#: How deep a search goes. Another library's object counts as three levels, and code as none.
+DEPTH = 12
 
 
 class Stateful(abc.ABC):  # noqa: B024
@@ -62,7 +66,7 @@ def _parts(value: Any, name: str) -> list[tuple[str, Any]]:
     if isinstance(value, functools.partial):
         return [(name, value.func), *((name, one) for one in value.args), *value.keywords.items()]
     if isinstance(value, types.MethodType):
-        return [(name, value.__self__)]
+        return [(name, value.__self__), (name, value.__func__)]
     if isinstance(value, list | tuple | dict):
         pairs = tree.children(value) if len(value) < _MOST_ITEMS else None
         return [(key if type(key) is str else name, part) for key, part in pairs or ()]
@@ -71,25 +75,29 @@ def _parts(value: Any, name: str) -> list[tuple[str, Any]]:
 
 
 def named(
-    values: Iterable[Any], kinds: tuple[type, ...], seen: dict[int, Any], depth: int = 4
+    values: Iterable[Any], kinds: tuple[type, ...], seen: dict[int, Any], depth: int = DEPTH
 ) -> Iterator[tuple[str, Any]]:
     """The objects of these `kinds` among `values` and what they refer to, if not yet `seen`."""
     todo = collections.deque(("", value, depth) for value in values)
     while todo:
         name, value, left = todo.popleft()
-        if type(value) in tree.FIXED or id(value) in seen or not left:
+        if type(value) in tree.FIXED or id(value) in seen or left <= 0:
             continue
         if issubclass(type(value), type | types.ModuleType | tree.Leaf):
             continue
         seen[id(value)] = value
-        if isinstance(value, kinds):
+        if is_wanted := isinstance(value, kinds):
             yield name, value
-        else:
-            todo += ((n, one, left - (not isinstance(one, CODE))) for n, one in _parts(value, name))
+        is_users = frames.is_users(type(value))
+        # A trainer of the user's may have a `state_dict`, and hold more than that has.
+        if not is_wanted or (Stateful in kinds and is_users and not isinstance(value, nn.Module)):
+            is_plain = is_users or isinstance(value, list | tuple | dict)
+            left -= 0 if isinstance(value, CODE) else 1 if is_plain else 3
+            todo += ((at, one, left) for at, one in _parts(value, name))
 
 
 def held_by(
-    values: Iterable[Any], kinds: tuple[type, ...], seen: dict[int, Any], depth: int = 4
+    values: Iterable[Any], kinds: tuple[type, ...], seen: dict[int, Any], depth: int = DEPTH
 ) -> Iterator[Any]:
     return (value for _, value in named(values, kinds, seen, depth))
 

@@ -56,9 +56,12 @@ class Memo:
     def __init__(
         self, roots: Iterable[tuple[str, Any]], skip: Container[int] = (), weights: bool = False
     ) -> None:
-        """`skip` has the ids of what to leave out. With `weights`, parameters are copied too."""
+        """With `weights`, parameters are copied too.
+
+        `skip` has the ids of objects to leave out, and the addresses of tensors' memory.
+        """
         self._checks: list[Callable[[], Iterable[Change]]] = []
-        self._weights, self._room = weights, _MOST_IN_ALL
+        self._skip, self._weights, self._room = skip, weights, _MOST_IN_ALL
         #: By id, all that it has come across.
         self.seen: dict[int, Any] = {}
         todo = collections.deque((name, value, 0, False) for name, value in roots)
@@ -127,7 +130,7 @@ class Memo:
             return code + self._note_dict(
                 pattern, own, is_state or isinstance(value, captured.Stateful)
             )
-        parts = self._note_dict(pattern, own, False, is_users_attribute)
+        parts = self._note_dict(pattern, own, has_extra_state(value), is_users_attribute)
         for table in (torch_private.parameter_table(value), torch_private.buffer_table(value)):
             parts += self._note_dict(pattern, table, True) if isinstance(table, dict) else []
         return code + parts + [(f"{name}.{key}", one, False) for key, one in value.named_children()]
@@ -171,6 +174,8 @@ class Memo:
                 or value.is_nested
                 or value.grad_fn is not None
             ):
+                return
+            if torch_private.memory_of(value) in self._skip:
                 return
             data, is_weight = value.data, type(value) is nn.Parameter or value.requires_grad
             copy = torch_private.lazy_copy(data) if self._weights else None
@@ -223,12 +228,18 @@ def mark(value: Any) -> Any:
 def holders(values: Iterable[Any]) -> set[int]:
     """The ids of what may be the holder of a change that these would see. It copies nothing."""
     seen: dict[int, Any] = {}
-    collections.deque(captured.held_by(values, (), seen, _DEEPEST // 2), maxlen=0)
+    collections.deque(captured.held_by(values, (), seen), maxlen=0)
     functions = [one for one in seen.values() if type(one) is types.FunctionType]
     spaces = (space for fn in functions for _, space, _ in captured.namespaces(fn))
     cells = (cell for fn in functions for cell in captured.cells(fn).values())
     tables = (getattr(one, "__dict__", None) for one in seen.values())
     return {*seen, *map(id, (*spaces, *cells, *tables))}
+
+
+def has_extra_state(module: nn.Module) -> bool:
+    """Whether its `state_dict` has more than its parameters and buffers, as a metric's may."""
+    is_overridden = type(module).get_extra_state is not nn.Module.get_extra_state
+    return is_overridden or any(dict(vars(module).get("_persistent") or {}).values())
 
 
 def _escaped(name: str) -> str:

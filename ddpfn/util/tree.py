@@ -194,6 +194,8 @@ def glimpse(leaf: Any, most: int) -> int | None:
     is_dense = type(leaf) in (Tensor, torch.nn.Parameter) and leaf.layout == torch.strided
     if is_dense and not leaf.is_meta and leaf.numel() > most and leaf.is_contiguous():
         leaf = leaf.detach().view(-1)[:: leaf.numel() // most | 1]
+    elif isinstance(leaf, np.ndarray) and leaf.size > most:
+        leaf = leaf.flat[:: leaf.size // most | 1]
     return fingerprint(leaf, depth=3)
 
 

@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+import itertools
 import types
 
 import pytest
@@ -398,3 +399,199 @@ def test_another_precision_split_or_wording_is_the_same_loss(tmp_path):
     run(job(tmp_path), 2)
     for more in ([], [ddpfn.with_autocast()], [with_no_sync(2)]):
         assert run(job(tmp_path, *more, loss=reworded), 3).state.step == 5
+
+
+class Counting(nn.Module):
+    """As ema_pytorch's, it holds the online model, and it has state that is no tensor."""
+
+    def __init__(self, online):
+        super().__init__()
+        self.online, self.average, self.count = online, copy.deepcopy(online), 0
+
+    def update(self):
+        self.count += 1
+        for own, param in zip(self.average.parameters(), self.online.parameters(), strict=True):
+            own.data.lerp_(param.data, 1 / (1 + self.count))
+
+    def get_extra_state(self):
+        return self.count
+
+    def set_extra_state(self, count):
+        self.count = count
+
+
+class Trainer:
+    def __init__(self, **parts):
+        vars(self).update(parts)
+
+    def state_dict(self):
+        return {"model": self.model.state_dict()}
+
+    def load_state_dict(self, state):
+        self.model.load_state_dict(state["model"])
+
+    def loss(self, model, batch):
+        return mse(model, batch) * self.alpha
+
+    def export(self, state, moment):
+        if ddpfn.rank() == 0:
+            self.model.load_state_dict(state.params)
+            self.callbacks[0]["ema"].step(list(state.params.values()))
+
+    def decay(self, state, moment):
+        self.alpha *= 0.9
+
+
+def holding_the_model(model):
+    def hook(state, moment):
+        model.load_state_dict(state.params)
+        ema.update()
+
+    ema = Counting(model)
+    return hook, lambda: [*ema.average.parameters(), ema.count]
+
+
+def through_views(model):
+    def hook(state, moment):
+        for name, view in views.items():
+            view.lerp_(state.params[name], 0.3)
+        moment.log({"error": mse(ema, DATA[:]).item()})
+
+    views = (ema := copy.deepcopy(model)).state_dict()
+    return hook, lambda: list(ema.parameters())
+
+
+def bare_parameters(model):
+    def hook(state, moment):
+        for own, param in zip(params, state.params.values(), strict=True):
+            own.data.lerp_(param, 0.3)
+
+    params = list(copy.deepcopy(model).parameters())
+    return hook, lambda: params
+
+
+def deep_in_a_trainer(model):
+    ema = Average(model.parameters())
+    return Trainer(model=model, callbacks=[{"ema": ema}]).export, lambda: ema.state_dict()
+
+
+@every_runner
+@pytest.mark.parametrize(
+    "make", [holding_the_model, through_views, bare_parameters, deep_in_a_trainer]
+)
+def test_averages_as_people_keep_them(make, runner, tmp_path):
+    first = mlp()
+    hook, wanted = make(copy.deepcopy(first))
+    for steps in range(1, 8):
+        params = plain(first, batches_of(DATA, 4, 2)[:steps]).state_dict()
+        hook(types.SimpleNamespace(params=params), types.SimpleNamespace(log=len))
+    for steps in (3, 7):
+        hook, got = make(model := copy.deepcopy(first))
+        more = with_hook(hook, every=1), with_checkpoints(tmp_path, every=9)
+        runner(training(model, DATA, 4, *more, steps=steps), 2)
+    close(got(), wanted())
+
+
+def test_a_trainer_whose_loss_uses_only_what_its_state_dict_lacks(tmp_path):
+    model, saves = mlp(), with_checkpoints(tmp_path, every=9)
+    trainer = Trainer(model=model, alpha=1, callbacks=[{"ema": Average(model.parameters())}])
+    expected = plain(model, batches_of(DATA, 4))
+    step = training(model, DATA, 4, with_hook(trainer.export, every=1), loss=trainer.loss)
+    assert_matches(run(step, 2).state, expected)
+    step = training(model, DATA, 4, with_hook(trainer.decay, every=1), saves, loss=trainer.loss)
+    with pytest.raises(SplitError, match=r"changed \w+\.alpha,"):
+        run(step, 2)
+
+
+def test_the_hooks_that_close_a_run_move_an_average_once(tmp_path):
+    def go(steps):
+        def hook(state, moment):
+            ema.step(list(state.params.values()))
+
+        ema, best = Average(model.parameters()), ddpfn.with_best_state("loss")
+        run(
+            training(
+                model,
+                DATA,
+                4,
+                with_hook(hook),
+                best,
+                with_checkpoints(tmp_path, every=9),
+                steps=steps,
+            ),
+            2,
+        )
+        return ema.steps
+
+    model = mlp()
+    assert [go(7), go(7), go(12)] == [2, 2, 3]
+
+
+def test_an_error_after_a_large_average_has_moved_keeps_the_step(tmp_path):
+    def go(fails_at):
+        def hook(state, moment):
+            ema.weight.data += 1
+            if moment.step == fails_at:
+                raise Crash
+
+        ema = nn.Linear(1000, 1000, bias=False)
+        nn.init.zeros_(ema.weight)
+        run(
+            training(model, DATA, 4, with_hook(hook, every=1), with_checkpoints(tmp_path, every=9)),
+            2,
+        )
+        return ema.weight.unique().tolist()
+
+    model = mlp()
+    with pytest.raises(Crash) as caught:
+        go(4)
+    assert caught.value.result.state.step == 4 and go(None) == [5]
+
+
+def test_a_resume_does_not_guess_between_averages_of_one_name(tmp_path):
+    def averaging(rate):
+        def hook(state, moment):
+            ema[0].bias.data.lerp_(state.params["0.bias"], rate)
+
+        ema = mlp()
+        return with_hook(hook)
+
+    saves = with_checkpoints(tmp_path, every=9)
+    run(training(mlp(), DATA, 4, averaging(0.5), averaging(0.1), saves), 1)
+    with pytest.raises(ValueError, match="not clear which"):
+        run(training(mlp(), DATA, 4, averaging(0.1), saves, epochs=2), 1)
+
+
+def test_no_check_uses_up_an_iterator(tmp_path):
+    def making():
+        weights = itertools.count(1)
+        return lambda model, batch: mse(model, batch) / next(weights)
+
+    step = training(model := mlp(), DATA, 4, with_checkpoints(tmp_path, every=1), loss=making())
+    with pytest.warns(UserWarning, match="captured the iterator"):
+        assert_matches(run(step, 1).state, plain(model, batches_of(DATA, 4), making()))
+
+
+def test_a_hooks_counter_beside_an_average_gets_a_warning(tmp_path):
+    def hook(state, moment):
+        count[0] += 1
+        ema[0].bias.data.lerp_(state.params["0.bias"], 1 / count[0])
+
+    count, ema = [0], mlp()
+    with pytest.warns(UserWarning, match="and also count,"):
+        run(
+            training(mlp(), DATA, 4, with_hook(hook, every=1), with_checkpoints(tmp_path, every=9)),
+            1,
+        )
+
+
+def test_a_finished_run_whose_last_hook_has_changed_its_loss_is_the_same_run(tmp_path):
+    def loss(model, batch):
+        return mse(model, batch) * config["weight"]
+
+    config, model = {"weight": 1}, mlp()
+    more = with_hook(lambda *_: config.update(weight=0.5)), with_checkpoints(tmp_path, every=9)
+    for _ in range(2):
+        assert run(training(model, DATA, 4, *more, loss=loss), 2).state.step == 5
+    with pytest.warns(UserWarning, match="its loss was"):
+        run(training(model, DATA, 4, *more, loss=loss, epochs=2), 2)
