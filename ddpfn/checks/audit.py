@@ -8,7 +8,7 @@ two uneven slices. That picks each term's rule, and finds the scalars that no ru
 import contextlib
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
@@ -27,10 +27,13 @@ from ddpfn.util import tree
 from ddpfn.util.exceptions import summary
 from ddpfn.util.still import Still
 
-_AUDITORS, _LARGEST_GROUP = 4, 8
+_AUDITORS, _LARGEST_GROUP, _FEW_ROWS = 4, 8, 4
 MOST_ROWS = 32
 #: A loss that fails on fewer rows is tried on a whole global batch, if that is no larger.
 LARGEST_BATCH = 1024
+#: A trial on more rows than a slice has may make a tensor of so many bytes.
+_ROOM = 256 << 20
+_UNCOUNTED = "a batch whose rows cannot be counted (see ddpfn.with_rows)"
 # A uniform draw is held low and then high, since either may empty a random mask.
 _LEVELS = (0.03, 0.97)
 
@@ -62,7 +65,11 @@ class Finding:
     #: As `Plan.runs_on_every_rank`.
     changes_captured_state: bool = False
     form: frozenset[int] = frozenset()
+    #: What of that it has done on no more rows than a real slice has, and the terms not zero there.
+    form_in_a_slice: frozenset[int | Key] = frozenset()
     written_buffers: frozenset[str] = frozenset()
+    #: The bytes of its largest tensor.
+    largest: int = 0
 
     @property
     def is_conclusive(self) -> bool:
@@ -76,7 +83,9 @@ def audit(plan: Plan, job: Job, state: TrainState, scratch: Scratch) -> list[Fin
     sizes = None if job.cut.unclear else [rows for _, rows in job.cut.slices]
     by_rank = group.gather_objects(f"{job.name}, before its audit", sizes)
     by_rank = by_rank[:1] if here.call.replicated else by_rank
-    if None in by_rank or sum(map(len, by_rank)) < 2:
+    if None in by_rank:
+        return [Finding(obstacle=_UNCOUNTED)] * (len(by_rank) > 1)
+    if sum(map(len, by_rank)) < 2:
         return []
     common = math.gcd(*(rows for one in by_rank for rows in one))
     group_sizes = [n for n in range(1, _LARGEST_GROUP + 1) if common % n == 0]
@@ -92,6 +101,16 @@ def audit(plan: Plan, job: Job, state: TrainState, scratch: Scratch) -> list[Fin
     on_own_rows = functools.partial(auditor.finding, job.share, job.cut.rows, lent, group_sizes)
     findings = scratch.on_some_ranks(job, state, auditors, on_own_rows)
 
+    def on_the_first(rows: int, trial: Callable[..., Finding], gradients: bool) -> list[Finding]:
+        """One rank's finding on the first rows of the global batch."""
+        needed = sum(shares[: group.rank]) < rows or here.call.replicated
+        try:
+            batch, size, _ = joining.joined(job.share, job.cut.rows * needed, here, pad=True)
+        except Exception:  # Not every kind of batch can be joined.
+            return []
+        experiment = functools.partial(trial, batch, size, None, group_sizes, rows)
+        return scratch.on_some_ranks(job, state, auditors[:1], experiment, gradients)
+
     # A few rows may hold no triplet, or too few for a top-k. Then rank 0 takes more.
     total, largest = sum(shares), max(map(max, filter(None, by_rank)))
     for rows in sorted({min(total, MOST_ROWS, max(8 * largest, 16)), total}):
@@ -99,14 +118,24 @@ def audit(plan: Plan, job: Job, state: TrainState, scratch: Scratch) -> list[Fin
         needs_all = all_failed and rows <= LARGEST_BATCH
         if any(one.is_conclusive for one in findings) or (rows > MOST_ROWS and not needs_all):
             break
-        needed = sum(shares[: group.rank]) < rows or here.call.replicated
-        try:
-            batch, size, _ = joining.joined(job.share, job.cut.rows * needed, here, pad=True)
-        except Exception:  # Not every kind of batch can be joined.
-            break
-        on_more_rows = functools.partial(auditor.on_more_rows, batch, size, rows, group_sizes)
-        findings += scratch.on_some_ranks(job, state, auditors[:1], on_more_rows)
+        findings += on_the_first(rows, auditor.where_parts_must_run, gradients=True)
+
+    # A loss may look across rows only once it has enough of them, as `topk(min(32, len(x)))` does,
+    # or only if a rare row is among them.
+    if _leaves_room_for_doubt(plan, findings):
+        room = min(_ROOM * one.rows // (one.largest or 1) for one in findings if one.rows)
+        if (rows := min(total, LARGEST_BATCH, room)) > max(one.rows for one in findings):
+            more = on_the_first(rows, auditor.finding, gradients=False)
+            findings += [one for one in more if one.wrong]
     return findings
+
+
+def _leaves_room_for_doubt(plan: Plan, findings: list[Finding]) -> bool:
+    """Whether the loss has passed, but in a new form or on very few rows."""
+    if any(one.wrong or one.calls_distributed for one in findings):
+        return False
+    is_new = any(not one.form <= plan.evidence.form for one in findings)
+    return is_new or 0 < max(one.rows for one in findings) < _FEW_ROWS
 
 
 class _Auditor:
@@ -114,11 +143,12 @@ class _Auditor:
         self._plan, self._job, self._here, self._scratch = plan, job, job.here, scratch
         self._failed_in_parts = False
 
-    def on_more_rows(self, batch: Any, rows: int, most: int, group_sizes: list[int]) -> Finding:
-        found = self.finding(batch, rows, None, group_sizes, most)
+    def where_parts_must_run(self, *arguments: Any) -> Finding:
+        """As `finding`, where it is a fault of the loss if it fails only once the rows are cut."""
+        found = self.finding(*arguments)
         if not found.fails_on_a_part:
             return found
-        return Finding(most, wrong={LOSS: f"it fails with {found.obstacle}"})
+        return Finding(arguments[-1], wrong={LOSS: f"it fails with {found.obstacle}"})
 
     def finding(
         self,
@@ -232,6 +262,11 @@ class _Auditor:
             wrong.setdefault(name, "it takes a function that is not linear of a sum over the rows")
         if why := self._captured_fault(whole, sliced, tolerance):
             wrong.setdefault(LOSS, why)
+        for name in fitting.normalising_no_rows(whole, sliced):
+            wrong.setdefault(LOSS, f"each part gives all of its input to the BatchNorm {name!r}")
+        live, largest = fitting.slices_with_a_value(plan, sliced), self._job.cut.largest
+        in_a_slice: list[int | Key] = [*whole.form] * (size <= largest)
+        in_a_slice += [*sliced.form, *live] * (size - middle <= largest)
         return Finding(
             rows=size,
             changes_captured_state=any(whole.captured),
@@ -240,9 +275,11 @@ class _Auditor:
             over_targets=plan.over_targets,
             wrong=wrong,
             rehearses=sliced.rehearsed,
-            live=fitting.slices_with_a_value(plan, sliced),
+            live=live,
             has_a_blank_term=_has_a_blank_term(plan, whole),
             form=whole.form | sliced.form,
+            form_in_a_slice=frozenset(in_a_slice),
+            largest=still.largest,
             written_buffers=plan.written_buffers,
         )
 

@@ -237,3 +237,11 @@ def percent(fraction: float) -> str:
     if not math.isfinite(fraction):
         return "far"
     return f"{100 * fraction:.{0 if fraction >= 0.1 else 2 if fraction >= 1e-4 else 6}f}%"
+
+
+def normalising_no_rows(whole: Trial, other: Trial) -> list[str]:
+    """The BatchNorm layers with an input that does not shrink with the rows, such as prototypes.
+
+    Each rank's copy of it would count in the running variance.
+    """
+    return [name for name, sizes in whole.normalised.items() if other.normalised.get(name) == sizes]

@@ -109,8 +109,12 @@ def _with_finding(plan: Plan, finding: Finding) -> Plan:
 
 def shows_a_change(plan: Plan, findings: list[Finding]) -> bool:
     """Whether the loss now does something that it did not do at the steps before."""
-    seen = plan.evidence
-    return any(not (one.form <= seen.form and one.live.keys() <= seen.proven) for one in findings)
+    seen = plan.evidence.form | plan.evidence.proven
+    return any(not one.form_in_a_slice <= seen for one in findings)
+
+
+def with_a_skipped_batchnorm(plan: Plan) -> Plan:
+    return _faulted(plan, [(LOSS, "It calls a BatchNorm layer on some ranks' rows only.")])
 
 
 def with_a_broken_group(plan: Plan) -> Plan:
@@ -126,13 +130,18 @@ def as_whole(plan: Plan, reason: str) -> Plan:
 
 def is_unaudited(plan: Plan, outcome: Outcome) -> bool:
     """Whether the pass has done something new, or has a term that audits have seen only as zero."""
-    if plan.whole is not None:
-        return False
     if Saw.OTHER_CALLS in outcome.total.saw:
         return True
     terms = _terms(outcome.total)
+    if plan.whole is not None:
+        seen = plan.evidence
+        return not (outcome.total.form <= seen.form and _live(terms) <= seen.proven)
     is_known = outcome.total.form <= plan.evidence.form and plan.rules.keys() >= terms.keys()
     return not (is_known and outcome.written <= plan.written_buffers) or bool(_woken(plan, terms))
+
+
+def _live(terms: Tallies) -> set[Key]:
+    return {key for key, tally in terms.items() if tally.live}
 
 
 def _woken(plan: Plan, terms: Tallies) -> list[Key]:
@@ -144,9 +153,11 @@ def _woken(plan: Plan, terms: Tallies) -> list[Key]:
 def with_audited(plan: Plan, outcome: Outcome) -> Plan:
     """Note that this pass's step has had its audit."""
     seen, terms = plan.evidence, _terms(outcome.total)
+    if plan.whole is not None:
+        return _noting(plan, form=seen.form | outcome.total.form, proven=seen.proven | _live(terms))
     tries = dict(seen.extra_audits)
     tries |= {key: tries.get(key, 0) + 1 for key in _woken(plan, terms)}
-    unproven = (plan.dormant | terms.keys()) - seen.proven if plan.whole is None else ()
+    unproven = (plan.dormant | terms.keys()) - seen.proven
     plan = attrs.evolve(
         plan, dormant=frozenset(k for k in unproven if tries.get(k, 0) < _EXTRA_AUDITS)
     )
@@ -191,8 +202,7 @@ def after_pass(plan: Plan, outcome: Outcome, on_mesh: bool, collated_apart: bool
         padded = ((key[0], _PADDED) for key, n in steps.items() if n >= _STEPS_WITHOUT_A_MASK)
         plan = (_faulted if collated_apart else _in_doubt)(plan, padded)
     if obstacle := plan.evidence.obstacle:
-        doubtful = (key for key, tally in terms.items() if key[0] == LOSS and not tally.is_plain)
-        plan = _in_doubt(plan, ((LOSS, f"Its audit failed with {obstacle}.") for _ in doubtful))
+        plan = _in_doubt(plan, [(LOSS, f"Its audit failed with {obstacle.rstrip('.')}.")])
     plan = _faulted(plan, _unlike_slices(terms))
     if len(total.layouts) > 1 or not total.layouts <= plan.evidence.together:
         plan = _with_branches(plan, total.layouts)

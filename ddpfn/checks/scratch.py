@@ -58,6 +58,8 @@ class Trial:
     captured: list[dict[str, Tensor]]
     #: A sample of each metric that is no plain scalar.
     declared: dict[str, Tensor]
+    #: For each BatchNorm layer that takes a batch's statistics, the sizes of its inputs.
+    normalised: dict[str, set[int]]
 
 
 def whole_weights(params: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -117,12 +119,15 @@ class Scratch:
         self._trainable = list(self._replica.trainable)
         self._empty_params = {name: param.data for name, param in self._replica.params.items()}
         self._statistics: dict[Any, tuple[Tensor, Tensor]] = {}
-        for layer in self._replica.model.modules():
+        self._normalised: dict[str, set[int]] = {}
+        for name, layer in self._replica.model.named_modules():
             if isinstance(layer, torch_private.BatchNorm):
-                layer.register_forward_pre_hook(self._fix_statistics)
+                layer.register_forward_pre_hook(functools.partial(self._fix_statistics, name))
 
-    def _fix_statistics(self, layer: Any, inputs: tuple[Tensor, ...]) -> None:
+    def _fix_statistics(self, name: str, layer: Any, inputs: tuple[Tensor, ...]) -> None:
         """BatchNorm is synchronised by itself, so here every slice gets the first call's values."""
+        if not inputs[0].numel():
+            return
         if layer not in self._statistics and (layer.training or layer.running_mean is None):
             x = inputs[0].detach().to(torch.promote_types(inputs[0].dtype, torch.float32))
             like = next((t for t in (layer.running_mean, layer.weight) if t is not None), x)
@@ -130,16 +135,23 @@ class Scratch:
             # With few rows the variance may be tiny, and would then blow up every rounding error.
             self._statistics[layer] = mean.to(like), (var + x.var() / 2).to(like)
         if layer in self._statistics:
+            self._normalised.setdefault(name, set()).add(inputs[0].numel())
             layer.training, (layer.running_mean, layer.running_var) = False, self._statistics[layer]
 
     def on_some_ranks(
-        self, job: Job, state: TrainState, ranks: Container[int], experiment: Callable[[], T]
+        self,
+        job: Job,
+        state: TrainState,
+        ranks: Container[int],
+        experiment: Callable[[], T],
+        gradients: bool = True,
     ) -> list[T]:
         """What `experiment` gives on each of those ranks. It may call `run`. A collective."""
         group, found = job.here.run.group, []
         params = whole_weights(params_of(state))
         if group.rank in ranks:
             self._params, self._buffers, self.writes = params, state.buffers, Writes()
+            self._differentiable = self._trainable if gradients else []
             try:
                 with (
                     rng.preserved(),
@@ -178,6 +190,7 @@ class Scratch:
         replica.train_only(self._differentiated(rows, job))
         replica.bind_params({n: _nudged(p, nudge) for n, p in params.items()} if nudge else params)
         seen: dict[int, Any] = {}
+        self._normalised = {}
         left: list[dict[str, Tensor]] = []
         weights = {**captured_weights(job.fn), **replica.params}
         settings = attrs.evolve(here.settings, local_statistics=False, compile=None)
@@ -232,11 +245,12 @@ class Scratch:
             buffers=self._changes() if job.train else {},
             captured=left[-len(slices) :],
             declared=_declared({k: m for k, m in outcome.metrics.items() if k not in plain}),
+            normalised=self._normalised,
         )
 
     def _differentiated(self, rows: int, job: Job) -> list[str]:
         """On more rows than a real slice has, only the last layers or none, to spare memory."""
-        names = [name for name in self._trainable if not _overlaps(self._params[name])]
+        names = [name for name in self._differentiable if not _overlaps(self._params[name])]
         if rows <= (most := job.cut.largest):
             return names
         return names[len(names) * 2 // 3 :] if rows <= max(2 * most, _FEW_ROWS) else []

@@ -10,6 +10,7 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import attrs
 import torch
 from torch import Tensor, nn
 
@@ -39,6 +40,18 @@ def splittable(plan: Plan, job: Job, state: TrainState, scratch: Scratch) -> Fou
     search = functools.partial(_search, plan, job, scratch, batch, rows)
     found = scratch.on_some_ranks(job, state, [0], search)[0]
     return found or (plan.whole.calls, set())
+
+
+def without_batchnorm(plan: Plan, model: nn.Module) -> Plan:
+    """`plan`, which leaves whole every call that may reach a BatchNorm layer in training mode."""
+    assert plan.whole is not None
+
+    def normalises(name: str) -> bool:
+        inside = model.get_submodule(name).modules()
+        return any(isinstance(one, torch_private.BatchNorm) and one.training for one in inside)
+
+    calls = {kind: cuts for kind, cuts in plan.whole.calls.items() if not normalises(kind[0])}
+    return attrs.evolve(plan, whole=attrs.evolve(plan.whole, calls=calls))
 
 
 class _Seen(NamedTuple):
@@ -79,14 +92,17 @@ class _Search:
         self._tolerance = Tolerance.of(self._still.dtypes, job.here.run.device)
         self._reruns: list[list[_Seen]] = []
         on_fewer: list[_Seen] = []
+        self._without_rows: list[str] = []
         # The loss may fail on these rows, after it has called the model.
         with contextlib.suppress(Exception), self._recording(on_fewer):
-            scratch.run(plan, job, [(first(rows // 2), rows // 2)], self._still)
+            fewer = scratch.run(plan, job, [(first(rows // 2), rows // 2)], self._still)
+            self._without_rows = fitting.normalising_no_rows(self._wanted, fewer)
         self._cuts = _cuts(self._seen, on_fewer)
 
     def calls(self) -> Found:
         # Each slice would write again, and only from its own rows.
         written = {*self._wanted.buffers, *self._scratch.writes.written}
+        written |= {f"{layer}.running_var" for layer in self._without_rows}
         paths = (name.split(".") for name in written)
         barred = {".".join(path[:depth]) for path in paths for depth in range(len(path))}
         while calls := self._outermost(barred):

@@ -26,6 +26,10 @@ class PeerFailed(BaseException):
     """Another rank has called `break_off`. It is no Exception, so that no step catches it."""
 
 
+class Disagreement(RuntimeError):
+    """The ranks have made different collectives. All of them raise it, and can go on together."""
+
+
 class Stalled(TimeoutError):
     """A collective waited for the whole timeout."""
 
@@ -171,7 +175,7 @@ class Group:
             if _BREAK in messages:
                 self.broken = True
                 raise PeerFailed
-            raise RuntimeError(self._disagreement(call))
+            raise Disagreement(self._disagreement(call))
         return payloads
 
     def _disagreement(self, call: str) -> str:

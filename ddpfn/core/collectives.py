@@ -84,16 +84,19 @@ def all_gather(tensor: Tensor) -> Tensor:
 
 
 @uncompiled
-def gather(tensor: Tensor, name: str) -> Tensor:
+def gather(tensor: Tensor, name: str, detail: str = "") -> Tensor:
+    """Ranks must agree on `detail` too."""
     here, muted = _enter()
     if (answer := _answered(here, name, [tensor])) is not None:
         return answer[0]
-    return _tapped(here, gather_over(here.run.group, tensor[:0] if muted else tensor))
+    return _tapped(
+        here, gather_over(here.run.group, tensor[:0] if muted else tensor, name + detail)
+    )
 
 
-def gather_over(group: Group, rows: Tensor) -> Tensor:
+def gather_over(group: Group, rows: Tensor, call: str) -> Tensor:
     """As `all_gather`, whatever the context says."""
-    return rows if group.size == 1 else _Gather.apply(rows, group)[0]
+    return rows if group.size == 1 else _Gather.apply(rows, group, call)[0]
 
 
 def _enter() -> tuple[context.Context, bool]:
@@ -207,9 +210,9 @@ class _Sum(torch.autograd.Function):
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(rows: Tensor, group: Group) -> tuple[Tensor, int]:
+    def forward(rows: Tensor, group: Group, call: str) -> tuple[Tensor, int]:
         group.record("all_gather", rows.numel() * rows.itemsize)
-        return group.gather_rows("all_gather", rows)
+        return group.gather_rows(call, rows)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, int]) -> None:
@@ -218,8 +221,8 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
         call = f"the backward of all_gather({grads[0].dtype} {tuple(grads[0].shape)})"
-        return _again(ctx.group, call, False, grads[:1])[0][ctx.mine], None
+        return _again(ctx.group, call, False, grads[:1])[0][ctx.mine], None, None
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
-        return _Gather.apply(tangents[0], ctx.group)[0], None
+        return _Gather.apply(tangents[0], ctx.group, "the jvp of all_gather")[0], None

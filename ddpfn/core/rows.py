@@ -6,7 +6,7 @@ import enum
 import itertools
 import numbers
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -29,6 +29,7 @@ _MANY = 6
 _DICTS = (dict, collections.UserDict)
 # The row counts that a part of a batch could have. None: any, because it holds no rows.
 _Counts = frozenset[int] | None
+_Example = Callable[[int], tuple[Any, int] | None]
 
 
 class UnclearRows(ValueError):
@@ -45,6 +46,9 @@ class Rows:
 
     counter: Callable[[Any], int] | None = None
     cutter: Callable[[Any, int, int], Any] | None = None
+    #: From a number of rows, a batch of the data with its rows, or None. It settles whether a list
+    #: holds rows or fields, where their numbers are equal: only a list of rows grows with them.
+    example: _Example = attrs.field(default=lambda rows: None, eq=False, repr=False)
 
     def count(self, batch: Any, loaded: int | None = None) -> int:
         """The rows of `batch`. `loaded` is how many the sampler put into it, if known."""
@@ -69,7 +73,7 @@ class Rows:
         """A batch that the user's own function has `collated` may be a list of rows."""
         if self.cutter is not None:
             return self.cutter(batch, start, stop)
-        return _cut(batch, rows, slice(start, stop), "batch", collated)
+        return _cut(batch, rows, slice(start, stop), "batch", self.example, collated)
 
     def slices(self, batch: Any, rows: int, parts: int, collated: bool) -> list[tuple[Any, int]]:
         """Up to `parts` slices with their sizes, none of them empty."""
@@ -246,7 +250,9 @@ def _sizes(batch: Any) -> str:
     return ", ".join(f"{path} has {size}" for size, path in itertools.islice(found.items(), 6))
 
 
-def _cut(node: Any, rows: int, part: slice, path: str, collated: bool = False) -> Any:
+def _cut(
+    node: Any, rows: int, part: slice, path: str, example: _Example, collated: bool = False
+) -> Any:
     if isinstance(node, _WHOLE) or (_is_array(node) and not node.ndim):
         return node
     if _is_array(node):
@@ -269,7 +275,27 @@ def _cut(node: Any, rows: int, part: slice, path: str, collated: bool = False) -
                 return node[part]
             if _agree(list(node)) is None:
                 raise UnclearRows(f"Cannot cut {rows} rows: {path} has {len(node)}. {_HOOK}")
-        elif len(node) == rows and part.stop > part.start and may_be_rows:
-            raise _TwoReadings(f"{path} could hold {rows} rows or {rows} fields. {_HOOK}")
-    cut = [(key, _cut(child, rows, part, tree.extend(path, key))) for key, child in pairs]
+        elif len(node) == rows and may_be_rows:
+            if is_rows := _holds_rows(path, rows, example):
+                return node[part]
+            if is_rows is None and part.stop > part.start:
+                raise _TwoReadings(f"{path} could hold {rows} rows or {rows} fields. {_HOOK}")
+    cut = [(key, _cut(child, rows, part, tree.extend(path, key), example)) for key, child in pairs]
     return tree.rebuild(node, cut)
+
+
+def _holds_rows(path: str, length: int, example: _Example) -> bool | None:
+    """Whether the list at `path` holds rows, by a batch of another size. None if unclear."""
+
+    def lengths(node: Any, at: str) -> Iterator[int]:
+        if at == path and _is_list(node):
+            yield len(node)
+        for key, child in tree.children(node) or () if path.startswith(at) else ():
+            yield from lengths(child, tree.extend(at, key))
+
+    try:
+        batch, rows = example(3 if length == 2 else 2) or (None, length)
+    except Exception:  # An error in a row or in a collate_fn is for the step that loads it.
+        return None
+    found = next(lengths(batch, "batch"), None)
+    return found == rows if rows != length and found in (rows, length) else None

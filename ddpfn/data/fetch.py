@@ -1,5 +1,6 @@
 """Load one rank's rows of one batch from a map-style dataset."""
 
+import copy
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -54,7 +55,7 @@ class Fetch:
         self._dataset, self._seed, self._collator = dataset, seed, collator
         self._generators = Generators(dataset)
         self._listeners = {id(one): one for one in _with_epochs(dataset) if tells_epoch}
-        self._epoch: int | None = None
+        self._epoch = -1
         inner, subsets = dataset, []
         while type(inner) is Subset:
             subsets.append(inner.indices)
@@ -68,13 +69,26 @@ class Fetch:
         self._uses_others: bool | None = None
         self._bulk = _reads_in_bulk(dataset) and _reads_in_bulk(inner)
 
-    def set_epoch(self, epoch: int) -> None:
-        """Each loader worker has its own copy of this object, and calls this for itself."""
+    def set_epoch(self, epoch: int, tells: bool = True) -> None:
+        """Each loader worker has its own copy of this object, and calls this for itself.
+
+        A dataset may shuffle itself in place. So it is told of each epoch once, also of those
+        before a resume, and by only one of the ranks that share it: the one that `tells`.
+        """
         if epoch != self._epoch:
+            for one in range(min(self._epoch + 1, epoch), epoch + 1) if tells else ():
+                self._tell(one)
             self._epoch = epoch
-            for dataset in self._listeners.values():
-                rng.reseed("set_epoch", self._seed, epoch)
-                dataset.set_epoch(epoch)
+            self._find_generators()
+
+    def _tell(self, epoch: int) -> None:
+        for dataset in self._listeners.values():
+            rng.reseed("set_epoch", self._seed, epoch)
+            dataset.set_epoch(epoch)
+
+    def _find_generators(self) -> None:
+        if self._listeners:
+            self._generators.look_anew()
 
     def __getitem__(self, key: Key | Sample) -> Any:
         if isinstance(key, Sample):
@@ -112,13 +126,15 @@ class Fetch:
 
     def rows_aside(self, key: Key) -> list[Any]:
         """For a check, inside `where_rows_load`, which then puts the dataset back as it was."""
-        told, self._epoch = self._epoch, None
+        kept, self._generators = self._generators, copy.copy(self._generators)
         try:
-            self.set_epoch(key.epoch)
+            if key.epoch != self._epoch:
+                self._tell(key.epoch)
+                self._find_generators()
             with untouched.undoing_writes():
                 return untouched.copied(self._load(key, rng.reseed))
         finally:
-            self._epoch = told
+            self._generators = kept
 
     def _all_at_once(self, key: Key) -> list[Any] | None:
         """The rows, unless reading them draws random numbers, for which each needs its own seed."""

@@ -20,24 +20,26 @@ _DEPTH = 2 * captured.DEPTH
 
 class Generators:
     def __init__(self, owner: Any) -> None:
-        self._owner, self._found = owner, list[Any]()
-        self._has_looked_again = False
-        self._look()
+        self._owner = owner
+        self.look_anew()
 
-    def _look(self) -> None:
+    def look_anew(self) -> None:
+        """Call this after code has run that may have replaced one, as `set_epoch` may."""
+        self._found, self._is_used = self._look(), False
+
+    def _look(self) -> list[Any]:
         seen: dict[int, Any] = {}
         found = list(captured.held_by([self._owner], memo.GENERATORS, seen, _DEPTH))
         for kind in dict.fromkeys(base for one in seen.values() for base in type(one).__mro__):
             found += [part for part in vars(kind).values() if isinstance(part, memo.GENERATORS)]
-        self._found = [one for one in found if not isinstance(one, random.SystemRandom)]
+        return [one for one in found if not isinstance(one, random.SystemRandom)]
 
     def has_grown(self) -> bool:
         """Ask after the first use, which may have made a generator, and must then be repeated."""
-        if self._has_looked_again:
+        if self._is_used:
             return False
-        self._has_looked_again, before = True, len(self._found)
-        self._look()
-        return len(self._found) > before
+        before, self._found, self._is_used = self._found, self._look(), True
+        return len(self._found) > len(before)
 
     def seed(self, *key: Any) -> None:
         for number, one in enumerate(self._found):

@@ -50,8 +50,8 @@ class Indexed(Sharded):
         other = recognition.other_choice(sample["choice"], choice)
         return other or where_rows_load(rows, self.dataset, self.options)
 
-    def few_rows(self, here: context.Context, may_use_up: bool) -> Collated:
-        return self._batch_of(here, 0, FEW_ROWS)
+    def few_rows(self, here: context.Context, may_use_up: bool, count: int = FEW_ROWS) -> Collated:
+        return self._batch_of(here, 0, count)
 
     def glimpse(self, here: context.Context, epoch: int) -> Glimpse:
         rows, draws = tree.mark(self._batch_of(here, epoch, _GLIMPSED).batch), None
@@ -111,8 +111,9 @@ class _Reader:
     def __call__(
         self, epoch: int, skip: int, most: int | None, bookmarks: list[Any]
     ) -> Generator[Share, None, None]:
-        source = self._source
-        self._fetch.set_epoch(epoch)
+        source, world = self._source, self._here.run.world
+        first = ({} if world.common is None else world.common).setdefault(Fetch, world.rank)
+        self._fetch.set_epoch(epoch, tells=first == world.rank)
         # One batch more than will be used shows that the epoch was cut short.
         order, starts = self._batches(epoch, None if most is None else skip + most + 1)
         used = range(skip, len(starts) - 1)[:most]

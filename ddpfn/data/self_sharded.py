@@ -101,7 +101,7 @@ class Batches:
         group.any("reading the first batch again", False)
         return other and other._replace(text="its first batch had other rows")
 
-    def few_rows(self, here: context.Context, may_use_up: bool) -> None:
+    def few_rows(self, here: context.Context, may_use_up: bool, count: int = 0) -> None:
         return None  # `make` may be a collective.
 
     def glimpse(self, here: context.Context, epoch: int) -> None:

@@ -91,7 +91,7 @@ class Source(Protocol):
             finished: No step is left, so reading can use up nothing.
         """
 
-    def few_rows(self, here: Context, may_use_up: bool) -> tuple[Any, int] | None:
+    def few_rows(self, here: Context, may_use_up: bool, count: int = ...) -> tuple[Any, int] | None:
         """On any one rank, a small batch that is the same in every run, with its rows.
 
         None if there is none, or if reading it could use up the data and that is not allowed.

@@ -56,12 +56,14 @@ class Streamed(Sharded):
         job = functools.partial(self._other_rows, sample["rows"])
         return where_rows_load(job, self.dataset, self.options)
 
-    def few_rows(self, here: context.Context, may_use_up: bool) -> Collated | None:
+    def few_rows(
+        self, here: context.Context, may_use_up: bool, count: int = FEW_ROWS
+    ) -> Collated | None:
         def load() -> Collated:
             stream = own_copy(self.dataset, deep=may_count(self.dataset))
             if hasattr(stream, "set_epoch"):
                 stream.set_epoch(0)
-            rows = list(itertools.islice(_rows(stream, self.seed, 0, 0), FEW_ROWS))
+            rows = list(itertools.islice(_rows(stream, self.seed, 0, 0), count))
             return self.collator(here).aside(rows)
 
         return where_rows_load(load, self.dataset, self.options) if may_use_up else None

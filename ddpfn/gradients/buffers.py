@@ -29,6 +29,8 @@ def in_slices_error() -> SplitError:
 
 
 def _global_batch_norm(
+    layer: str,
+    /,
     input: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,
@@ -40,21 +42,23 @@ def _global_batch_norm(
 ) -> Tensor:
     x = input.float() if input.itemsize < 4 else input
     shape = (1, -1) + (1,) * (x.ndim - 2)
-    var, mean = torch.var_mean(x, dim=[0, *range(2, x.ndim)], correction=0)
+    dims = [0, *range(2, x.ndim)]
+    # A selection may leave a rank no rows. Their sum is zero, where their mean would be NaN.
+    var, mean = torch.var_mean(x, dim=dims, correction=0) if x.numel() else [x.sum(dims)] * 2
     mine = torch.stack([torch.full_like(mean, x.numel() // x.shape[1]), mean, var])
-    counts, means, variances = collectives.gather(mine[None], BATCHNORM).unbind(1)
+    counts, means, variances = collectives.gather(mine[None], BATCHNORM, f" {layer!r}").unbind(1)
     count = counts.sum(0)
     if len(counts) == 1 and x.numel() == x.shape[1]:
         raise ValueError(
             "BatchNorm: the global batch has one value per channel, so it has no "
             "variance. Drop the last batch, with drop_last=True."
         )
-    mean = (counts * means).sum(0) / count
-    var = (counts * (variances + (means - mean) ** 2)).sum(0) / count
+    mean = (counts * means).sum(0) / count.clamp(min=1)
+    var = (counts * (variances + (means - mean) ** 2)).sum(0) / count.clamp(min=1)
     with torch.no_grad():
         for running, now in ((running_mean, mean), (running_var, var * count / (count - 1))):
             if running is not None:
-                running.lerp_(now.to(running.dtype), momentum)
+                running.lerp_(torch.where(count > 0, now.to(running.dtype), running), momentum)
     scale = torch.rsqrt(var + eps) * (1 if weight is None else weight)
     out = (x - mean.view(shape)) * scale.view(shape)
     return (out if bias is None else out + bias.view(shape)).to(input.dtype)
@@ -63,24 +67,28 @@ def _global_batch_norm(
 class _GlobalStatistics(TorchFunctionMode):
     """Replaces only the functional call, so subclasses keep the rest of their `forward`."""
 
+    def __init__(self, layer: str) -> None:
+        super().__init__()
+        self._layer = layer
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is F.batch_norm and kwargs.get("training"):
             here = context.current()
             if here.run.group.size > 1 or here.settings.micro_batches > 1:
-                return _global_batch_norm(*args, **kwargs)
+                return _global_batch_norm(self._layer, *args, **kwargs)
         return func(*args, **kwargs)
 
 
-def _synced_forward(layer: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _synced_forward(name: str, layer: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     if layer.training or layer.running_mean is None:
-        return _with_global_statistics(forward, *args, **kwargs)
+        return _with_global_statistics(name, forward, *args, **kwargs)
     return forward(*args, **kwargs)  # A frozen layer must not break a compiled graph.
 
 
 @collectives.uncompiled
-def _with_global_statistics(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with _GlobalStatistics():
+def _with_global_statistics(name: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with _GlobalStatistics(name):
         return forward(*args, **kwargs)
 
 
@@ -127,7 +135,7 @@ class Statistics:
                 # torch's SyncBatchNorm refuses CPU tensors, and knows nothing of empty ranks.
                 kind = torch_private.BatchNorm if torchs else type(layer)
                 forward = own or functools.partial(kind.forward, layer)
-                vars(layer)["forward"] = functools.partial(_synced_forward, layer, forward)
+                vars(layer)["forward"] = functools.partial(_synced_forward, name, layer, forward)
             elif not (wanted or torchs) and name in self._synced:
                 del vars(layer)["forward"]
                 if own := self._synced.pop(name):

@@ -11,6 +11,9 @@ from ddpfn.loss.output import Kind
 from ddpfn.loss.rules import Key, Rule
 from ddpfn.loss.tally import Tallies, Tally, add_to
 
+#: Part of the form of a pass whose ranks have padded their rows to different widths.
+_RAGGED = -1
+
 
 class Saw(enum.StrEnum):
     """What a rank has met in a pass, beyond the ordinary."""
@@ -44,6 +47,8 @@ class Note(NamedTuple):
     layouts: set[frozenset[Key]]
     #: What its traced calls of the loss have done: see `loss/form.py`.
     form: frozenset[int]
+    #: A hash of the shape of a row, if the rank has collated its own. Otherwise 0.
+    widths: int
     #: What must be equal on all ranks for a backward to be safe.
     footprint: int
     #: The parameters that it used and the buffers that it changed, with one bit for each.
@@ -66,7 +71,7 @@ class Notes(list[Note]):
         """It refuses ranks whose losses do not go together."""
         if len(self) == 1:
             return self[0]
-        kinds, slices, rows, run, tallies, layouts, forms, footprints, *sets = zip(
+        kinds, slices, rows, run, tallies, layouts, forms, widths, footprints, *sets = zip(
             *self, strict=True
         )
         if len(set(kinds) - {Kind.NONE}) > 1:
@@ -82,9 +87,9 @@ class Notes(list[Note]):
         for key, tally in (pair for one in tallies for pair in one.items()):
             add_to(together, key, tally)
         sums = sum(slices), sum(rows), sum(run), together, set().union(*layouts)
-        form = frozenset().union(*forms)
+        form = frozenset([_RAGGED] * (len(set(widths) - {0}) > 1)).union(*forms)
         return Note(
-            max(kinds), *sums, form, 0, *(functools.reduce(operator.or_, one) for one in sets)
+            max(kinds), *sums, form, 0, 0, *(functools.reduce(operator.or_, one) for one in sets)
         )
 
 

@@ -22,6 +22,7 @@ from ddpfn.loss.plan import CallKind, Cuts, Whole
 from ddpfn.loss.trace import Trace
 from ddpfn.util import rng, torch_private, tree
 from ddpfn.util.cuts import even_parts
+from ddpfn.util.exceptions import SplitError
 
 #: From a call's rows, the bounds of each slice that this rank runs. It may have empty ones.
 Bounds = Callable[[int], list[tuple[int, int]]]
@@ -79,8 +80,8 @@ class Splitter:
     recomputes: bool
     #: The bytes that this pass has gathered.
     gathered: int = 0
-    #: Whether a BatchNorm layer inside a split call has gathered its statistics.
-    has_synced_batchnorm: bool = False
+    #: How often a BatchNorm layer inside a split call has gathered its statistics.
+    synced_layers: int = 0
     #: The name of the module that is running, if its call is split.
     inside: str | None = None
     #: For the audit: it sees the kind of each split call, and its joined result.
@@ -97,21 +98,31 @@ class Splitter:
         # A kind of call that no audit has seen is left whole, which is always exact.
         if cuts is None or len(sizes) > 1 or 0 in sizes or not (view and view.is_whole):
             return forward(*given[0], **given[1])
-        self.inside = name
+        self.inside, synced = name, self.synced_layers
         results = self._run_slices(name, forward, cuts, given, *sizes)
-        self.inside = None
-        if results is None:
+        if not self._can_join(name, results and results[1]) or results is None:
+            if self.synced_layers > synced:  # They have updated their statistics already.
+                raise _unjoinable(name)
+            self.inside = None
             return forward(*given[0], **given[1])
+        self.inside = None
         first, parts = results
 
         def whole(path: str, leaf: Any) -> Any:
             if path not in cuts.outputs:
                 return leaf
-            joined = collectives.gather_over(self.group, torch.cat([one[path] for one in parts]))
+            mine = torch.cat([one[path] for one in parts])
+            joined = collectives.gather_over(self.group, mine, f"the output of {name!r}")
             return joined.movedim(0, cuts.outputs[path]).contiguous()
 
         self.watch(kind, result := tree.map_by_path(whole, first))
         return result
+
+    def _can_join(self, name: str, parts: list[dict[str, Tensor]] | None) -> bool:
+        """A module may pad its output to its longest row, as after packing. A collective."""
+        widths = {tuple(tuple(t.shape[1:]) for t in one.values()) for one in parts or ()}
+        by_rank = self.group.gather_objects(f"the widths of the output of {name!r}", widths)
+        return all(by_rank) and len(set().union(*by_rank)) == 1
 
     def _run_slices(
         self, name: str, forward: Any, cuts: Cuts, given: Any, rows: int
@@ -173,10 +184,20 @@ class Splitter:
             return values
         if self.recomputes:
             raise buffers.in_slices_error()
-        self.has_synced_batchnorm = True
+        self.synced_layers += 1
         return None
 
 
 @collectives.uncompiled
 def _around(splitter: Splitter, name: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return torch_private.outside_mode((Trace,), splitter.call, name, forward, (args, kwargs))
+    # The trace shows a module that changes its form, but would recompile one at each call.
+    hidden = (Trace,) if context.current().settings.compile else ()
+    return torch_private.outside_mode(hidden, splitter.call, name, forward, (args, kwargs))
+
+
+def _unjoinable(name: str) -> SplitError:
+    return SplitError(
+        f"The loss looks across rows, so the ranks split the calls of {name or 'the model'!r}, but "
+        "its outputs for different rows differ in shape. Pad them to one shape. To let each slice "
+        "see only its own rows, as DDP does, add ddpfn.with_local_statistics()."
+    )

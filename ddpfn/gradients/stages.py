@@ -220,12 +220,19 @@ class Pass:
             tallies=counts.tallies if final else tally.without_device_numbers(counts.tallies),
             layouts=counts.layouts,
             form=frozenset(self._form),
+            widths=self._widths() if final else 0,
             footprint=self._engine.footprint(forward),
             used=self._used,
             changed=self._job.changed_buffers() if final and self._slices else 0,
             saw=frozenset({*self._saw, Saw.NEED_FOR_STAND_INS} if asking else self._saw),
         )
         return notes.exchanged(mine, self._group, self._job.name)
+
+    def _widths(self) -> int:
+        if self._here.call.collation is None or not self._slices or self._job.answer:
+            return 0
+        found = (leaf for _, leaf in tree.leaves(self._job.share) if isinstance(leaf, Tensor))
+        return hash(frozenset(tuple(tensor.shape[1:]) for tensor in found))
 
     def true_denominators(self, total: Note) -> Denominators:
         return Denominators.true(total, self._copies(total))

@@ -39,7 +39,7 @@ def run_split(plan: Plan, job: Job, batch: Any, rows: int, splitter: Splitter) -
 
     def answer(name: str, values: list[Any], in_backward: bool) -> list[Any]:
         """This rank has all rows, so a collective of the loss has nothing to add."""
-        if in_backward and name == buffers.BATCHNORM and splitter.has_synced_batchnorm:
+        if in_backward and name == buffers.BATCHNORM and splitter.synced_layers:
             raise _stop(
                 splitter.whole,
                 "a BatchNorm layer under activation checkpointing cannot be split so",

@@ -1,6 +1,7 @@
 """Take a step through its data, for training and for evaluation alike."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Generator
 from typing import Any
 
@@ -49,7 +50,10 @@ class Steps:
         self.before_step: Callable[..., object] = lambda *_: None
         self._resume_from = start.bookmarks
         self._before_reading = self.position, self.bookmarks
-        self._read = self.source.reader(Context(step.settings, run))
+        example = functools.partial(self.source.few_rows, Context(step.settings, run), False)
+        rows = attrs.evolve(step.settings.rows, example=functools.cache(example))
+        self._settings = attrs.evolve(step.settings, rows=rows)
+        self._read = self.source.reader(Context(self._settings, run))
 
     def _move_to(self, position: Position) -> None:
         self.position, source = position, self.source
@@ -131,7 +135,7 @@ class Steps:
             collated_whole=share.collated_whole,
             owner=step.fn,
         )
-        here = Context(step.settings, run, call)
+        here = Context(self._settings, run, call)
         if step.is_built_in or not schedule.is_due(self.position.step - self._first_step + 1):
             return call, *enter(step, here, self._held.state)
         # Such a step may be run again, and may return scalars of its own.

@@ -13,8 +13,10 @@ import attrs
 from ddpfn.checks import collation, learning, splitting, telling
 from ddpfn.checks.audit import audit
 from ddpfn.checks.scratch import Scratch
+from ddpfn.comm.group import Disagreement
 from ddpfn.core.context import CollateWhole
 from ddpfn.core.settings import LossFn
+from ddpfn.gradients.buffers import BATCHNORM
 from ddpfn.gradients.job import Job, Outcome
 from ddpfn.loss.plan import Plan
 from ddpfn.loss.shortcut import Shortcut
@@ -68,7 +70,15 @@ class Planner:
         tried: list[Plan] = []  # Plans that differ only in their evidence count as equal.
         while plan not in tried:
             tried.append(ran := plan)
-            outcome = bench.run(ran)
+            try:
+                outcome = bench.run(ran)
+            except Disagreement as error:
+                if BATCHNORM not in str(error) or not may_audit or here.settings.local_statistics:
+                    raise
+                plan, is_audited = self._with_batchnorm_whole(ran, bench), True
+                if plan == ran:
+                    raise
+                continue
 
             # The pass may have cut a corner that this loss does not allow.
             if (plan := learning.with_more_care(ran, outcome)) is not ran:
@@ -99,6 +109,12 @@ class Planner:
             "The terms of the loss change from one call to the next on the same rows, so they "
             "cannot be counted. Return ddpfn.Mean(total, count) or ddpfn.Sum(total)."
         )
+
+    def _with_batchnorm_whole(self, plan: Plan, bench: Bench) -> Plan:
+        """Some rank has skipped a BatchNorm layer that another has called."""
+        if plan.whole is None:
+            return self._made_exact(learning.with_a_skipped_batchnorm(plan), bench)
+        return splitting.without_batchnorm(plan, bench.job.replica.model)
 
     def _audited(self, plan: Plan, bench: Bench, is_routine: bool = False) -> Plan:
         # A fault that only a routine audit finds may have been there since the last one.

@@ -20,6 +20,8 @@ class Still(Watching):
         #: Whether anything was drawn, and whether `level` decided a draw.
         self.drew = self.levelled = False
         self.dtypes: set[torch.dtype] = set()
+        #: The bytes of the largest tensor that a forward has made.
+        self.largest = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._before(func, args, kwargs or {})
@@ -28,6 +30,8 @@ class Still(Watching):
         out = func(*args, **(kwargs or {}))
         if isinstance(out, Tensor) and out.ndim:
             self.dtypes.add(out.dtype)
+            if torch.is_grad_enabled() and not getattr(func, "is_view", False):
+                self.largest = max(self.largest, out.numel() * out.itemsize)
         return out
 
     def _held(self, func: Any, given: dict[str, Any]) -> Any:

@@ -244,6 +244,7 @@ def test_a_metric_that_was_misspelt(tmp_path):
 
 @pytest.mark.parametrize("through", ["data", "an operator"])
 @pytest.mark.parametrize("who", ["a hook", "a step", "a forward"])
+@pytest.mark.filterwarnings("ignore:The step has captured the iterator calls")
 def test_a_state_that_was_half_changed_in_place_is_not_saved(who, through, tmp_path):
     def spoil(weight, count):
         (weight.data if through == "data" or who == "a forward" else weight).mul_(0.5)
@@ -269,6 +270,7 @@ def test_a_state_that_was_half_changed_in_place_is_not_saved(who, through, tmp_p
     assert saved(tmp_path) == [3] and "may have been changed in place" in report(caught.value)
 
 
+@pytest.mark.filterwarnings("ignore:The step has captured the iterator calls")
 def test_a_teacher_that_begins_to_move_late_is_not_saved_half_updated(tmp_path):
     def loss(model, batch):
         if (count := next(calls)) >= 2:

@@ -195,6 +195,7 @@ def test_a_batch_that_cannot_be_cut_stops_only_if_its_collator_does_harm():
 
     model = Reader().double()
     expected = plain(model, DataLoader(TEXTS, 6, collate_fn=padding), at_the_last_token)
-    assert_matches(simulate(step(at_the_last_token), 2).state, expected)
+    with pytest.warns(ddpfn.SplitWarning, match="audit failed.*with_rows"):
+        assert_matches(simulate(step(at_the_last_token), 2).state, expected)
     with pytest.raises(ddpfn.SplitError, match=r"% off.*with_rows.*with_local_statistics"):
         simulate(step(at_the_last_place), 2)

@@ -142,3 +142,41 @@ class MadeUp(Jittered):
 )
 def test_no_alarm_for_loaders_that_are_sound(make):
     assert len(read(ddpfn.with_batches(make), 2, runner=simulate)[0]) >= 60
+
+
+class Reshuffled:
+    def __init__(self):
+        self.values = list(range(8))
+
+    def set_epoch(self, epoch):
+        random.Random(epoch).shuffle(self.values)
+        self.noise = np.random.default_rng(epoch)
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return self.values[index] + self.noise.random()
+
+
+def third_epoch(runner, world, *more, epochs=3, **options):
+    data = ddpfn.with_sharded_sampler(Reshuffled(), 4, epochs=epochs, **options)
+    step = ddpfn.compose(showing, data, *more)
+    return runner(step, world).metrics["rows"]
+
+
+def test_a_dataset_that_changes_in_place_at_each_epoch(tmp_path):
+    dataset, saves = Reshuffled(), ddpfn.with_checkpoints(tmp_path, every=9)
+    for epoch in range(3):
+        dataset.set_epoch(epoch)
+    third_epoch(run, 1, saves, epochs=2)
+    first, *others = (
+        third_epoch(run, 2),
+        third_epoch(simulate, 2),
+        third_epoch(run, 2, ddpfn.with_virtual_ranks(4)),
+        third_epoch(run, 2, num_workers=2, persistent_workers=True),
+        third_epoch(run, 2, saves),
+    )
+    assert first.long().tolist() == dataset.values
+    assert len(first.frac().round(decimals=9).unique()) == 8
+    assert [other.tolist() for other in others] == [first.tolist()] * len(others)

@@ -221,10 +221,11 @@ def test_the_audit_leaves_no_trace():
     assert results[0][1:] == results[1][1:] and results[0][0].history == results[1][0].history
 
 
-def test_one_term_takes_no_second_forward_and_the_audit_no_more_rows_than_a_slice(capsys):
+def test_one_term_takes_no_second_forward_and_no_backward_has_more_rows_than_a_slice(capsys):
     def loss(model, batch):
-        print(len(batch["x"]))
-        return TOKENS(model, batch)
+        if (value := TOKENS(model, batch)).requires_grad:
+            print(len(batch["x"]))
+        return value
 
     def sizes(*more):
         simulate(training(network(), DATA, 7, with_no_sync(2), *more, loss=loss, epochs=20), 1)

@@ -180,7 +180,8 @@ def test_one_that_scatters_a_list_over_its_own_replicas():
 
     model, data = mlp(), rows(23)
     step = training(model, data, 11, ddpfn.wrap_with(Scattering), collate_fn=list)
-    assert_matches(run(step, 2).state, plain(model, batches_of(data, 11)))
+    with pytest.warns(ddpfn.SplitWarning, match="audit failed"):  # It runs without the wrapper.
+        assert_matches(run(step, 2).state, plain(model, batches_of(data, 11)))
 
 
 def test_one_that_scatters_over_the_ranks_needs_a_replicated_batch():

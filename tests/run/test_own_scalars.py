@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support import mlp, rows, training
+from torch.nn import functional as F
 
 import ddpfn
 from ddpfn.testing import simulate
@@ -13,6 +14,12 @@ SCALARS = {
     "a largest value": (lambda x: x.abs().max(), "Max"),
     "a masked mean": (lambda x: x.relu().sum() / (x > 0).sum(), "Mean"),
     "a spread": (lambda x: float(x.std()), "Gather"),
+    "a summed loss": (lambda x: F.l1_loss(x, 0 * x, reduction="sum"), "Sum"),
+    "a sum in percent": (lambda x: 100.0 * (x > 0).sum(), "Sum"),
+    "a norm": (torch.linalg.norm, "Gather"),
+    "a root of a mean": (lambda x: x.square().mean().sqrt(), "Gather"),
+    "a mean of a selection": (lambda x: x[x > 0].mean(), "Mean"),
+    "ignored targets": (lambda x: F.cross_entropy(x, torch.where(x[:, 0] > 0, -100, 1)), "Mean"),
 }
 
 
@@ -42,6 +49,12 @@ def test_a_steps_own_scalar_that_is_no_mean_by_rows_stops_the_run(name):
         lambda x: ddpfn.all_sum(x.sum()),
         lambda x: ddpfn.all_gather(x).max().item(),
         lambda x: 0.25,
+        lambda x: x.sum() * (1 / len(x)),
+        lambda x: x.square().mean(0).sum(),
+        lambda x: x.square().sum(1).sqrt().mean(),
+        lambda x: torch.stack([x.mean(), x.square().mean()]).sum(),
+        lambda x: F.cross_entropy(x, x.argmin(1)),
+        lambda x: x[x.isfinite()].mean(),
     ],
 )
 def test_a_steps_own_scalar_that_is_a_mean_or_global(make):
