@@ -272,9 +272,20 @@ def _rebound(
         return
     for key in before | now:
         old, new = before.get(key, MISSING), now.get(key, MISSING)
+        if is_state and isinstance(old, Tensor) and isinstance(new, Tensor):
+            old = _where_it_went(old, new)
         if _differs(old, new) and (not wanted or wanted(key)):
             put = functools.partial(set_item, table, key)
             yield Change(pattern.format(key), table, key, old, new, put, is_state)
+
+
+def _where_it_went(old: Tensor, new: Tensor) -> Tensor:
+    """A module that follows the step to its device gets new tensors. That is no change to undo."""
+    if old.device == new.device or old.is_meta or new.is_meta:
+        return old
+    if isinstance(old, nn.Parameter):
+        return new
+    return new if tree.same_values(moved := old.to(new.device), new) else moved
 
 
 def _reassigned(prefix: str, space: dict[str, Any], before: dict[str, Any]) -> Iterator[Change]:
