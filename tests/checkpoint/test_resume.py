@@ -465,6 +465,33 @@ def test_a_version_3_checkpoint_still_opens(tmp_path):
     assert [epoch["large"][0] for epoch in result.epochs] == [3, 6, 9]
 
 
+def teacher_fixture_run(folder, epochs, scale=1):
+    """With one epoch, it leaves tests/fixtures/version-3-captured."""
+
+    def loss(model, batch):
+        return scale * mse(model, batch) + (model(batch[0]) - teacher(batch[0]).detach()).mean()
+
+    def follow(state, moment):
+        for name, param in teacher.named_parameters():
+            param.data.lerp_(state.params[name], 0.5)
+
+    model, teacher = mlp(), mlp()
+    for number, param in enumerate([*model.parameters(), *teacher.parameters()]):
+        param.data = torch.arange(param.numel()).double().add(number).sin().view_as(param)
+    x = torch.arange(66).double().cos().view(11, 6)
+    more = with_checkpoints(folder, every=99), ddpfn.with_hook(follow, every=1)
+    step = training(model, TensorDataset(x[:, :4], x[:, 4:]), 4, *more, loss=loss, epochs=epochs)
+    return simulate(step, 2).state.params, teacher.state_dict()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_version_3_checkpoint_still_has_its_teacher_and_knows_its_loss(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/fixtures/version-3-captured", tmp_path / "run")
+    with pytest.raises(ValueError, match="loss"):
+        teacher_fixture_run(folder, 1, scale=2)
+    close(teacher_fixture_run(folder, 2), teacher_fixture_run(tmp_path / "unbroken", 2))
+
+
 def test_a_state_that_was_created_during_the_run_is_refused_with_the_way_out(tmp_path):
     start, data = ddpfn.with_state(state_of(mlp())), ddpfn.with_sharded_sampler(rows(4), 2)
     saves = ddpfn.with_checkpoints(tmp_path, every=1)
