@@ -8,7 +8,7 @@ two uneven slices. That picks each term's rule, and finds the scalars that no ru
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
@@ -101,14 +101,14 @@ def audit(plan: Plan, job: Job, state: TrainState, scratch: Scratch) -> list[Fin
     on_own_rows = functools.partial(auditor.finding, job.share, job.cut.rows, lent, group_sizes)
     findings = scratch.on_some_ranks(job, state, auditors, on_own_rows)
 
-    def on_the_first(rows: int, trial: Callable[..., Finding], gradients: bool) -> list[Finding]:
+    def on_the_first(rows: int, gradients: bool) -> list[Finding]:
         """One rank's finding on the first rows of the global batch."""
         needed = sum(shares[: group.rank]) < rows or here.call.replicated
         try:
             batch, size, _ = joining.joined(job.share, job.cut.rows * needed, here, pad=True)
         except Exception:  # Not every kind of batch can be joined.
             return []
-        experiment = functools.partial(trial, batch, size, None, group_sizes, rows)
+        experiment = functools.partial(auditor.finding, batch, size, None, group_sizes, rows)
         return scratch.on_some_ranks(job, state, auditors[:1], experiment, gradients)
 
     # A few rows may hold no triplet, or too few for a top-k. Then rank 0 takes more.
@@ -118,15 +118,16 @@ def audit(plan: Plan, job: Job, state: TrainState, scratch: Scratch) -> list[Fin
         needs_all = all_failed and rows <= LARGEST_BATCH
         if any(one.is_conclusive for one in findings) or (rows > MOST_ROWS and not needs_all):
             break
-        findings += on_the_first(rows, auditor.where_parts_must_run, gradients=True)
+        for one in on_the_first(rows, gradients=True):
+            failure = Finding(rows, wrong={LOSS: f"it fails with {one.obstacle}"})
+            findings.append(failure if one.fails_on_a_part else one)
 
     # A loss may look across rows only once it has enough of them, as `topk(min(32, len(x)))` does,
     # or only if a rare row is among them.
     if _leaves_room_for_doubt(plan, findings):
         room = min(_ROOM * one.rows // (one.largest or 1) for one in findings if one.rows)
         if (rows := min(total, LARGEST_BATCH, room)) > max(one.rows for one in findings):
-            more = on_the_first(rows, auditor.finding, gradients=False)
-            findings += [one for one in more if one.wrong]
+            findings += [one for one in on_the_first(rows, gradients=False) if one.wrong]
     return findings
 
 
@@ -142,13 +143,6 @@ class _Auditor:
     def __init__(self, plan: Plan, job: Job, scratch: Scratch) -> None:
         self._plan, self._job, self._here, self._scratch = plan, job, job.here, scratch
         self._failed_in_parts = False
-
-    def where_parts_must_run(self, *arguments: Any) -> Finding:
-        """As `finding`, where it is a fault of the loss if it fails only once the rows are cut."""
-        found = self.finding(*arguments)
-        if not found.fails_on_a_part:
-            return found
-        return Finding(arguments[-1], wrong={LOSS: f"it fails with {found.obstacle}"})
 
     def finding(
         self,
@@ -265,8 +259,9 @@ class _Auditor:
         for name in fitting.normalising_no_rows(whole, sliced):
             wrong.setdefault(LOSS, f"each part gives all of its input to the BatchNorm {name!r}")
         live, largest = fitting.slices_with_a_value(plan, sliced), self._job.cut.largest
-        in_a_slice: list[int | Key] = [*whole.form] * (size <= largest)
-        in_a_slice += [*sliced.form, *live] * (size - middle <= largest)
+        in_a_slice = set[int | Key](whole.form if size <= largest else ())
+        if size - middle <= largest:
+            in_a_slice.update(sliced.form, live)
         return Finding(
             rows=size,
             changes_captured_state=any(whole.captured),
