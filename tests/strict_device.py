@@ -195,9 +195,8 @@ def _to_host(tensor):
 # Kernels.
 
 _READS = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique2", "bincount"}
-#: These take integers from the host. For lengths, see ctc_loss_tensor in ATen/native/LossCTC.cpp.
+#: These take integers from the host.
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
-_INDEXING |= {"_ctc_loss", "_ctc_loss_backward"}
 
 
 @contextlib.contextmanager

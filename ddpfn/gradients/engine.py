@@ -58,6 +58,10 @@ def seed(root: Root, factor: Factor) -> Tensor:
     return root.tensor.new_full(root.tensor.shape, weight)
 
 
+def _copied(grad: Tensor | None) -> Tensor | None:
+    return None if grad is None else grad.clone()
+
+
 def declared_sparse(replica: Replica) -> set[str]:
     return {
         name
@@ -80,7 +84,7 @@ class Engine:
     may_reuse_grad_memory = False
 
     def __init__(self, replica: Replica, run: context.Run) -> None:
-        self.group = run.group
+        self.group, self._device = run.group, run.device
         self.params = replica.trainable
         self.bits = {id(param): 1 << i for i, param in enumerate(self.params.values())}
         self.everything = (1 << len(self.params)) - 1
@@ -162,9 +166,20 @@ class Engine:
             return
         tensors = [root.tensor for root in forward.roots]
         seeds = [seed(root, factor) for root in forward.roots]
-        self.backward_from(forward.graph, tensors, seeds, used)
+        with self.keeping_gradients(forward.graph):
+            self.backward_from(forward.graph, tensors, seeds, used)
         if used is None:  # The next slice may add to them.
             aliases.separate(self.params.values())
+
+    def keeping_gradients(self, found: graph.Graph) -> contextlib.AbstractContextManager[Any]:
+        """Autograd keeps a leaf's first gradient without a copy, even if a CUDA graph owns it."""
+        if not torch_private.has_cuda_graphs(self._device):
+            return contextlib.nullcontext()
+        hooks = contextlib.ExitStack()
+        for leaf in found.leaves:
+            if leaf.grad is None:
+                hooks.enter_context(torch_private.hook_first(leaf, _copied))
+        return hooks
 
     def backward_from(
         self, found: graph.Graph, tensors: list[Tensor], seeds: list[Tensor], used: int | None

@@ -1,6 +1,7 @@
 """The stages of a pass: forward, count, backward, sum. `single.py` shows them in order."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Iterator
 from typing import Any, Self
@@ -26,7 +27,7 @@ from ddpfn.loss.plan import Plan
 from ddpfn.loss.rules import LOSS
 from ddpfn.loss.terms import Scalars
 from ddpfn.loss.trace import Glance, Trace, traced
-from ddpfn.util import dtensor, rng, tree
+from ddpfn.util import dtensor, rng, torch_private, tree
 from ddpfn.util.exceptions import SplitError
 
 
@@ -162,7 +163,10 @@ class Pass:
         for name, metric in output.metrics.items():
             self._metrics.setdefault(name, None)
             if metric is not None:
-                metrics.merge_into(self._metrics, {name: metric})
+                is_lent = torch_private.has_cuda_graphs(self._here.run.device)
+                metrics.merge_into(
+                    self._metrics, {name: copy.deepcopy(metric) if is_lent else metric}
+                )
         roots = self._counts.add(output.scalars, Given(batch, rows, Saw.COLLECTIVE in self._saw))
         if output.value is None or output.kind is Kind.SCALAR:
             return roots

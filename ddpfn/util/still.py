@@ -9,6 +9,7 @@ from ddpfn.util import torch_private
 from ddpfn.util.watching import Watching
 
 _NORMAL = 0.3
+_RATES = "dropout_p", "dropout"
 
 
 class Still(Watching):
@@ -27,7 +28,10 @@ class Still(Watching):
         self._before(func, args, kwargs or {})
         if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
             return self._held(func, torch_private.named_arguments(func, args, kwargs or {}))
-        out = func(*args, **(kwargs or {}))
+        if "backward" in func.__name__:
+            # A fused kernel's backward is told the rate again, and few of those are tagged.
+            args = torch_private.with_zeros(func, args, _RATES)
+        out = self._call(func, args, kwargs or {})
         if isinstance(out, Tensor) and out.ndim:
             self.dtypes.add(out.dtype)
             if torch.is_grad_enabled() and not getattr(func, "is_view", False):

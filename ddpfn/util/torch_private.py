@@ -223,6 +223,13 @@ def named_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> d
     return {one.name: arg for one, arg in zip(op._schema.arguments, args, strict=False)} | kwargs
 
 
+def with_zeros(op: Any, args: tuple[Any, ...], names: tuple[str, ...]) -> tuple[Any, ...]:
+    """The arguments of a call of an operator, with 0.0 for those that have these names."""
+    known = getattr(getattr(op, "_schema", None), "arguments", ())
+    places = {at for at, one in enumerate(known) if one.name in names}
+    return tuple(0.0 if at in places else arg for at, arg in enumerate(args))
+
+
 def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """Those whose values a call of an operator may change."""
     if not hasattr(op, "_schema") or not op._schema.is_mutable or torch.Tag.inplace_view in op.tags:
@@ -348,6 +355,14 @@ def prepare_to_compile_in_threads() -> None:
         with torch.inference_mode(False):
             torch.ones((), device="cpu", requires_grad=True).backward()
         torch._C._ensureCUDADeviceGuardSet()
+
+
+def has_cuda_graphs(device: torch.device) -> bool:
+    """Whether torch.compile has made any. Their next run overwrites what they have returned."""
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    if trees is None or device.type != "cuda":
+        return False
+    return trees.get_manager(device.index, create_if_none_exists=False) is not None
 
 
 def lazy_copy(tensor: Tensor) -> Tensor | None:

@@ -3,9 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ddpfn.util import torch_private
+
+_MEET_LENGTHS = "_ctc_loss", "_cudnn_ctc_loss", "_use_cudnn_ctc_loss", "div"
 
 
 class Watching(torch_private.DispatchMode):
@@ -23,7 +26,18 @@ class Watching(torch_private.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._before(func, args, kwargs or {})
-        return func(*args, **(kwargs or {}))
+        return self._call(func, args, kwargs or {})
+
+    def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        try:
+            return func(*args, **kwargs)
+        except RuntimeError:
+            # ctc_loss takes its lengths from the host, but not while a mode like this one is on.
+            devices = [one.device for one in args if isinstance(one, Tensor)]
+            if len(set(devices)) < 2 or not func.__name__.startswith(_MEET_LENGTHS):
+                raise
+        device = next(one for one in devices if one.type != "cpu")
+        return func(*(one.to(device) if isinstance(one, Tensor) else one for one in args), **kwargs)
 
     def _before(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         if self._alone and "c10d" in func.namespace:

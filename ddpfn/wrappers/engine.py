@@ -202,7 +202,8 @@ class WrappedEngine(Engine):
             hooks.append(root.tensor.register_hook(seed(root, factor).mul))
         try:
             if loss.requires_grad:
-                (self._wrapper.offers("backward") or Tensor.backward)(loss)
+                with self.keeping_gradients(forward.graph):
+                    (self._wrapper.offers("backward") or Tensor.backward)(loss)
         finally:
             for hook in hooks:
                 hook.remove()
