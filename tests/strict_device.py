@@ -13,6 +13,7 @@ index 0.
 import collections
 import contextlib
 import functools
+import math
 import os
 import sys
 import traceback
@@ -36,6 +37,8 @@ events = []
 has_float64 = True
 #: Set it to True to make events unfinished, as they are behind a collective that waits for a rank.
 stalled = False
+#: Set it to a number of bytes, to make an allocation fail that would take a process past it.
+cap = math.inf
 #: By process, since a rank takes over the caller's globals.
 _live, _peak = collections.Counter(), collections.Counter()
 _generator = torch.Generator()
@@ -159,6 +162,8 @@ class _Block:
 
 
 def _count(held, size):
+    if size > held[0] and memory_allocated() + size - held[0] > cap:
+        raise torch.OutOfMemoryError(f"{NAME} out of memory. Tried to allocate {size} bytes.")
     _live[pid := os.getpid()] += size - held[0]
     _peak[pid] = max(_peak[pid], _live[pid])
     held[0] = size

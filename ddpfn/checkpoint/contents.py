@@ -97,6 +97,7 @@ class Contents:
             rows=data.get("rows"),
             loss=data.get("loss"),
             captured=lazily(data.get("captured", {"dict": []})),
+            slice_limits=data.get("slice_limits", {}),
             has_last_best="best" in data,
             always_a_table=data.get("always_a_table", True),
         )
@@ -173,6 +174,8 @@ class Contents:
         if captured := self._savable_objects(record.captured):
             data["captured"] = encode(captured, path="captured")
         data |= {"rows": record.rows, "loss": record.loss, "always_a_table": record.always_a_table}
+        if record.slice_limits:
+            data["slice_limits"] = record.slice_limits
         data["first_shapes"] = sorted(self._first_shapes)
         text = json.dumps(data | {"groups": self._groups})
         text = text.replace(json.dumps(_EPOCHS), epochs)

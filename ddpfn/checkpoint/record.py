@@ -63,5 +63,7 @@ class Record:
     captured: dict[str, Any] = attrs.Factory(dict)
     #: The run began with a format in which even the largest dataset's order is a table.
     always_a_table: bool = False
+    #: As in `Run`.
+    slice_limits: dict[str, int] = attrs.Factory(dict)
     #: When loaded: the checkpoint has a best state that only the end of the run has found.
     has_last_best: bool = False

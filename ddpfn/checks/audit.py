@@ -17,14 +17,16 @@ from ddpfn.checks import fitting
 from ddpfn.checks.fitting import Tolerance
 from ddpfn.checks.scratch import Scratch, Trial
 from ddpfn.core.rows import to_device
+from ddpfn.core.sizes import size_of
 from ddpfn.gradients import joining
+from ddpfn.gradients.cut import Cut
 from ddpfn.gradients.job import Job
 from ddpfn.gradients.replay import CannotReplay
 from ddpfn.loss.plan import Place, Plan
 from ddpfn.loss.rules import LOSS, Key, Rule
 from ddpfn.state.state import TrainState
 from ddpfn.util import tree
-from ddpfn.util.exceptions import summary
+from ddpfn.util.exceptions import is_out_of_memory, summary
 from ddpfn.util.still import Still
 
 _AUDITORS, _LARGEST_GROUP, _FEW_ROWS = 4, 8, 4
@@ -68,8 +70,8 @@ class Finding:
     #: What of that it has done on no more rows than a real slice has, and the terms not zero there.
     form_in_a_slice: frozenset[int | Key] = frozenset()
     written_buffers: frozenset[str] = frozenset()
-    #: The bytes of its largest tensor.
-    largest: int = 0
+    #: The bytes of its largest tensor, over the `size_of` the rows that it was run on.
+    growth: float = 0
 
     @property
     def is_conclusive(self) -> bool:
@@ -81,8 +83,9 @@ def audit(plan: Plan, job: Job, state: TrainState, scratch: Scratch) -> list[Fin
     """The findings of the ranks that audit. There are none if the batch is not split."""
     here, group = job.here, job.here.run.group
     sizes = None if job.cut.unclear else [rows for _, rows in job.cut.slices]
-    by_rank = group.gather_objects(f"{job.name}, before its audit", sizes)
-    by_rank = by_rank[:1] if here.call.replicated else by_rank
+    row_size = size_of(job.share) // max(1, job.cut.rows)
+    told = group.gather_objects(f"{job.name}, before its audit", (sizes, row_size))
+    by_rank = [one for one, _ in (told[:1] if here.call.replicated else told)]
     if None in by_rank:
         return [Finding(obstacle=_UNCOUNTED)] * (len(by_rank) > 1)
     if sum(map(len, by_rank)) < 2:
@@ -97,8 +100,10 @@ def audit(plan: Plan, job: Job, state: TrainState, scratch: Scratch) -> list[Fin
         offers = group.gather_objects(f"{job.name}, lending rows to its audit", mine)
         others = [offers[rank] for rank in auditors if rank != group.rank and offers[rank]]
         lent = to_device(others[0], here.run.device) if others else None
-    auditor = _Auditor(plan, job, scratch)
-    on_own_rows = functools.partial(auditor.finding, job.share, job.cut.rows, lent, group_sizes)
+    auditor, own = _Auditor(plan, job, scratch), _on_short_rows(job)
+    on_own_rows = functools.partial(
+        _Auditor(plan, own, scratch).finding, own.share, own.cut.rows, lent, group_sizes
+    )
     findings = scratch.on_some_ranks(job, state, auditors, on_own_rows)
 
     def on_the_first(rows: int, gradients: bool) -> list[Finding]:
@@ -113,6 +118,7 @@ def audit(plan: Plan, job: Job, state: TrainState, scratch: Scratch) -> list[Fin
 
     # A few rows may hold no triplet, or too few for a top-k. Then rank 0 takes more.
     total, largest = sum(shares), max(map(max, filter(None, by_rank)))
+    widest = max(size for _, size in told)
     for rows in sorted({min(total, MOST_ROWS, max(8 * largest, 16)), total}):
         all_failed = all(one.obstacle for one in findings)
         needs_all = all_failed and rows <= LARGEST_BATCH
@@ -125,10 +131,18 @@ def audit(plan: Plan, job: Job, state: TrainState, scratch: Scratch) -> list[Fin
     # A loss may look across rows only once it has enough of them, as `topk(min(32, len(x)))` does,
     # or only if a rare row is among them.
     if _leaves_room_for_doubt(plan, findings):
-        room = min(_ROOM * one.rows // (one.largest or 1) for one in findings if one.rows)
+        room = min(int(_ROOM / (one.growth * widest or 1)) for one in findings if one.rows)
         if (rows := min(total, LARGEST_BATCH, room)) > max(one.rows for one in findings):
             findings += [one for one in on_the_first(rows, gradients=False) if one.wrong]
     return findings
+
+
+def _on_short_rows(job: Job) -> Job:
+    """Of a deal, the slice with the most rows, which cost least. `collation.py` tries long ones."""
+    batch, rows = max(job.cut.slices, key=lambda one: one[1], default=(None, 0))
+    if job.cut.order is None or rows < _FEW_ROWS:
+        return job
+    return job._replace(share=batch, cut=Cut([(batch, rows)], rows, job.cut.most))
 
 
 def _leaves_room_for_doubt(plan: Plan, findings: list[Finding]) -> bool:
@@ -142,7 +156,7 @@ def _leaves_room_for_doubt(plan: Plan, findings: list[Finding]) -> bool:
 class _Auditor:
     def __init__(self, plan: Plan, job: Job, scratch: Scratch) -> None:
         self._plan, self._job, self._here, self._scratch = plan, job, job.here, scratch
-        self._failed_in_parts = False
+        self._failed_in_parts = self._ran_out = False
 
     def finding(
         self,
@@ -154,6 +168,21 @@ class _Auditor:
     ) -> Finding:
         """Rows may come in pairs or larger groups, which the real slices keep together."""
         most = most or min(self._job.cut.largest, MOST_ROWS)
+        while True:
+            self._ran_out = False
+            found = self._on_at_most(most, share, share_rows, lent, group_sizes)
+            if not (self._ran_out and found.obstacle and most > 2):
+                return found
+            most //= 2
+
+    def _on_at_most(
+        self,
+        most: int,
+        share: Any,
+        share_rows: int,
+        lent: tuple[Any, int] | None,
+        group_sizes: list[int],
+    ) -> Finding:
         findings: list[Finding] = []
         rule = self._here.settings.rows
         for group_size in group_sizes:
@@ -176,6 +205,9 @@ class _Auditor:
             except Exception as error:
                 if any(still.blocked for still in stills):
                     return Finding(calls_distributed=True)
+                if is_out_of_memory(error):
+                    self._ran_out = True
+                    return Finding(obstacle=summary(error)[:200])
                 found = Finding(
                     obstacle=summary(error)[:200], fails_on_a_part=self._failed_in_parts
                 )
@@ -274,7 +306,7 @@ class _Auditor:
             has_a_blank_term=_has_a_blank_term(plan, whole),
             form=whole.form | sliced.form,
             form_in_a_slice=frozenset(in_a_slice),
-            largest=still.largest,
+            growth=still.largest / max(1, size_of(in_one[0][0])),
             written_buffers=plan.written_buffers,
         )
 

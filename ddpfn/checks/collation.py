@@ -1,7 +1,7 @@
-"""Check that it does no harm for each rank to collate its own rows.
+"""Check that it does no harm to collate a share or a slice by itself, or to sort rows by length.
 
-A `collate_fn` may pad to the longest row, mix rows or draw random numbers, and then a share that is
-collated by itself is no part of the global batch. Padding that the loss masks is harmless.
+A `collate_fn` may pad to the longest row, mix rows or draw random numbers, and then rows that are
+collated by themselves are no part of the global batch. Padding that the loss masks is harmless.
 """
 
 import contextlib
@@ -16,24 +16,57 @@ from ddpfn.checks.fitting import Tolerance
 from ddpfn.checks.scratch import Scratch
 from ddpfn.core.context import Collation
 from ddpfn.core.rows import UnclearRows, to_device
+from ddpfn.core.sizes import outline_of
+from ddpfn.gradients.cut import Slices
 from ddpfn.gradients.job import Job
 from ddpfn.loss.plan import Plan
 from ddpfn.loss.rules import LOSS
 from ddpfn.state.state import TrainState
-from ddpfn.util import rng, tree
-from ddpfn.util.exceptions import summary
+from ddpfn.util import rng
+from ddpfn.util.exceptions import is_out_of_memory, summary
 from ddpfn.util.still import Still
 
 _APART = "The collate_fn gives other batches when each rank collates its own rows"
-Slices = list[tuple[Any, int]]
+_SORTED = "The result changes when rows are sorted by length and collated in slices"
+_DRAWS = "The collate_fn draws random numbers."
+#: Each is padded to the longest row, so a few cost as much as a whole slice of a deal.
+_DEALT_ROWS = 4
 
 
 def harm(plan: Plan, job: Job, state: TrainState, scratch: Scratch) -> str | None:
     """Why the global batch must be collated whole, if it must. A collective."""
-    if (collation := job.here.call.collation) is None:
+    if (collation := job.here.call.collation) is None or job.here.run.group.size == 1:
         return None
     experiment = functools.partial(_harm, collation, plan, job, scratch)
     return scratch.on_some_ranks(job, state, [0], experiment)[0]
+
+
+def harm_of_a_deal(
+    plan: Plan, job: Job, state: TrainState, scratch: Scratch, has_passed: bool
+) -> str | None:
+    """Why the plan cannot be Dealt. A collective.
+
+    Unless the loss `has_passed` in its present form, a check that cannot be made is a reason too.
+    """
+    collation, group = job.here.call.collation, job.here.run.group
+    assert collation is not None
+    if plan.group_size > 1:
+        return f"The loss takes its rows in groups of {plan.group_size}."
+    if job.here.settings.local_statistics:
+        return None
+    if plan.lockstep or plan.evidence.obstacle:
+        return "The loss could not be audited."
+    if plan.evidence.inexact:
+        return "The loss or a metric depends on which rows are run together."
+    # A rank whose own slices were worth sorting is sure to have a long row and a short one.
+    dealt = group.gather_objects(f"{job.name}, checking its deal", job.cut.order is not None)
+    experiment = functools.partial(_harm_of_a_deal, collation, plan, job, scratch, has_passed)
+    return scratch.on_some_ranks(job, state, [dealt.index(max(dealt))], experiment)[0]
+
+
+def _spaced(rows: list[Any], count: int) -> list[Any]:
+    """The shortest and the longest are among them, and at its two ends."""
+    return [rows[n * (len(rows) - 1) // (count - 1)] for n in range(count)]
 
 
 def _harm(collation: Collation, plan: Plan, job: Job, scratch: Scratch) -> str | None:
@@ -43,24 +76,57 @@ def _harm(collation: Collation, plan: Plan, job: Job, scratch: Scratch) -> str |
         groups = max(2, min(job.cut.largest, MOST_ROWS, len(rows)) // size)
         if len(rows) < groups * size:
             return None
-        # The shortest and the longest are among them, and go to different parts.
-        count, middle = groups * size, max(1, groups // 4) * size
-        rows = [rows[n * (len(rows) - 1) // (count - 1)] for n in range(count)]
+        rows, middle = _spaced(rows, groups * size), max(1, groups // 4) * size
         whole, drew = _collated(collation, job, rows)
         apart = [_collated(collation, job, part)[0] for part in (rows[:middle], rows[middle:])]
         if not all(kept for _, kept in apart):
             return None
         cut = _cut_as(apart, whole, job)
-        if cut is not None and not drew and _sums(cut) == _sums(apart):
+        if cut is not None and not drew and outline_of(cut) == outline_of(apart):
             return None
         if cut is not None and drew:
-            return "The collate_fn draws random numbers."
+            return _DRAWS
         is_exact = plan.whole is None and not plan.evidence.inexact
-        if is_exact and job.share is job.here.call.batch:
-            return _by_the_loss(plan, job, scratch, whole, apart, can_be_cut=cut is not None)
+        if is_exact and job.here.is_as_loaded(job.share):
+            how = _by_the_loss(plan, job, scratch, whole, apart, None, can_be_cut=cut is not None)
+            return how and f"{_APART}, and {how}."
         # The step makes its own batch from the share, or the loss looks across rows.
         return None if cut is None else f"{_APART}."
     return None
+
+
+def _harm_of_a_deal(
+    collation: Collation, plan: Plan, job: Job, scratch: Scratch, has_passed: bool
+) -> str | None:
+    problem = "The step changes its batch before the loss gets it."
+    counts = {max(2, min(job.cut.largest, _DEALT_ROWS)), 2}
+    for count in sorted(counts, reverse=True) if job.here.is_as_loaded(job.share) else ():
+        try:
+            return _sorted_and_apart(collation, plan, job, scratch, count)
+        except Exception as error:
+            problem = f"A check of rows sorted by length failed with {summary(error)[:200]}."
+            if not is_out_of_memory(error):
+                break
+    return None if has_passed else problem
+
+
+def _sorted_and_apart(
+    collation: Collation, plan: Plan, job: Job, scratch: Scratch, count: int
+) -> str | None:
+    if len(rows := collation.rows()) < 2:
+        return None
+    rows = _spaced(rows, count := min(count, len(rows)))
+    # In the batch that one process would run, rows have other places and other neighbours.
+    shuffled, middle = [*range(1, count, 2), *range(0, count, 2)], count // 2
+    whole, drew = _collated(collation, job, [rows[number] for number in shuffled])
+    if drew:
+        return _DRAWS
+    apart = [_collated(collation, job, part)[0] for part in (rows[:middle], rows[middle:])]
+    if whole[1] < count:
+        raise ValueError("the collate_fn has dropped one of them")
+    order = list(map(shuffled.index, range(count)))
+    how = _by_the_loss(plan, job, scratch, whole, apart, order, can_be_cut=True)
+    return how and f"{_SORTED}: {how}."
 
 
 def _collated(collation: Collation, job: Job, rows: list[Any]) -> tuple[tuple[Any, int], bool]:
@@ -85,25 +151,23 @@ def _cut_as(apart: Slices, whole: tuple[Any, int], job: Job) -> Slices | None:
         return None
 
 
-def _sums(slices: Slices) -> list[Any]:
-    leaves = tree.leaves(slices)
-    return [(at, getattr(leaf, "shape", None), tree.fingerprint(leaf)) for at, leaf in leaves]
-
-
 def _by_the_loss(
-    plan: Plan, job: Job, scratch: Scratch, whole: tuple[Any, int], apart: Slices, can_be_cut: bool
+    plan: Plan,
+    job: Job,
+    scratch: Scratch,
+    whole: tuple[Any, int],
+    apart: Slices,
+    order: list[int] | None,
+    can_be_cut: bool,
 ) -> str | None:
+    """Words for how the loss differs on `apart`. `order` is as in `Cut`."""
     still = Still(alone=True)
     run_whole = functools.partial(scratch.run, plan, job, [whole], still)
     wanted = run_whole()
     try:
-        got = scratch.run(plan, job, apart, still)
+        got = scratch.run(plan, job, apart, still, order=order)
     except Exception as error:
-        return (
-            f"{_APART}, and the loss then fails with {summary(error)[:200]}."
-            if can_be_cut
-            else None
-        )
+        return f"the loss then fails with {summary(error)[:200]}" if can_be_cut else None
 
     def differences(tolerance: Tolerance) -> dict[Any, str]:
         # A metric may count batches, so it alone is no reason to stop a run.
@@ -115,4 +179,4 @@ def _by_the_loss(
 
     tolerance = Tolerance.of(still.dtypes, job.here.run.device)
     found = differences(tolerance) and differences(tolerance.with_noise(run_whole))
-    return f"{_APART}, and on {whole[1]} rows {next(iter(found.values()))}." if found else None
+    return f"on {whole[1]} rows {next(iter(found.values()))}" if found else None

@@ -125,7 +125,7 @@ def with_a_broken_group(plan: Plan) -> Plan:
 
 def as_whole(plan: Plan, reason: str) -> Plan:
     """Nothing is counted under Whole, so it keeps nothing of what was learnt of the terms."""
-    return Plan(plan.parameter_shapes, whole=Whole(reason), always_traces=True)
+    return Plan(plan.parameter_shapes, deals=False, whole=Whole(reason), always_traces=True)
 
 
 def is_unaudited(plan: Plan, outcome: Outcome) -> bool:

@@ -16,8 +16,9 @@ from ddpfn.comm.group import Group
 from ddpfn.core.context import Call, Context, Run
 from ddpfn.core.settings import LossFn
 from ddpfn.gradients import whole
+from ddpfn.gradients.cut import Cut
 from ddpfn.gradients.engine import Engine, Grads
-from ddpfn.gradients.job import Cut, Job
+from ddpfn.gradients.job import Job
 from ddpfn.gradients.run import run
 from ddpfn.gradients.sample import sample
 from ddpfn.gradients.split_calls import Splitter
@@ -178,12 +179,14 @@ class Scratch:
         still: Still,
         nudge: int = 0,
         splitter: Splitter | None = None,
+        order: list[int] | None = None,
     ) -> Trial:
         """Run the loss of `job` on `slices`, as the only rank.
 
         Args:
             nudge: If not 0, a seed for other random numbers and for the weights' last bits.
             splitter: Run the one slice as the plan Whole does.
+            order: As in `Cut`.
         """
         replica, params, here = self._replica, self._params, job.here
         slices, rows = tree.map_tensors(Tensor.clone, slices), sum(size for _, size in slices)
@@ -198,7 +201,8 @@ class Scratch:
         job = Job(
             fn=functools.partial(_call_and_restore_captures, job.fn, self.writes, left),
             share=None,
-            cut=Cut(slices, rows, len(slices)),
+            cut=Cut(slices, rows, len(slices), order=order),
+            deals=order is not None,
             here=alone,
             replica=replica,
             engine=_Sampling(replica, alone.run),

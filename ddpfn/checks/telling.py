@@ -9,6 +9,10 @@ from ddpfn.loss.plan import Whole
 from ddpfn.loss.rules import LOSS
 from ddpfn.util.exceptions import SplitWarning
 
+METRIC_IN_ORDER = (
+    "A metric may depend on the order of the rows, and is no Gather with one entry for each row."
+)
+
 
 def _subject(scalar: Any, fn: str) -> str:
     return f"The loss of {fn}" if scalar == LOSS else f"The metric {scalar!r} of {fn}"
@@ -41,6 +45,11 @@ def warn_of_unchecked(fn: str, unchecked: Mapping[Any, str], run: Run) -> None:
 def warn_of_earlier_steps(why: str, count: int, run: Run) -> None:
     steps = "step" if count == 1 else f"{count} steps"
     warn(f"{why} The run is exact from here on, but its last {steps} may have been off.", run)
+
+
+def remark_on_a_refused_deal(why: str, run: Run) -> None:
+    if run.first_time(f"refused: {why}"):
+        run.remarks.append(f"{why} So rows are not sorted by length, and slices keep more padding.")
 
 
 def remark_on(whole: Whole, run: Run) -> None:

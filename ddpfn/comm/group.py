@@ -15,7 +15,7 @@ from ddpfn.util import frames, pickling, tree
 Wait = Callable[[], object]
 _NARROW_TERMS = 8
 #: No stamp of a call is so high.
-_BREAK = b"\xff" * 8
+_BREAK, _INTERRUPT = b"\xff" * 8, b"\xfe" * 8
 
 
 class PeerLost(ConnectionError):
@@ -24,6 +24,13 @@ class PeerLost(ConnectionError):
 
 class PeerFailed(BaseException):
     """Another rank has called `break_off`. It is no Exception, so that no step catches it."""
+
+
+class Interrupted(BaseException):
+    """Some ranks have called `interrupt`, and all are in step again. No step may catch it."""
+
+    def __init__(self, swapped: list[bytes]) -> None:
+        self.messages = [one[8:] for one in swapped if one.startswith(_INTERRUPT)]
 
 
 class Disagreement(RuntimeError):
@@ -161,6 +168,19 @@ class Group:
         self.broken = True
         self.swap(_BREAK)
 
+    def interrupt(self, message: bytes) -> Interrupted:
+        """Make the other ranks' present or next exchange raise what this returns."""
+        self.call, self.since = "an interruption", time.monotonic()
+        messages = self.swap(_INTERRUPT + message)
+        self.since = None
+        self._check_for_a_break(messages)
+        return Interrupted(messages)
+
+    def _check_for_a_break(self, messages: list[bytes]) -> None:
+        if _BREAK in messages:
+            self.broken = True
+            raise PeerFailed
+
     def exchange(self, call: str, payload: bytes = b"") -> list[bytes]:
         """Every rank's payload, or an error on every rank if they are not all making `call`."""
         if self.size == 1:
@@ -172,9 +192,9 @@ class Group:
         self.since = None
         payloads = [message[8:] for message in messages if message.startswith(stamp)]
         if len(payloads) < self.size:
-            if _BREAK in messages:
-                self.broken = True
-                raise PeerFailed
+            self._check_for_a_break(messages)
+            if (interrupted := Interrupted(messages)).messages:
+                raise interrupted
             raise Disagreement(self._disagreement(call))
         return payloads
 

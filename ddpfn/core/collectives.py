@@ -87,6 +87,8 @@ def all_gather(tensor: Tensor) -> Tensor:
 def gather(tensor: Tensor, name: str, detail: str = "") -> Tensor:
     """Ranks must agree on `detail` too."""
     here, muted = _enter()
+    if here.slice is None and here.call.places is not None:  # No audit sees what it does with them.
+        raise context.CollateWhole("The step gathers rows, which lengths= has put out of order.")
     if (answer := _answered(here, name, [tensor])) is not None:
         return answer[0]
     return _tapped(

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from ddpfn.comm.group import Group
-from ddpfn.core.settings import Action, Setter, Settings
+from ddpfn.core.settings import Action, Setter, Settings, Slicing
+from ddpfn.core.sizes import outline_of
 from ddpfn.metrics import Ledger
 
 T = TypeVar("T")
@@ -65,6 +66,8 @@ class Run:
     kept: Kept = attrs.Factory(Kept)
     #: Sentences for the progress output, which has yet to show them.
     remarks: list[str] = attrs.Factory(list)
+    #: For each loss that has run out of memory, the `size_of` the largest slice that it now gets.
+    slice_limits: dict[str, int] = attrs.Factory(dict)
     _topics: set[str] = attrs.Factory(set)
 
     def first_time(self, topic: str) -> bool:
@@ -102,10 +105,22 @@ class Usage:
 class Collation(NamedTuple):
     """How to make batches as the user's `collate_fn` has made this rank's share, by itself."""
 
-    #: Some rows of the global batch as the dataset gives them, from the shortest to the longest.
+    #: Some rows of the global batch as the dataset gives them, from the smallest to the largest.
     rows: Callable[[], list[Any]]
     #: From such rows, a batch and how many of them it has kept.
     collate: Callable[[list[Any]], tuple[Any, int]]
+
+
+class Deal(NamedTuple):
+    """What the sampler offers for the plan Dealt. If one rank has a deal, all have."""
+
+    #: What its slices were made for.
+    slicing: Slicing
+    #: Each was collated by itself, and comes with the numbers of its rows in the share. The one
+    #: with the longest rows is first. There are none where they would save no padding.
+    slices: list[tuple[Any, list[int]]]
+    #: Where `lengths` have chosen each rank's rows, the places of the share's in the global batch.
+    places: list[int] | None = None
 
 
 class CollateWhole(BaseException):
@@ -134,13 +149,24 @@ class Call:
     idle: int = 0
     usage: Usage | None = None
     ledger: Ledger = attrs.Factory(Ledger)
-    #: None unless each rank has collated its own share, with a function of the user's.
+    #: None unless there is a deal, or each rank has collated its own share with a user's function.
     collation: Collation | None = None
+    deal: Deal | None = None
+    #: With a deal, in a step of the user's: `outline_of` the batch, as it was loaded.
+    outline: Any = None
+    #: With `lengths`, the longest of the rows that were collated together.
+    longest: float | None = None
     #: The share was cut from the global batch, after that was collated whole.
     collated_whole: bool = False
     #: The outermost step's function, and the loss functions that it has run so far.
     owner: Any = None
     losses: list[Any] = attrs.Factory(list)
+    #: For each pass so far, whether it has used the slices of the deal.
+    used_deal: list[bool] = attrs.Factory(list)
+
+    @property
+    def places(self) -> list[int] | None:
+        return self.deal.places if self.deal else None
 
 
 class Slice(NamedTuple):
@@ -191,6 +217,11 @@ class Context:
     def collated(self) -> bool:
         """Whether the user's own function makes the batches, which may then be lists of rows."""
         return self.settings.data is not None and self.settings.data.collated
+
+    def is_as_loaded(self, batch: Any) -> bool:
+        """Whether `batch` is this rank's share, which the step has not changed."""
+        call = self.call
+        return batch is call.batch if call.outline is None else outline_of(batch) == call.outline
 
     def count(self, batch: Any) -> int:
         """The rows of `batch`."""

@@ -75,15 +75,17 @@ class Rows:
             return self.cutter(batch, start, stop)
         return _cut(batch, rows, slice(start, stop), "batch", self.example, collated)
 
-    def slices(self, batch: Any, rows: int, parts: int, collated: bool) -> list[tuple[Any, int]]:
-        """Up to `parts` slices with their sizes, none of them empty."""
-        parts = min(parts, rows)
+    def slices(
+        self, batch: Any, rows: int, parts: int, collated: bool, group_size: int = 1
+    ) -> list[tuple[Any, int]]:
+        """Up to `parts` slices with their sizes, none empty. Each has whole groups, if all can."""
+        unit = 1 if rows % group_size else group_size
+        parts = min(parts, rows // unit)
         if parts <= 1:
             return [(batch, rows)] * parts
+        bounds = [(a * unit, b * unit) for a, b in even_parts(rows // unit, parts)]
         try:
-            return [
-                (self.cut(batch, rows, a, b, collated), b - a) for a, b in even_parts(rows, parts)
-            ]
+            return [(self.cut(batch, rows, a, b, collated), b - a) for a, b in bounds]
         except _TwoReadings:
             return [(batch, rows)]  # It is a small batch, and left whole it gives the same answer.
 

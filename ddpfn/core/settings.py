@@ -75,6 +75,18 @@ class Mesh:
 
 
 @attrs.frozen
+class Slicing:
+    """The arguments of `with_no_sync`."""
+
+    count: int = 1
+    max_tokens: int | None = None
+
+    @property
+    def cuts(self) -> bool:
+        return self.count > 1 or self.max_tokens is not None
+
+
+@attrs.frozen
 class Virtual:
     """The arguments of `with_virtual_ranks`."""
 
@@ -120,7 +132,7 @@ class Settings:
     # Read while the step runs. In each tuple, the innermost comes first.
     loss_wraps: tuple[Callable[[LossFn], LossFn], ...] = ()
     update_wraps: tuple[Callable[[Update], Update], ...] = ()
-    micro_batches: int = 1
+    slicing: Slicing = Slicing()
     #: Scale the loss, so that float16 gradients do not vanish.
     loss_scaling: bool = False
     #: `torch.compile` with the options of `with_compile`.
@@ -150,3 +162,7 @@ class Settings:
     plain: bool = False
     #: Sees, and may replace, the gradients just before the optimizer does.
     spy: Callable[[Any], Any] | None = None
+
+    @property
+    def slicing_in_force(self) -> Slicing:
+        return Slicing() if self.plain else self.slicing

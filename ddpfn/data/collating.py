@@ -1,14 +1,14 @@
 """Make a batch from rows, with a function of the user's that may pad, draw or drop rows."""
 
 import contextlib
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch.utils.data import default_collate
 
-from ddpfn.core.context import Collation
+from ddpfn.core.context import Collation, Deal
 from ddpfn.core.rows import Rows, UnclearRows
+from ddpfn.core.sizes import size_of
 from ddpfn.data import untouched
 from ddpfn.data.generators import Generators
 from ddpfn.util import rng, tree
@@ -53,7 +53,7 @@ class Collator:
         return Collated(batch, self._kept(batch, rows))
 
     def aside(self, rows: list[Any]) -> Collated:
-        """For a check, which must leave no trace in the rows or in the function."""
+        """For a check or a slice, which must leave no trace in the rows or in the function."""
         with untouched.restoring(self._fn), self._generators.preserved():
             self._generators.seed("aside")
             batch = (self._fn or default_collate)(untouched.copied(rows))
@@ -61,7 +61,7 @@ class Collator:
 
     def collation(self, rows: Callable[[], list[Any]]) -> Collation:
         def by_size() -> list[Any]:
-            return sorted((row for row in rows() if row is not None), key=_size)
+            return sorted((row for row in rows() if row is not None), key=size_of)
 
         return Collation(by_size, self.aside)
 
@@ -110,14 +110,9 @@ class Collator:
         return None
 
 
-def spread_over(rows: Any) -> list[Any]:
-    """At most `AUDITED_ROWS` of them, evenly spaced from the first to the last."""
-    count = min(len(rows), AUDITED_ROWS)
-    return [rows[n * (len(rows) - 1) // max(1, count - 1)] for n in range(count)]
-
-
-def _size(row: Any) -> int:
-    return sum(
-        len(leaf) if isinstance(leaf, str | bytes) else math.prod(getattr(leaf, "shape", ()))
-        for _, leaf in tree.leaves(row)
-    )
+def audited_places(rows: int, share: Sequence[int], deal: Deal | None) -> list[int]:
+    """Some of a global batch's, evenly spaced, with a long and a short row of this rank's deal."""
+    count = min(rows, AUDITED_ROWS)
+    spaced = {n * (rows - 1) // max(1, count - 1) for n in range(count)}
+    ends = (deal.slices[0], deal.slices[-1]) if deal and deal.slices else ()
+    return sorted(spaced.union(int(share[numbers[0]]) for _, numbers in ends))

@@ -1,7 +1,7 @@
 """Load one rank's rows of one batch from a map-style dataset."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,19 +12,40 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 from ddpfn.data import untouched
 from ddpfn.data.agreement import Sample
 from ddpfn.data.collating import Collated, Collator
+from ddpfn.data.dealer import Dealer, Slices
 from ddpfn.data.generators import Generators
 from ddpfn.data.order import Computed
 from ddpfn.util import rng
 
 
 class Key(NamedTuple):
-    """One rank's rows of one batch, and the place of the first of them in the epoch."""
+    """One rank's rows of one batch."""
 
     epoch: int
-    position: int
-    indices: Any
-    #: With a `collate_fn`: the indices of the global batch, and the bounds of `indices` in them.
-    within: tuple[Any, int, int] | None = None
+    #: The place of the global batch in the epoch, and the indices of its rows.
+    first: int
+    batch: Any
+    #: The places in that batch of the rows to load.
+    places: Sequence[int]
+    #: For the plan Dealt. Where `lengths` have decided, `chosen` has each slice's rows.
+    dealer: Dealer | None = None
+    chosen: list[list[int]] | None = None
+
+    @classmethod
+    def of_all(cls, epoch: int, indices: Any) -> "Key":
+        return cls(epoch, 0, indices, range(len(indices)))
+
+    @property
+    def indices(self) -> Any:
+        if type(places := self.places) is range:
+            return self.batch[places.start : places.stop]
+        listed = _listed(self.batch)
+        return [listed[place] for place in places]
+
+
+class Loaded(NamedTuple):
+    whole: Collated
+    slices: Slices
 
 
 def _with_epochs(dataset: Any) -> Iterator[Any]:
@@ -92,17 +113,22 @@ class Fetch:
 
     def __getitem__(self, key: Key | Sample) -> Any:
         if isinstance(key, Sample):
-            return key.marks(lambda indices: self._load(Key(0, 0, indices), rng.reseed))
+            return key.marks(lambda indices: self._load(Key.of_all(0, indices), rng.reseed))
         self.set_epoch(key.epoch)
-        indices = key.indices
-        if not len(indices):
-            return Collated(None, 0)
-        if self._tensors is None:
-            try:
-                rows = (self._bulk and self._all_at_once(key)) or self._rows(key)
-                return self._collator(rows, key.epoch, key.position, lambda: self._others(key))
-            except StopIteration as error:  # A loader would take it for the end of the data.
-                raise RuntimeError("The dataset or collate_fn raised StopIteration.") from error
+        if not key.places:
+            return Loaded(Collated(None, 0), [])
+        if self._tensors is not None and not (key.dealer and key.dealer.slicing.cuts):
+            return Loaded(self._from_tensors(key.indices), [])
+        collator, position = self._collator, key.first + key.places[0]
+        try:
+            rows = (self._bulk and self._all_at_once(key)) or self._rows(key)
+            slices = key.dealer.slices(collator, rows, key.chosen) if key.dealer else []
+            return Loaded(collator(rows, key.epoch, position, lambda: self._others(key)), slices)
+        except StopIteration as error:  # A loader would take it for the end of the data.
+            raise RuntimeError("The dataset or collate_fn raised StopIteration.") from error
+
+    def _from_tensors(self, indices: Any) -> Collated:
+        """As default_collate would."""
         bare = type(self._tensors) is Tensor
         columns = [self._tensors] if bare else self._tensors.tensors
         if type(indices) is range and not self._subsets:
@@ -112,17 +138,12 @@ class Fetch:
             for subset in self._subsets:
                 index = subset[index]
             batch = [column[index] for column in columns]
-        return Collated(batch[0] if bare else batch, len(indices))  # As default_collate would.
+        return Collated(batch[0] if bare else batch, len(indices))
 
     def _others(self, key: Key) -> list[Any]:
         """The rest of the global batch."""
-        indices, start, stop = key.within or ((), 0, 0)
-        first = key.position - start
-        before, after = (
-            Key(key.epoch, first, indices[:start]),
-            Key(key.epoch, first + stop, indices[stop:]),
-        )
-        return self._load(before, rng.reseed) + self._load(after, rng.reseed)
+        places = sorted(set(range(len(key.batch))).difference(key.places))
+        return self._load(key._replace(places=places), rng.reseed)
 
     def rows_aside(self, key: Key) -> list[Any]:
         """For a check, inside `where_rows_load`, which then puts the dataset back as it was."""
@@ -145,7 +166,7 @@ class Fetch:
         with self._generators.preserved():
             before = generators()
             rows = self._dataset.__getitems__(_listed(key.indices))
-            as_rows = isinstance(rows, list) and len(rows) == len(key.indices)
+            as_rows = isinstance(rows, list) and len(rows) == len(key.places)
             self._bulk = as_rows and generators() == before
         return rows if self._bulk else None
 
@@ -162,15 +183,15 @@ class Fetch:
             rows = self._load(key, rng.reseed)
         if self._uses_others is None:
             after = rng.others()
-            rng.reseed("row", self._seed, key.epoch, key.position + len(rows) - 1)
+            rng.reseed("row", self._seed, key.epoch, key.first + key.places[-1])
             self._uses_others = rng.others() != after
         return rows
 
     def _load(self, key: Key, reseed: Callable[..., object]) -> list[Any]:
         rows = []
         with self._generators.preserved():
-            for position, index in enumerate(_listed(key.indices), key.position):
-                reseed("row", self._seed, key.epoch, position)
-                self._generators.seed("row", self._seed, key.epoch, position)
+            for place, index in zip(key.places, _listed(key.indices), strict=True):
+                reseed("row", self._seed, key.epoch, key.first + place)
+                self._generators.seed("row", self._seed, key.epoch, key.first + place)
                 rows.append(self._dataset[index])
         return rows

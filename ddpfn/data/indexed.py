@@ -4,16 +4,17 @@ import functools
 import itertools
 import numbers
 from collections.abc import Generator, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from ddpfn.core import context
-from ddpfn.data import agreement, recognition
+from ddpfn.data import agreement, dealing, recognition
 from ddpfn.data.bookmarks import check_next, mark
 from ddpfn.data.checksums import RowSums
-from ddpfn.data.collating import FEW_ROWS, Collated, spread_over
-from ddpfn.data.fetch import Fetch, Key
+from ddpfn.data.collating import FEW_ROWS, Collated, audited_places
+from ddpfn.data.fetch import Fetch, Key, Loaded
 from ddpfn.data.loader import loader, where_rows_load
 from ddpfn.data.order import shuffled
 from ddpfn.data.own_sampler import OwnSampler
@@ -64,7 +65,7 @@ class Indexed(Sharded):
     def _batch_of(self, here: context.Context, epoch: int, count: int) -> Collated:
         def load() -> Collated:
             size, collator = len(self.dataset), self.collator(here)
-            key = Key(epoch, 0, range(0, size, max(1, size // count))[:count])
+            key = Key.of_all(epoch, range(0, size, max(1, size // count))[:count])
             fetch = Fetch(self.dataset, self.seed, collator, self.tells_epoch)
             return collator.aside(fetch.rows_aside(key))
 
@@ -90,11 +91,19 @@ class _Keys:
         return self.make()
 
 
+class _Asked(NamedTuple):
+    key: Key
+    #: As in `Share`.
+    longest: float | None = None
+    padding: tuple[float, float] | None = None
+
+
 class _Reader:
     def __init__(self, source: Sharded, here: context.Context) -> None:
         self._source, self._here, self._keys = source, here, _Keys()
         self._collator = source.collator(here)
         self._fetch = Fetch(source.dataset, source.seed, self._collator, source.tells_epoch)
+        self._dealer, self._collates_apart = source.dealer(here), source.collates_apart(here)
         self._loader = None
         # With nothing for it to do, a DataLoader would still cost a small step 3% of its time.
         if source.options.keys() - {"collate_fn"}:
@@ -106,7 +115,8 @@ class _Reader:
         if self._unchecked:
             # Only rank 0's sampler is used, and without shuffling the seed chooses no rows.
             unused = {"sampler size": None, "data seed": source.shuffle and source.seed}
-            agreement.check_settings(here.run.world, source.identity(1) | unused)
+            lengths = {"checksum of the lengths": tree.checksum(source.lengths)}
+            agreement.check_settings(here.run.world, source.identity(1) | unused | lengths)
 
     def __call__(
         self, epoch: int, skip: int, most: int | None, bookmarks: list[Any]
@@ -123,9 +133,6 @@ class _Reader:
         def indices(number: int) -> list[Any]:
             return order[starts[number] : starts[number + 1]]
 
-        def size(number: int) -> int:
-            return min(starts[number + 1], len(order)) - starts[number]
-
         marking = source.sampler is not None and self._here.settings.checkpoints is not None
 
         def marked(share: Share, number: int) -> Share:
@@ -134,13 +141,14 @@ class _Reader:
         if skip and bookmarks and used:
             check_next(indices(skip), bookmarks[0])
 
+        #: By a batch's number, what was asked of the loader, until that batch arrives.
+        asked: dict[int, _Asked] = {}
+
         def keys(numbers: Sequence[int]) -> Iterator[Key | agreement.Sample]:
             yield from sample[:]  # A dataset may count on being read only in the loader's workers.
-            bounds = functools.cache(functools.partial(self._source.loads, here=self._here))
             for number in numbers:
-                first, (start, stop) = starts[number], bounds(size(number))
-                within = (indices(number), start, stop) if source.collated else None
-                yield Key(epoch, first + start, order[first + start : first + stop], within)
+                asked[number] = self._asked(epoch, starts[number], indices(number))
+                yield asked[number].key
 
         def begin(numbers: Sequence[int]) -> Iterator[Any]:
             self._keys.make = functools.partial(keys, numbers)
@@ -149,16 +157,15 @@ class _Reader:
         batches = begin(used)
 
         def share(number: int) -> Share:
-            made = marked(self._source.share(self._here, next(batches), size(number)), number)
-            if not self._source.collates_apart(self._here):
+            made = marked(self._share(next(batches), asked.pop(number)), number)
+            if made.collation is None:
                 return made
-            some = Key(epoch, starts[number], spread_over(indices(number)))
-            collation = self._collator.collation(functools.partial(self._rows_for_an_audit, some))
-            return made._replace(collation=collation, in_order=functools.partial(in_order, number))
+            return made._replace(in_order=functools.partial(in_order, number))
 
         def in_order(number: int) -> Share:
             nonlocal batches
             self._source, batches = source.in_order(), iter(())  # The old workers end first.
+            self._dealer, self._collates_apart = None, False
             batches = begin(range(number, used.stop))
             return share(number)
 
@@ -170,7 +177,40 @@ class _Reader:
         if skip + len(used) < len(starts) - 1:
             yield marked(Share((), 0, 0), skip + len(used))
 
-    def _rows_for_an_audit(self, key: Key) -> list[Any]:
+    def _asked(self, epoch: int, first: int, indices: Any) -> _Asked:
+        source, group, dealer = self._source, self._here.run.group, self._dealer
+        key = Key(epoch, first, indices, source.loads(len(indices), self._here), dealer)
+        if source.lengths is None:
+            return _Asked(key)
+        lengths = _lengths_of(indices, source.lengths)
+        if dealer is None:
+            padding = dealing.padding(lengths, [np.arange(len(lengths))])
+            return _Asked(key, lengths.max(), (padding, padding))
+        hands = dealer.deal(lengths, group.size)
+        shares = [np.sort(np.concatenate(hand or [np.arange(0)])) for hand in hands]
+        mine, slices = shares[group.rank], list(itertools.chain(*hands))
+        chosen = [mine.searchsorted(one).tolist() for one in hands[group.rank]]
+        return _Asked(
+            key._replace(places=mine.tolist(), chosen=chosen),
+            lengths[mine].max(initial=0),
+            (dealing.padding(lengths, slices), dealing.padding(lengths, list(filter(len, shares)))),
+        )
+
+    def _share(self, loaded: Loaded, asked: _Asked) -> Share:
+        key, dealer = asked.key, self._dealer
+        made = self._source.share(self._here, loaded.whole, len(key.batch))
+        if asked.padding:
+            made = made._replace(longest=asked.longest, padding=asked.padding)
+        if not self._collates_apart:
+            return made
+        is_scattered = key.chosen is not None and self._here.run.group.size > 1
+        places = list(key.places) if is_scattered else None
+        deal = context.Deal(dealer.slicing, loaded.slices, places) if dealer else None
+        rows = functools.partial(self._rows_for_an_audit, key, deal)
+        return made._replace(collation=self._collator.collation(rows), deal=deal)
+
+    def _rows_for_an_audit(self, key: Key, deal: context.Deal | None) -> list[Any]:
+        key = key._replace(places=audited_places(len(key.batch), key.places, deal))
         load = functools.partial(self._fetch.rows_aside, key)
         return where_rows_load(load, self._source.dataset, self._source.options)
 
@@ -208,6 +248,16 @@ class _Reader:
             drawn = list(itertools.islice(items, most if past == epoch else None))
         self._drawn = epoch + 1
         return drawn
+
+
+def _lengths_of(indices: Any, lengths: np.ndarray) -> np.ndarray:
+    found = np.array(indices if isinstance(indices, np.ndarray) else list(indices), dtype=object)
+    if not all(isinstance(index, numbers.Integral) for index in found):
+        raise TypeError(
+            f"with_sharded_sampler: lengths needs a sampler of row numbers, but this one gave "
+            f"{found[0]!r}. Leave out lengths."
+        )
+    return lengths[found.astype(np.int64)]
 
 
 def _index(index: Any) -> Any:

@@ -4,11 +4,13 @@ from collections.abc import Mapping, Sized
 from typing import Any, Self
 
 import attrs
+import numpy as np
 from torch.utils.data import IterableDataset
 
 from ddpfn.core import context
 from ddpfn.core.rows import UnclearRows
 from ddpfn.data.collating import Collated, Collator
+from ddpfn.data.dealer import Dealer
 from ddpfn.data.source import Share
 from ddpfn.util.cuts import even_parts
 
@@ -40,6 +42,7 @@ class Sharded:
     replicate: bool
     collate_first: bool
     options: Mapping[str, Any]
+    lengths: np.ndarray | None = None
     always_a_table: bool = False
     #: Call `set_epoch` on a map-style dataset.
     tells_epoch: bool = True
@@ -89,18 +92,30 @@ class Sharded:
     def collator(self, here: context.Context) -> Collator:
         return Collator(self.options.get("collate_fn"), self.seed, here.settings.rows)
 
+    def dealer(self, here: context.Context) -> Dealer | None:
+        """Without `lengths`, nobody has asked for a deal, so an audit must vouch for it."""
+        settings, slicing = here.settings, here.settings.slicing_in_force
+        if self.lengths is None:
+            is_checked = settings.audit and not settings.local_statistics
+            wanted = slicing.cuts and self.collated and is_checked
+        else:
+            wanted = slicing.cuts or here.run.group.size > 1
+        if not wanted or self.replicate or self.collate_first:
+            return None
+        return Dealer(slicing, even=settings.compile is not None)
+
     def collates_apart(self, here: context.Context) -> bool:
-        """Whether a function of the user's sees only this rank's rows of a batch."""
+        """Whether rows are dealt, or a function of the user's sees only this rank's rows."""
         is_whole = self.replicate or self.collate_first or here.run.group.size == 1
-        return self.collated and not is_whole
+        return (self.collated and not is_whole) or self.dealer(here) is not None
 
     def in_order(self) -> Self:
         return attrs.evolve(self, collate_first=True)
 
-    def loads(self, rows: int, here: context.Context) -> tuple[int, int]:
-        """Which of a global batch's rows this rank loads and collates."""
+    def loads(self, rows: int, here: context.Context) -> range:
+        """Which of a global batch's rows this rank loads and collates, unless `lengths` decide."""
         group, whole = here.run.group, self.replicate or self.collate_first
-        return (0, rows) if whole else even_parts(rows, group.size)[group.rank]
+        return range(rows) if whole else range(*even_parts(rows, group.size)[group.rank])
 
     def share(self, here: context.Context, loaded: Collated, total: int) -> Share:
         """From what this rank has loaded of a global batch of `total` rows."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple, Protocol
 
-from ddpfn.core.context import Collation, Context
+from ddpfn.core.context import Collation, Context, Deal
 
 
 class Share(NamedTuple):
@@ -21,6 +21,11 @@ class Share(NamedTuple):
     #: As in `Call`.
     collation: Collation | None = None
     collated_whole: bool = False
+    deal: Deal | None = None
+    longest: float | None = None
+    #: With `lengths`, the part of the global batch that is padding: with the deal's slices, and
+    #: without them.
+    padding: tuple[float, float] | None = None
     #: With a `collation`: this share again, cut from the global batch collated whole, as all later
     #: ones then are. A collective.
     in_order: Callable[[], "Share"] | None = None

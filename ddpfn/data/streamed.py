@@ -29,7 +29,8 @@ from ddpfn.data.bookmarks import (
     own_copy,
 )
 from ddpfn.data.checksums import RowSums
-from ddpfn.data.collating import FEW_ROWS, Collated, spread_over
+from ddpfn.data.collating import FEW_ROWS, Collated, audited_places
+from ddpfn.data.fetch import Loaded
 from ddpfn.data.loader import loader, where_rows_load
 from ddpfn.data.sharded import Sharded
 from ddpfn.data.source import OtherData, Reader, Share
@@ -132,11 +133,11 @@ class _Reader:
         self._end = end if skip else None
         return end
 
-    def _share(self, loaded: Collated, rows: int, raw: "_Raw | None") -> Share:
+    def _share(self, loaded: Loaded, rows: int, raw: "_Raw | None") -> Share:
         """A stream cannot be read again, so a batch comes with its rows, to be collated whole."""
         source, here = self._source, self._here
         if raw is None:
-            return source.share(here, loaded, rows)
+            return source.share(here, loaded.whole, rows)
 
         def in_order() -> Share:
             self._in_order = True
@@ -145,8 +146,17 @@ class _Reader:
 
         if self._in_order:
             return in_order()
-        collation = self._collator.collation(lambda: spread_over(raw.rows()))
-        return source.share(here, loaded, rows)._replace(collation=collation, in_order=in_order)
+        dealer = source.dealer(here)
+        deal = context.Deal(dealer.slicing, loaded.slices) if dealer else None
+
+        def audited() -> list[Any]:
+            found = raw.rows()
+            return [found[n] for n in audited_places(rows, source.loads(rows, here), deal)]
+
+        made = source.share(here, loaded.whole, rows)
+        return made._replace(
+            collation=self._collator.collation(audited), deal=deal, in_order=in_order
+        )
 
 
 @attrs.frozen
@@ -204,9 +214,9 @@ class _Chunks(IterableDataset[Any]):
         while len(chunk := list(itertools.islice(rows, size))) >= least:
             yield chunk
 
-    def __iter__(self) -> Iterator[tuple[Collated, int, Bookmark | None, Any, _Raw | None]]:
+    def __iter__(self) -> Iterator[tuple[Loaded, int, Bookmark | None, Any, _Raw | None]]:
         source, collator = self._source, self._source.collator(self._here)
-        saving = self._here.settings.checkpoints is not None
+        saving, dealer = self._here.settings.checkpoints is not None, source.dealer(self._here)
         stream = self._stream if saving and is_stateful(self._stream) else None
         chunks = marked(stream, self._chunks, self._skip, self._start)
         for number, (chunk, bookmark) in enumerate(chunks, self._skip):
@@ -219,13 +229,15 @@ class _Chunks(IterableDataset[Any]):
                         list(map(recognition.sums_of, chunk[: recognition.ROWS]))
                     )
                 }
-            start, stop = source.loads(len(chunk), self._here)
+            mine = source.loads(len(chunk), self._here)
+            start, stop = mine.start, mine.stop
             first, raw = number * (source.batch_size or 1), None
             if source.collates_apart(self._here):
                 raw = _Raw(self._epoch, first, self._kept(chunk, number - self._skip + 1))
             others = functools.partial(operator.add, chunk[:start], chunk[stop:])
-            loaded = collator(chunk[start:stop], self._epoch, first + start, others)
-            yield loaded, len(chunk), bookmark, sample, raw
+            slices = dealer.slices(collator, chunk[start:stop], None) if dealer else []
+            whole = collator(chunk[start:stop], self._epoch, first + start, others)
+            yield Loaded(whole, slices), len(chunk), bookmark, sample, raw
 
     def _kept(self, chunk: list[Any], count: int) -> list[Any] | bytes | None:
         """The rows as they are now, since a `collate_fn` may pop from them."""

@@ -102,6 +102,12 @@ def undoing_writes() -> Iterator[None]:
 
 def copied(rows: list[Any]) -> list[Any]:
     """Rows that can be changed in place. A deep copy of a view would take its whole dataset."""
-    return tree.map_leaves(
-        lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else copy.deepcopy(leaf), rows
-    )
+    return list(map(_copied, rows))
+
+
+def _copied(node: Any) -> Any:
+    if type(node) is list and set(map(type, node)) <= tree.FIXED:
+        return node[:]  # A list of tokens is too long to visit.
+    if (pairs := tree.children(node)) is not None:
+        return tree.rebuild(node, [(key, _copied(child)) for key, child in pairs])
+    return node.clone() if isinstance(node, Tensor) else copy.deepcopy(node)

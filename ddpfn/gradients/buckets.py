@@ -133,12 +133,13 @@ class Buckets:
         ]
         try:
             yield
-        except BaseException:
-            self._sent = []  # The step may try again.
-            raise
         finally:
             for hook in hooks:
                 hook.remove()
+
+    def forget(self) -> None:
+        """Drop what a backward had sent before it failed."""
+        self._sent = []
 
     def finish(self) -> dict[str, Tensor]:
         """The sums."""

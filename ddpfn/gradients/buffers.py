@@ -75,7 +75,7 @@ class _GlobalStatistics(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is F.batch_norm and kwargs.get("training"):
             here = context.current()
-            if here.run.group.size > 1 or here.settings.micro_batches > 1:
+            if here.run.group.size > 1 or here.settings.slicing.cuts:
                 return _global_batch_norm(self._layer, *args, **kwargs)
         return func(*args, **kwargs)
 
@@ -111,9 +111,7 @@ class Statistics:
         if not (self._layers or self._replica.buffers):
             return
         settings = here.settings
-        is_split = settings.micro_batches > 1 or (
-            here.run.group.size > 1 and not here.call.replicated
-        )
+        is_split = settings.slicing.cuts or (here.run.group.size > 1 and not here.call.replicated)
         unasked = is_split and not (settings.local_statistics or settings.plain)
         self._synchronise(settings.sync_batchnorm or unasked)
         self._passes += train
@@ -121,6 +119,10 @@ class Statistics:
         at_once = here.run.device.type == "cpu" or not here.run.active
         self._thorough = at_once or is_due(self._passes)
         self._marks = {} if self._thorough else self._marks_now()
+
+    def normalises_batches(self, train: bool) -> bool:
+        layers = self._layers.values()
+        return any((train and layer.training) or layer.running_mean is None for layer in layers)
 
     def _marks_now(self) -> dict[str, tuple[int, ...]]:
         live = self._replica.live_buffers(detached=False).items()

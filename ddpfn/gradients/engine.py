@@ -117,6 +117,8 @@ class Engine:
 
     def begin(self) -> None:
         """Drop what an earlier call left, even one that failed."""
+        if self._started is not None:
+            self._started.forget()
         self._started, self._reached, self._untouched, self._wide = None, 0, True, {}
         for param in self.params.values():
             param.grad = None
@@ -212,6 +214,14 @@ class Engine:
             grads = {n: full_gradient(p) for n, p in self.params.items() if p.grad is not None}
         self.begin()
         return grads
+
+    def give_up(self, owed_sum: int | None) -> None:
+        """Drop this pass's gradients. The other ranks may be summing those of `owed_sum`."""
+        if owed_sum is not None and self.group.size > 1:
+            for param in self.params.values():
+                param.grad = None
+            self.finish(owed_sum)
+        self.begin()
 
     def _buckets_for(self, used: int) -> Buckets:
         if used not in self._buckets:

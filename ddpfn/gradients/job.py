@@ -5,41 +5,13 @@ from typing import Any, NamedTuple
 
 from ddpfn import metrics
 from ddpfn.core.context import Context
-from ddpfn.core.rows import UnclearRows
 from ddpfn.core.settings import LossFn
+from ddpfn.gradients.cut import Cut
 from ddpfn.gradients.engine import Engine, Grads
 from ddpfn.gradients.notes import Note
 from ddpfn.loss.output import Output
 from ddpfn.loss.shortcut import Shortcut
 from ddpfn.state.replica import Replica
-
-
-class Cut(NamedTuple):
-    """A rank's share as slices, each with its rows."""
-
-    slices: list[tuple[Any, int]]
-    rows: int
-    #: The most slices that any rank may have.
-    most: int
-    #: Why the rows could not be counted. That matters only if a plain scalar needs a weight.
-    unclear: UnclearRows | None = None
-
-    @property
-    def largest(self) -> int:
-        """The rows of its largest slice."""
-        return max((rows for _, rows in self.slices), default=0)
-
-    @classmethod
-    def of(cls, share: Any, most: int, here: Context) -> "Cut":
-        try:
-            rows = here.count(share)
-        except UnclearRows as error:
-            if most > 1:
-                raise
-            return cls([(share, 1)], 1, most, error)
-        if most == 1 and rows:
-            return cls([(share, rows)], rows, 1)
-        return cls(here.settings.rows.slices(share, rows, most, here.collated), rows, most)
 
 
 class Job(NamedTuple):
@@ -58,6 +30,10 @@ class Job(NamedTuple):
     #: From a rank and a slice's number, the key that seeds that slice's random numbers.
     seed: Callable[[int, int], tuple[Any, ...]]
     shortcut: Shortcut
+    #: The plan is Dealt, so this rank's rows, or another's, may be out of the dataset's order.
+    deals: bool = False
+    #: If one rank runs out of memory, all leave the pass together: see `shortage.py`.
+    shares_shortages: bool = False
     #: A bit for each buffer that the forwards have changed.
     changed_buffers: Callable[[], int] = lambda: 0
     #: Under the plan Whole: from a collective's name, its values and whether backward has begun,

@@ -12,6 +12,7 @@ from ddpfn.loss.rules import LOSS
 from ddpfn.state.replica import Replica
 from ddpfn.state.template import Template
 from ddpfn.util import pickling, tree
+from ddpfn.util.exceptions import is_out_of_memory
 
 _NOT_THE_ARGUMENT = (
     "The loss does not take its gradient from the model that loss_fn is given. Use that first "
@@ -29,13 +30,15 @@ def note_rows(error: Exception, batch: Any, size: int, rows: int, slices: int, r
     """A loss that worked on a whole batch may fail on `size` rows of it."""
     if re.search("same device|on different devices|Input type .* weight type", str(error)):
         error.add_note("Move a tensor that loss_fn makes or captures with .to(ddpfn.device()).")
+    elif is_out_of_memory(error):
+        return
     elif slices > 1:
         cut = [path for path, leaf in tree.leaves(batch, "batch") if getattr(leaf, "ndim", 0)]
         error.add_note(
             f"loss_fn had {size} of this rank's {rows} rows. with_no_sync cut "
             f"{', '.join(cut[:12]) or 'the batch'}{', ...' * (len(cut) > 12)} along the first "
             "dimension. If one of these does not hold rows, say how to cut the batch with "
-            "ddpfn.with_rows(count, cut). Slices also keep the padding of the whole share."
+            "ddpfn.with_rows(count, cut). A slice may be padded beyond its longest row."
         )
     elif ranks > 1 and size == 1:
         error.add_note("loss_fn had one row, which was this rank's share of the batch.")

@@ -11,8 +11,8 @@ from ddpfn.loss.output import Kind
 from ddpfn.loss.rules import Key, Rule
 from ddpfn.loss.tally import Tallies, Tally, add_to
 
-#: Part of the form of a pass whose ranks have padded their rows to different widths.
-_RAGGED = -1
+#: Parts of the form of a pass whose ranks, or whose slices on one rank, differ in their widths.
+_RAGGED, RAGGED_SLICES = -1, -3
 
 
 class Saw(enum.StrEnum):
@@ -32,6 +32,8 @@ class Saw(enum.StrEnum):
     MISSED_SHORTCUT = enum.auto()
     #: A loss that was not traced, and that has called other functions than it used to.
     OTHER_CALLS = enum.auto()
+    #: Its rows were dealt, and it has a metric that cannot be put back in the dataset's order.
+    METRIC_IN_ORDER = enum.auto()
 
 
 class Note(NamedTuple):

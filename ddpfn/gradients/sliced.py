@@ -20,6 +20,7 @@ from ddpfn.gradients.stages import Pass
 from ddpfn.loss.plan import Plan
 from ddpfn.loss.rules import Key
 from ddpfn.util import memo
+from ddpfn.util.exceptions import is_out_of_memory
 
 
 def run(plan: Plan, job: Job) -> Outcome:
@@ -94,9 +95,9 @@ def _rehearse_slice(
     try:
         with memo.restored(job.fn):
             forward = this.forward(index, answers)
-    except Exception:
+    except Exception as error:
         # It may have failed only on a guess at a result. If not, the real pass will fail too.
-        if not answers.calls:
+        if not answers.calls or is_out_of_memory(error):
             raise
     if index < len(job.cut.slices):
         with this.inside_loss:

@@ -11,9 +11,9 @@ from torch import Tensor
 from ddpfn import metrics
 from ddpfn.core.context import Context, Slice
 from ddpfn.core.rows import UnclearRows, own_dicts
-from ddpfn.gradients import buffers, mistakes, notes
+from ddpfn.gradients import buffers, mistakes, notes, shortage
 from ddpfn.gradients.denominators import Denominators
-from ddpfn.gradients.engine import Forward
+from ddpfn.gradients.engine import Forward, Grads
 from ddpfn.gradients.job import Job, Outcome
 from ddpfn.gradients.notes import Note, Notes, Saw
 from ddpfn.gradients.replay import Answers, Replay
@@ -27,7 +27,7 @@ from ddpfn.loss.plan import Plan
 from ddpfn.loss.rules import LOSS
 from ddpfn.loss.terms import Scalars
 from ddpfn.loss.trace import Glance, Trace, traced
-from ddpfn.util import dtensor, rng, torch_private, tree
+from ddpfn.util import devices, dtensor, profiling, rng, torch_private, tree
 from ddpfn.util.exceptions import SplitError
 
 
@@ -42,7 +42,12 @@ class Pass:
         self.inside_loss = job.here
         self._saw: set[str] = {Saw.SPLIT_CALLS} if job.answer else set()
         self._form: set[int] = set()
+        self._is_reordered = job.deals and (job.cut.order or job.here.call.places) is not None
+        self._has_many_shapes = self._is_reordered or job.simulated_rank is not None
         self._in_backward = False
+        #: As in `OwnShortage`, and whether the ranks will exchange anything more in this pass.
+        self._owed_sum: int | None = None
+        self._will_meet = job.shares_shortages
         self.forget_slices()
 
     def __enter__(self) -> Self:
@@ -50,9 +55,11 @@ class Pass:
             self._ask_for_stand_ins()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         # It refers back to this pass, and a cycle would keep the old state in memory.
         self.inside_loss = self._here
+        if error is not None and self._will_meet and shortage.can_be_shared(error, self._group):
+            raise shortage.OwnShortage(error, self._owed_sum) from None
 
     def forget_slices(self) -> None:
         cut = self._job.cut
@@ -122,7 +129,7 @@ class Pass:
         trace = Glance() if skips_trace else Trace(self._on_distributed)
         try:
             self.inside_loss = Context(here.settings, here.run, here.call, view)
-            with self.inside_loss:
+            with self.inside_loss, self._kernels(), profiling.named("forward"):
                 result = traced(job.fn, job.replica.model, own_dicts(batch), trace)
         except Exception as error:
             if not (job.cut.unclear or isinstance(error, SplitError)):
@@ -146,6 +153,9 @@ class Pass:
             raise job.cut.unclear
         return output
 
+    def _kernels(self) -> contextlib.AbstractContextManager[Any]:
+        return devices.for_many_shapes(self._here.run.device, self._has_many_shapes)
+
     def _recount(self, batch: Any, rows: int) -> int:
         """The rows of a batch that a wrapper has rebuilt or scattered."""
         try:
@@ -162,11 +172,13 @@ class Pass:
         self._kind, self._rows_run = output.kind, self._rows_run + rows
         for name, metric in output.metrics.items():
             self._metrics.setdefault(name, None)
-            if metric is not None:
-                is_lent = torch_private.has_cuda_graphs(self._here.run.device)
-                metrics.merge_into(
-                    self._metrics, {name: copy.deepcopy(metric) if is_lent else metric}
-                )
+            if metric is None:
+                continue
+            if torch_private.has_cuda_graphs(self._here.run.device):
+                metric = copy.deepcopy(metric)
+            if self._is_reordered and not metrics.allows_any_order(metric, rows):
+                self._saw.add(Saw.METRIC_IN_ORDER)
+            metrics.merge_into(self._metrics, {name: metric})
         roots = self._counts.add(output.scalars, Given(batch, rows, Saw.COLLECTIVE in self._saw))
         if output.value is None or output.kind is Kind.SCALAR:
             return roots
@@ -216,6 +228,7 @@ class Pass:
         counts = self._counts
         if final:
             counts.tallies = tally.read(counts.tallies)
+            self._note_the_deal()
         mine = Note(
             kind=int(self._kind),
             slices=len(self._slices),
@@ -232,11 +245,21 @@ class Pass:
         )
         return notes.exchanged(mine, self._group, self._job.name)
 
+    def _note_the_deal(self) -> None:
+        if not self._is_reordered:
+            return
+        if len({_widths_of(batch) for batch, _ in self._slices}) > 1:
+            self._form.add(notes.RAGGED_SLICES)
+        # Some slice may lack a metric, or the collate_fn may have dropped a row.
+        rows = len(self._here.call.places or self._job.cut.order or ())
+        present = (metric for metric in self._metrics.values() if metric is not None)
+        if not all(metrics.allows_any_order(metric, rows) for metric in present):
+            self._saw.add(Saw.METRIC_IN_ORDER)
+
     def _widths(self) -> int:
         if self._here.call.collation is None or not self._slices or self._job.answer:
             return 0
-        found = (leaf for _, leaf in tree.leaves(self._job.share) if isinstance(leaf, Tensor))
-        return hash(frozenset(tuple(tensor.shape[1:]) for tensor in found))
+        return _widths_of(self._job.share)
 
     def true_denominators(self, total: Note) -> Denominators:
         return Denominators.true(total, self._copies(total))
@@ -257,9 +280,9 @@ class Pass:
         # which could fall between different buckets on two ranks.
         may_start_sum = last and total.saw <= {Saw.COMPILED_LOSS}
         factor = functools.partial(denominators.factor, self._job.scale)
-        self._in_backward = True
-        with self.inside_loss:
-            self._engine.backward(forward, factor, total.used if may_start_sum else None)
+        self._in_backward, self._owed_sum = True, total.used if may_start_sum else None
+        with self.inside_loss, self._kernels(), profiling.named("backward"):
+            self._engine.backward(forward, factor, self._owed_sum)
 
     # Sum.
 
@@ -267,6 +290,7 @@ class Pass:
         """The ranks' gradients, added up and multiplied by `correction`. None discards them."""
         total = true.total
         scale, engine, copies = self._job.scale, self._engine, self._copies(total)
+        self._will_meet &= scale is not None or self._group.size == 1
         values = self._own_metrics(total, copies)
         if scale is None:
             engine.release()
@@ -274,20 +298,37 @@ class Pass:
         if Saw.HIDDEN_BACKWARD in total.saw:
             self._used = engine.touched(self._used) if self._slices else 0
             total = total._replace(used=self.exchange().total.used)
-        grads = engine.finish(total.used)
+        grads = self._summed(total.used)
         if correction is None:
             return Outcome(total, None, values, total.slices > copies)
         if correction != scale:
             dtensor.scale_(grads.values(), correction / scale)
         return Outcome(total, grads if true.count_anything else {}, values, total.slices > copies)
 
+    def _summed(self, used: int) -> Grads:
+        """The ranks meet once more, so that one whose backward ran out of memory can say so.
+
+        No exchange may come between two buckets, so where those may have started, it follows them.
+        """
+        meets, self._will_meet = self._will_meet, False
+        call = f"{self._job.name}, after its backward"
+        if meets and self._owed_sum is None:
+            self._group.exchange(call)
+        with profiling.named("sum"):
+            grads = self._engine.finish(used)
+        if meets and self._owed_sum is not None:
+            self._group.exchange(call)
+        return grads
+
     def _own_metrics(self, total: Note, copies: int) -> metrics.Metrics:
         values: metrics.Metrics = {}
+        order = None if Saw.METRIC_IN_ORDER in total.saw else self._job.cut.order
         for name, metric in self._metrics.items():
             if metric is None or (name != LOSS and (name,) in self._counts.tallies):
                 scalar = self._counts.metric(name, total.tallies, copies)
                 metrics.merge_into(values, {name: scalar})
             if metric is not None:
+                metric = metrics.in_order(metric, order) if order else metric
                 metrics.merge_into(values, {name: metric})
         if total.kind != Kind.NONE and LOSS not in values:
             values[LOSS] = metrics.Sum(0.0) if total.kind == Kind.SUM else metrics.Mean(0.0, 0)
@@ -301,3 +342,8 @@ class Pass:
             )
         parts = self._group.gather_objects("the metrics of a scattering wrapper", values, "metrics")
         return metrics.merge_ranks(parts, replicated=False)
+
+
+def _widths_of(batch: Any) -> int:
+    found = (leaf for _, leaf in tree.leaves(batch) if isinstance(leaf, Tensor))
+    return hash(frozenset(tuple(tensor.shape[1:]) for tensor in found))

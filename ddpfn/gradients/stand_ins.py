@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ddpfn.core.context import Run
 from ddpfn.core.rows import to_device
-from ddpfn.gradients.job import Cut
+from ddpfn.gradients.cut import Cut
 from ddpfn.gradients.notes import Notes
 
 

@@ -12,7 +12,8 @@ from ddpfn.comm.group import Group
 from ddpfn.core.context import CollateWhole
 from ddpfn.core.rows import UnclearRows
 from ddpfn.gradients import buffers, joining, single
-from ddpfn.gradients.job import Cut, Job, Outcome
+from ddpfn.gradients.cut import UNLIMITED, Cut
+from ddpfn.gradients.job import Job, Outcome
 from ddpfn.gradients.split_calls import Splitter, bounds_for
 from ddpfn.loss.plan import Plan, Whole
 from ddpfn.util.exceptions import SplitError
@@ -22,6 +23,8 @@ def run(plan: Plan, job: Job) -> Outcome:
     assert plan.whole is not None
     here, slices = job.here, job.cut.most
     group = Group() if here.call.replicated else here.run.group
+    if slices == UNLIMITED:
+        slices = max(1, *group.gather_objects("counting the slices", len(job.cut.slices)))
     batch, rows, gathered = global_batch(plan.whole, job)
     bounds = bounds_for(group, slices, same_number=job.engine.sharded)
     splitter = Splitter(plan.whole, group, bounds, recomputes=slices > 1, gathered=gathered)

@@ -71,8 +71,10 @@ class Plan:
     #: The shapes of the model's parameters. A sum of that shape is taken for a penalty.
     parameter_shapes: frozenset[tuple[int, ...]]
 
-    # How the batch is split. With neither of these, each rank collates and runs its own rows.
+    # How the batch is split. With none of these, each rank collates its own rows, and cuts those.
 
+    #: The plan Dealt: where the sampler has sorted the rows by length, its slices are run.
+    deals: bool = True
     #: The plan In order: the global batch must be collated whole, and then cut.
     in_order: bool = False
     whole: Whole | None = None

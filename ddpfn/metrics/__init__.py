@@ -13,6 +13,7 @@ from ddpfn.metrics.merging import (
     scalars,
     unpack,
 )
+from ddpfn.metrics.order import allows_any_order, in_order
 from ddpfn.metrics.values import Gather, Max, Mean, Metrics, Min, Sum
 
 __all__ = [
@@ -24,8 +25,10 @@ __all__ = [
     "Metrics",
     "Min",
     "Sum",
+    "allows_any_order",
     "as_metrics",
     "by_text",
+    "in_order",
     "is_scalar",
     "merge_into",
     "merge_ranks",

@@ -39,6 +39,12 @@ class TorchMetric(tree.Leaf):
         metric.reset()
         return cls(rows, metric.clone())
 
+    @property
+    def keeps_rows(self) -> bool:
+        """Whether some of its state is joined, and not added up."""
+        reductions = self.blank._reductions.values()
+        return any(getattr(one, "__name__", "dim_zero_cat") == "dim_zero_cat" for one in reductions)
+
     def merge(self, other: "TorchMetric") -> "TorchMetric":
         rows = {}
         for name, reduce in other.blank._reductions.items():

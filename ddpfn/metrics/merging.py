@@ -9,8 +9,10 @@ from torch import Tensor
 from ddpfn.comm.group import Group
 from ddpfn.metrics.dormant import Dormant
 from ddpfn.metrics.foreign import TorchMetric
-from ddpfn.metrics.values import BY_STEP, Max, Mean, Metrics, Min, Sum, is_mergeable, wide
+from ddpfn.metrics.order import Placed, allows_any_order, in_order
+from ddpfn.metrics.values import BY_STEP, Gather, Max, Mean, Metrics, Min, Sum, is_mergeable, wide
 from ddpfn.util import tree
+from ddpfn.util.exceptions import SplitError
 
 
 class Ledger:
@@ -125,12 +127,20 @@ class _Copy(NamedTuple):
     fingerprint: int | None
 
 
-def own(values: Metrics, ledger: Ledger, rank: int) -> Metrics:
+def own(values: Metrics, ledger: Ledger, rank: int, places: list[int] | None = None) -> Metrics:
     """What a rank adds to the global metrics, given those that are global already.
 
     A transform may have renamed one of those, or made a new value from it under the same key.
-    Means and extremes come out the same however many ranks add them.
+    Means and extremes come out the same however many ranks add them. `places` are those of the
+    rank's rows in the global batch, if they are not contiguous.
     """
+    if places is not None:
+        values = {
+            key: value
+            if ledger.is_global(value) or ledger.was_global(key)
+            else _placed(key, value, places)
+            for key, value in values.items()
+        }
     if not rank:
         return values
     return {
@@ -142,12 +152,26 @@ def own(values: Metrics, ledger: Ledger, rank: int) -> Metrics:
     }
 
 
+def _placed(key: str, metric: Any, places: list[int]) -> Any:
+    if not allows_any_order(metric, len(places)):
+        raise SplitError(
+            f"The step's metric {key!r} may depend on the order of the rows, which lengths= has "
+            "changed. Return a Gather with one entry for each row of the batch, or make the metric "
+            "in the loss function, or leave out lengths."
+        )
+    return Placed(metric, places) if isinstance(metric, Gather) else metric
+
+
 def merge_ranks(by_rank: Sequence[Metrics], replicated: bool) -> Metrics:
     """One step's global metrics. Ranks that saw the same rows (`replicated`) count once."""
     total: Metrics = {}
     first: dict[str, int] = {}
+    places: dict[str, list[int]] = {}
     for rank, metrics in enumerate(by_rank):
         for key, metric in metrics.items():
+            if type(metric) is Placed:
+                places.setdefault(key, []).extend(metric.places)
+                metric = metric.gather
             if type(metric) is _Copy:
                 if metric.fingerprint != tree.fingerprint(total.get(key)):
                     raise ValueError(
@@ -163,12 +187,14 @@ def merge_ranks(by_rank: Sequence[Metrics], replicated: bool) -> Metrics:
                 )
             elif not replicated:
                 total[key] = total[key].merge(metric)
-    return total
+    return total | {key: in_order(total[key], found) for key, found in places.items()}
 
 
-def over_ranks(values: Metrics, ledger: Ledger, group: Group, replicated: bool) -> Metrics:
+def over_ranks(
+    values: Metrics, ledger: Ledger, group: Group, replicated: bool, places: list[int] | None = None
+) -> Metrics:
     """One step's global metrics, on every rank. A collective."""
-    mine = own(values, ledger, group.rank)
+    mine = own(values, ledger, group.rank, places)
     by_rank = group.gather_objects("with_allreduce_metrics", mine, "metrics")
     return ledger.marked(merge_ranks(by_rank, replicated))
 

@@ -281,10 +281,17 @@ class Gather(tree.Leaf):
             chunks.append(chunk)
         return _made(self, tuple(chunks), other.then or self.then)
 
-    def compute(self) -> Any:
+    def _columns(self) -> tuple[Any, ...]:
         joined = self.chunks[-1]
         for chunk in reversed(self.chunks[:-1]):
             joined = _join(chunk, joined)
+        return joined
+
+    def _with_columns(self, columns: tuple[Any, ...]) -> "Gather":
+        return _made(self, (columns,), self.then)
+
+    def compute(self) -> Any:
+        joined = self._columns()
         columns = [c.to("cpu", copy=True) if isinstance(c, Tensor) else list(c) for c in joined]
         if self.then is not None:
             return self.then(*columns)

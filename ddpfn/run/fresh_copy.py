@@ -195,7 +195,7 @@ class FreshCopy:
             raise _stop(culprits, "A resume would start without that.")
         if self._is_split and not inside.local_statistics:
             shared = self._run.group.common is not None and not culprits[0].startswith("model.")
-            if inside.micro_batches > 1 or shared:
+            if inside.slicing.cuts or shared:
                 raise _stop(culprits, "Each slice of a batch changes it again.")
             if experiment.depends_on_the_rows(culprits):
                 raise _stop(culprits, "Each rank changes it from its own rows.")
@@ -306,7 +306,7 @@ class _Experiment:
 
     def culprits(self, until: Until, only_of_the_loss: bool) -> list[str]:
         """The names of the changes that matter."""
-        few = min(_MOST_ROWS, -(-self._rows // self._step.innermost_settings().micro_batches))
+        few = min(_MOST_ROWS, -(-self._rows // self._step.innermost_settings().slicing.count))
         for rows in dict.fromkeys([few, self._rows]):
             with contextlib.suppress(Exception):  # The real step has run, so only the trial failed.
                 return self._culprits(

@@ -70,6 +70,7 @@ class _Loop:
         #: The step of the newest checkpoint, and what is owed there.
         self._saved = start.position.step, start.owed
         self._is_closed = False
+        self._tells = run.world.rank == 0 and host.tell is not None
         self._stopping = endings.Stopping(step, run, host, self._held)
 
     def run(self) -> Outcome:
@@ -116,6 +117,7 @@ class _Loop:
     def _train(self) -> None:
         steps, stopping = self._steps, self._stopping
         self._tell()
+        steps.timer.begin_step()
         if steps.owed is Owed.HOOKS:
             self._after_step(ended=steps.position.batch == 0)
         while steps.owed or not (self._over or stopping.cause):
@@ -141,6 +143,8 @@ class _Loop:
         due = [hook for hook in self._hooks.all if is_due(hook.every, step, ended)]
         if flushing := history.full or ended or bool(due) or saving or steps.finished:
             history.flush()
+        if self._tells:
+            steps.timer.end_step(step, is_logged=self._settings.logging is not None)
         # A resumed run may be past the only steps that use a transform.
         if self._steps_here == _CHECK_USAGE_AT or (self._first == 1 and (ended or steps.finished)):
             steps.usage.check()
@@ -157,6 +161,7 @@ class _Loop:
             if flushing or stopping:
                 self._tell()
             self._number_the_step()
+        steps.timer.begin_step()
 
     def _finish_step(self, due: list[Hook], ended: bool, meeting: bool) -> None:
         """Call the hooks. What they do counts only once all ranks have come through them."""
@@ -236,6 +241,7 @@ class _Loop:
             owed=steps.owed,
             rows=steps.sampled_rows,
             always_a_table=self._start.always_a_table,
+            slice_limits=dict(self._run.slice_limits),
         )
 
     def _record_to_save(self) -> Record:
@@ -294,7 +300,7 @@ class _Loop:
             )
 
     def _tell(self) -> None:
-        if self._run.world.rank != 0 or self._host.tell is None:
+        if not self._tells or self._host.tell is None:
             return
         values, logging, steps = self._history.values, self._settings.logging, self._steps
         last_is_open = steps.owed is not None or (self._over and not self._is_closed)
@@ -303,9 +309,12 @@ class _Loop:
         total, outputs = total_steps(steps.source), self._history.take_outputs()
         try:
             rows = self._history.rows(told, self._told, logging.every) if logging else []
+            # A metric of the user's that has the name of a timing takes its column.
+            rows = [row | steps.timer.to_log(row["step"]) | row for row in rows]
             step, remarks = steps.position.step, self._run.remarks[:]
             self._run.remarks.clear()
-            self._host.tell(Progress(step, total, steps.rows, latest, rows, outputs, remarks))
+            timing = steps.timer.to_show()
+            self._host.tell(Progress(step, total, timing, latest, rows, outputs, remarks))
         except (Exception, SystemExit) as error:  # All ranks stop after the next step.
             self._stopping.fail(error)
 

@@ -74,7 +74,7 @@ def check(step: Step, world_size: int, where: str) -> None:
         raise ValueError(f"{where}: {step!r} has no state. Add with_state(state).")
     if not callable(settings.state):
         check_state(settings.state, step)
-    if inside.sync_batchnorm and inside.micro_batches > 1:
+    if inside.sync_batchnorm and inside.slicing.cuts:
         raise ValueError(
             f"{where}: with_sync_batchnorm() needs all rows of a batch at once, but with_no_sync "
             "runs them in slices. Remove one of them."

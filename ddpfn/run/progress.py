@@ -17,8 +17,8 @@ _LINE_EVERY = 30.0
 class Progress(NamedTuple):
     step: int
     total: int | None
-    #: The rows done since this process began.
-    rows: int
+    #: As `timing.figures`, of the steps since the last of these.
+    timing: dict[str, float]
     latest: dict[str, Any]
     log: list[dict[str, Any]]
     outputs: list[dict[str, Any]]
@@ -46,6 +46,7 @@ class Reporter:
         self._unprinted: Progress | None = None
         self._began = self._printed = 0.0
         self._has_failed = False
+        self._timing: dict[str, float] = {}
 
     @property
     def listens(self) -> bool:
@@ -113,7 +114,7 @@ class Reporter:
         return [_last_step(sink, self._start or 0) for sink in self._sinks]
 
     def _show(self, update: Progress) -> None:
-        now = time.monotonic()
+        now, self._timing = time.monotonic(), update.timing or self._timing
         if self._first is None:
             self._first, self._began, self._printed = update, now, now
             if update.step:
@@ -140,9 +141,14 @@ class Reporter:
             self._print_line(self._unprinted)
 
     def _figures(self, update: Progress) -> str:
-        speed = update.rows / max(time.monotonic() - self._began, 1e-9)
-        values = [f"{key}={value:.4g}" for key, value in update.latest.items()]
-        return ", ".join([f"{speed:,.{int(speed < 100)}f} rows/s", *values])
+        timing, parts = self._timing, []
+        if timing:
+            seconds, speed = timing["step_seconds"], timing["rows_per_second"]
+            parts += [f"{seconds:.3g} s/step", f"{speed:,.{int(speed < 100)}f} rows/s"]
+            parts.append(f"{timing['data_wait_seconds'] / (seconds or 1):.0%} waiting for data")
+        if "padding_share" in timing:
+            parts.append(f"{timing['padding_share']:.0%} padding")
+        return ", ".join([*parts, *(f"{key}={value:.4g}" for key, value in update.latest.items())])
 
     def _print_line(self, update: Progress) -> None:
         assert self._first is not None

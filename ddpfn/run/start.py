@@ -71,6 +71,7 @@ def start(step: Step, run: Run, host: Host, stack: contextlib.ExitStack) -> Star
         resumed = store.resume(state, stack)
     if resumed is not None:
         state, record = resumed
+        run.slice_limits.update(record.slice_limits)
         at = record.position
         begun = at.epoch + (at.batch > 0)
         if at.step > (source.steps or sys.maxsize) or begun > (source.epochs or sys.maxsize):

@@ -13,10 +13,12 @@ from ddpfn.checks import scalars
 from ddpfn.core.context import Call, CollateWhole, Context, Run, Usage
 from ddpfn.core.rows import UnclearRows, to_device
 from ddpfn.core.settings import Update
+from ddpfn.core.sizes import outline_of
 from ddpfn.data.source import Share
 from ddpfn.run import preflight
 from ddpfn.run.held import Held
 from ddpfn.run.history import History
+from ddpfn.run.timing import Timer
 from ddpfn.state import walks
 from ddpfn.state.replica import Replica
 from ddpfn.state.state import in_mode
@@ -38,8 +40,6 @@ class Steps:
         self._first_step = start.position.step
         self.history = History(start.values, run, step.settings, timed, shown)
         self.usage = Usage(step.transforms)
-        #: The rows done since this object was made.
-        self.rows = 0
         #: Where this rank's stream or sampler stands, for a resume.
         self.bookmarks = start.bookmarks[run.group.rank :][:1]
         #: What must still follow the last update. Whoever runs its hooks sets this to None.
@@ -53,7 +53,10 @@ class Steps:
         example = functools.partial(self.source.few_rows, Context(step.settings, run), False)
         rows = attrs.evolve(step.settings.rows, example=functools.cache(example))
         self._settings = attrs.evolve(step.settings, rows=rows)
-        self._read = self.source.reader(Context(self._settings, run))
+        inside = step.innermost_settings()  # A closure of the user's may stand round with_no_sync.
+        for_data = attrs.evolve(self._settings, slicing=inside.slicing, compile=inside.compile)
+        self._read = self.source.reader(Context(for_data, run))
+        self.timer = Timer()
 
     def _move_to(self, position: Position) -> None:
         self.position, source = position, self.source
@@ -72,7 +75,9 @@ class Steps:
         again = self.owed is Owed.BATCH  # The last step's batch is read, to get to the next.
         shares = self._read(epoch, done - again, steps and steps - step + again, bookmarks)
         with contextlib.closing(shares):
-            if (share := next(shares, None)) is None:
+            with self.timer.loading():
+                share = next(shares, None)
+            if share is None:
                 text = next(one.text for one in self._step.transforms if one.key == preflight.DATA)
                 raise ValueError(
                     f"{text} has no batches in epoch {epoch}"
@@ -84,7 +89,8 @@ class Steps:
                     self._run_step(share)
                 again, share = False, None
                 try:
-                    share = next(shares)
+                    with self.timer.loading():
+                        share = next(shares)
                     self.bookmarks = [share.bookmark]
                 except StopIteration as end:
                     self.bookmarks = [end.value]
@@ -114,11 +120,12 @@ class Steps:
             held.take()
             for replica in run.kept.all(Replica):
                 replica.finish_update()
-        self.history.add(metrics.own(values, call.ledger, run.group.rank))
+        self.history.add(metrics.own(values, call.ledger, run.group.rank, call.places))
+        is_dealt = bool(call.used_deal) and all(call.used_deal)
+        self.timer.note_batch(share.total, share.padding[not is_dealt] if share.padding else None)
         idle = idle + 1 if walks.clock(state) == clock else 0
         self._move_to(Position(step + 1, epoch, done + 1, idle))
         self._before_reading, self.owed = (self.position, self.bookmarks), Owed.BATCH
-        self.rows += share.total
         held.put(state)
 
     def _call(self, share: Share, clock: int, idle: int) -> tuple[Call, Any, metrics.Metrics]:
@@ -133,6 +140,9 @@ class Steps:
             usage=self.usage,
             collation=share.collation,
             collated_whole=share.collated_whole,
+            deal=share.deal,
+            outline=outline_of(share.batch) if share.deal and not step.is_built_in else None,
+            longest=share.longest,
             owner=step.fn,
         )
         here = Context(self._settings, run, call)

@@ -26,7 +26,7 @@ from ddpfn.core.context import Context
 from ddpfn.state import optim
 from ddpfn.state.optim import OptState
 from ddpfn.state.replica import Replica, Tensors
-from ddpfn.util import dtensor, subclasses, torch_private, tree, unread
+from ddpfn.util import dtensor, profiling, subclasses, torch_private, tree, unread
 from ddpfn.util.exceptions import summary
 
 Params = dict[str, Tensor]
@@ -275,7 +275,8 @@ def _step(
             grad = optim.laid_out_like(params[name], grads.get(name))
             param.grad = grad.detach().clone() if copies_grads and grad is not None else grad
         replica.bound = None
-        stepper.step()
+        with profiling.named("update"):
+            stepper.step()
     finally:
         for param, grad in before:
             param.grad = grad

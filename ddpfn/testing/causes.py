@@ -86,7 +86,7 @@ def explain(
         return "\nAlso: ".join([_BATCHNORM] * batchnorm + [_RANDOM] * random)
     if found.kind == "metrics":
         return _METRIC
-    cause = _by_weights(plain, frame, whole, size, settings.micro_batches, tolerance)
+    cause = _by_weights(plain, frame, whole, size, settings.slicing.count, tolerance)
     if found.factor is not None and cause in (None, _ACROSS):
         return (
             f"the update is off by a constant factor of {found.factor:.4g}. Look for a sum over "

@@ -9,17 +9,20 @@ from ddpfn.core.context import Context
 from ddpfn.core.settings import LossFn
 from ddpfn.gradients import mistakes
 from ddpfn.gradients.buffers import names_of
+from ddpfn.gradients.cut import Cut, cut_of
 from ddpfn.gradients.engine import Grads
-from ddpfn.gradients.job import Cut, Job, Outcome
+from ddpfn.gradients.job import Job, Outcome
 from ddpfn.gradients.run import run
+from ddpfn.gradients.shortage import Shortage
 from ddpfn.loss.plan import Plan
 from ddpfn.state import optim
 from ddpfn.state.state import TrainState, adopted
 from ddpfn.state.walks import evolved, is_private, params_of
-from ddpfn.train.planning import Bench
+from ddpfn.train import limits
+from ddpfn.train.planning import Bench, CutAgain, Planner
 from ddpfn.train.worker import Worker
 
-_TRAINING = contextlib.nullcontext()
+_TRAINING, _NOT_YET_CUT = contextlib.nullcontext(), Cut([], 0, 1)
 
 
 def run_pass(
@@ -44,7 +47,7 @@ def run_pass(
     job = Job(
         fn=planner.wrapped(fn, settings.loss_wraps) if settings.loss_wraps else fn,
         share=share,
-        cut=Cut.of(share, settings.micro_batches if train and not settings.plain else 1, here),
+        cut=_NOT_YET_CUT,
         here=here,
         replica=replica,
         engine=engine,
@@ -54,8 +57,8 @@ def run_pass(
         shortcut=planner.shortcut,
         changed_buffers=lambda: worker.statistics.changed(buffers) if buffers else 0,
     )
-    run_plan = functools.partial(_run_on, state, job, worker)
-    outcome = planner.outcome(Bench(job, state, run_plan, lambda: worker.scratch))
+    job, outcome = _cut_and_run(job, state, worker, planner)
+    here.call.used_deal.append(job.deals)
     assert outcome.grads is not None
     if train:
         mistakes.check_loss(job, outcome)
@@ -63,6 +66,40 @@ def run_pass(
         new = worker.statistics.reconciled(buffers, outcome.total.changed, job.cut.rows, here)
         state = state if new is buffers else evolved(state, buffers=new)
     return state, outcome.grads, outcome.metrics
+
+
+def _cut_and_run(
+    job: Job, state: TrainState, worker: Worker, planner: Planner
+) -> tuple[Job, Outcome]:
+    """Nearly always the first cut stands. A deal may be refused, or a slice may not fit."""
+    here, known = job.here, worker.slice_limits(job.here)
+    key, shortage, versions = f"{planner.name} in {job.name}", None, limits.versions(job.share)
+    why_apart = limits.why_ranks_cannot_meet(here, planner.plan, job.engine.lockstep)
+
+    def why_fixed() -> str | None:
+        return why_apart or limits.why_slices_are_fixed(here, worker.statistics, job.train)
+
+    limit = known[key] if key in known and not why_fixed() else None
+    while True:
+        plan = planner.plan
+        deals = plan.deals and here.call.deal is not None
+        cut = cut_of(job.share, here, job.train, deals, limit, plan.group_size)
+        job = job._replace(cut=cut, deals=deals, shares_shortages=why_apart is None)
+        run_plan = functools.partial(_run_on, state, job, worker)
+        planner.has_repeated |= limit is not None
+        try:
+            with limits.explaining(why_apart):
+                outcome = planner.outcome(Bench(job, state, run_plan, lambda: worker.scratch))
+            break
+        except CutAgain:
+            continue
+        except Shortage as raised:
+            shortage = Shortage(raised.reports, raised.own)  # Without the frames that it has left.
+        limit = limits.finer(shortage, job, limit, why_fixed(), versions)
+    if shortage is not None and limit is not None:
+        known[key] = limit
+        limits.announce(shortage, job)
+    return job, outcome
 
 
 def _run_on(state: TrainState, job: Job, worker: Worker, plan: Plan) -> Outcome:

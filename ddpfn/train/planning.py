@@ -1,12 +1,13 @@
 """Keep a loss's plan from step to step, and run each batch until its plan stands.
 
-The plans are tried from the cheapest. At first each rank collates and runs its own rows, and each
-term is counted. If the `collate_fn` spoils that, the global batch is collated whole: In order. If
-the loss looks across rows, every rank runs it on the global batch: Whole.
+The plans are tried from the cheapest. At first the rows are sorted by length into slices, each is
+collated by itself, and each term is counted: Dealt. If the order of the rows matters, each rank
+collates and cuts its own. If the `collate_fn` spoils that too, the global batch is collated whole:
+In order. If the loss looks across rows, every rank runs it on the global batch: Whole.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import attrs
 
@@ -18,11 +19,17 @@ from ddpfn.core.context import CollateWhole
 from ddpfn.core.settings import LossFn
 from ddpfn.gradients.buffers import BATCHNORM
 from ddpfn.gradients.job import Job, Outcome
+from ddpfn.gradients.notes import Saw
+from ddpfn.gradients.shortage import Shortage
 from ddpfn.loss.plan import Plan
 from ddpfn.loss.shortcut import Shortcut
 from ddpfn.state.state import TrainState
 from ddpfn.step import name_of
-from ddpfn.util import arguments, schedule
+from ddpfn.util import arguments, memo, schedule
+
+
+class CutAgain(BaseException):
+    """The plan has refused the deal, so the share needs another cut. All ranks raise it."""
 
 
 class Bench(NamedTuple):
@@ -44,6 +51,8 @@ class Planner:
         #: The split batches so far, and how many there were at the last audit.
         self._batches = self._audited_at = 0
         self.has_repeated = False
+        #: Its calls so far, and whether one has changed the state of a captured object.
+        self._calls, self._changes_captures = 0, False
         self._wrapped: tuple[object, LossFn] | None = None
 
     @property
@@ -57,6 +66,16 @@ class Planner:
         return self._wrapped[1]
 
     def outcome(self, bench: Bench) -> Outcome:
+        """A pass that is given up must leave no trace in the objects that the loss has captured."""
+        self._calls += 1
+        if not (self._changes_captures or schedule.is_due(self._calls)):
+            return self._outcome(bench)
+        with memo.restored(bench.job.fn, only_after=(Shortage, CutAgain)) as before:
+            outcome = self._outcome(bench)
+            self._changes_captures |= any(change.is_state for change in before.changes())
+        return outcome
+
+    def _outcome(self, bench: Bench) -> Outcome:
         """Nearly always this is one pass. It is repeated only if it has changed the plan."""
         here, sliced, plan = bench.job.here, bench.job.cut.most > 1, self.plan
         if plan.in_order:
@@ -79,6 +98,10 @@ class Planner:
                 if plan == ran:
                     raise
                 continue
+
+            if Saw.METRIC_IN_ORDER in outcome.total.saw:
+                self.has_repeated = True
+                self._refuse_the_deal(telling.METRIC_IN_ORDER, bench.job)
 
             # The pass may have cut a corner that this loss does not allow.
             if (plan := learning.with_more_care(ran, outcome)) is not ran:
@@ -130,10 +153,16 @@ class Planner:
     def _made_exact(self, plan: Plan, bench: Bench, in_doubt: int = 0) -> Plan:
         """`plan`, or the cheapest after it that suits the evidence."""
         job, run = bench.job, bench.job.here.run
+        if job.deals:
+            reason = collation.harm_of_a_deal(plan, job, bench.state, bench.scratch(), in_doubt > 0)
+            if reason and in_doubt:
+                telling.warn_of_earlier_steps(reason, in_doubt, run)
+            if reason:
+                self._refuse_the_deal(reason, job)
         # A loss that calls torch.distributed would count its rows again on every rank.
         if job.here.settings.local_statistics or plan.lockstep:
             return plan
-        if reason := collation.harm(plan, job, bench.state, bench.scratch()):
+        if not job.deals and (reason := collation.harm(plan, job, bench.state, bench.scratch())):
             if in_doubt:
                 telling.warn_of_earlier_steps(reason, in_doubt, run)
             self.plan = attrs.evolve(plan, in_order=True)
@@ -151,6 +180,17 @@ class Planner:
             telling.warn_of_earlier_steps(why, in_doubt, run)
         telling.remark_on(whole, run)
         return attrs.evolve(plan, whole=whole)
+
+    def _refuse_the_deal(self, reason: str, job: Job) -> NoReturn:
+        """What dealt slices have shown may not hold for others, so the plan starts afresh."""
+        if job.here.call.places is not None:  # The ranks have the wrong rows.
+            self.plan = attrs.evolve(self.plan, in_order=True)
+            raise CollateWhole(reason)
+        if job.cut.order is not None:
+            telling.remark_on_a_refused_deal(reason, job.here.run)
+        self.plan = Plan(self.plan.parameter_shapes, deals=False)
+        self._batches = self._audited_at = 0
+        raise CutAgain
 
 
 def _breaks_a_group(plan: Plan, job: Job) -> bool:

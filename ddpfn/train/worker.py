@@ -47,6 +47,7 @@ class Worker:
         #: By the id of a step's function: a number for it, and what it has captured.
         self._captured: dict[int, tuple[int, dict[int, Any]]] = {}
         self._numbers = itertools.count()
+        self._limits_of_direct_calls: dict[str, int] = {}
 
     @classmethod
     def of(cls, state: Any, here: Context, where: str) -> "Worker":
@@ -86,6 +87,9 @@ class Worker:
     @functools.cached_property
     def scratch(self) -> Scratch:
         return Scratch(self.replica.template)
+
+    def slice_limits(self, here: Context) -> dict[str, int]:
+        return here.run.slice_limits if here.run.active else self._limits_of_direct_calls
 
     def planner(self, fn: LossFn, here: Context, train: bool) -> Planner:
         call, settings = here.call, here.settings

@@ -8,32 +8,43 @@ import torch
 
 from ddpfn import metrics
 from ddpfn.core import context
-from ddpfn.core.settings import Scope, Wrap
+from ddpfn.core.settings import Scope, Slicing, Wrap
 from ddpfn.step import BuiltIn, StepFn, Transform, name_of
 from ddpfn.util import arguments
 
 
-def with_no_sync(micro_batches: int) -> Transform:
+def with_no_sync(micro_batches: int | None = None, *, max_tokens: int | None = None) -> Transform:
     """Accumulate gradients over slices of each rank's share, and reduce them once.
 
-    This is gradient accumulation. Each term of the loss is weighted by its count, so uneven slices
-    still give the whole batch's gradient, up to rounding. BatchNorm in training mode cannot, and
-    stops the run.
+    This is gradient accumulation, and it slices an evaluation too. Each term of the loss is
+    weighted by its count, so uneven slices still give the whole batch's gradient, up to rounding.
+    BatchNorm in training mode cannot, and stops the run. Where a `collate_fn` pads, rows of like
+    length go into one slice, which is collated by itself.
 
     Args:
         micro_batches: How many slices to cut from each rank's share.
+        max_tokens: In place of that: as few slices as keep their rows times their longest row
+            within this. A longer row is a slice by itself.
 
     Examples:
         >>> _, metrics = with_no_sync(2)(ddpfn.train_step(loss_fn))(state, batch)
         >>> metrics["loss"].count
         5
     """
-    count = arguments.whole("with_no_sync", "micro_batches", micro_batches)
+    if (micro_batches is None) == (max_tokens is None):
+        raise TypeError(
+            "with_no_sync: give either a number of slices, as in with_no_sync(4), or their size, "
+            f"as in with_no_sync(max_tokens=4096){', and not both' * (max_tokens is not None)}."
+        )
+    if max_tokens is None:
+        slicing = Slicing(arguments.whole("with_no_sync", "micro_batches", micro_batches))
+    else:
+        slicing = Slicing(max_tokens=arguments.whole("with_no_sync", "max_tokens", max_tokens))
     return BuiltIn(
-        f"with_no_sync({count})",
-        lambda settings: attrs.evolve(settings, micro_batches=count),
+        f"with_no_sync({slicing.count if max_tokens is None else f'max_tokens={max_tokens}'})",
+        lambda settings: attrs.evolve(settings, slicing=slicing),
         key="micro-batches",
-        needs="grad",
+        needs="model",
     )
 
 
@@ -69,7 +80,9 @@ def with_allreduce_metrics() -> Transform:
             call, group = here.call, here.run.group
             state, values = metrics.unpack(fn(state, batch))
             values = metrics.as_metrics(values, lambda: here.count(batch), "step", call.ledger)
-            return state, metrics.over_ranks(values, call.ledger, group, call.replicated)
+            return state, metrics.over_ranks(
+                values, call.ledger, group, call.replicated, call.places
+            )
 
         return step
 

@@ -2,10 +2,11 @@
 
 import inspect
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set, Sized
 from typing import Any
 
 import attrs
+import numpy as np
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
@@ -34,12 +35,13 @@ def with_sharded_sampler(
     seed: int = 0,
     sampler: Iterable[Any] | None = None,
     batch_sampler: Iterable[Iterable[Any]] | None = None,
+    lengths: Any = None,
     drop_last: bool = False,
     replicate: bool = False,
     collate_first: bool = False,
     **loader_options: Any,
 ) -> Transform:
-    """Feed a run with global batches, of which each rank loads a contiguous share.
+    """Feed a run with global batches, of which each rank loads a share.
 
     The batches do not depend on the world size, and are never padded. A rank with no rows gets
     a batch of zero rows. Each row is loaded under its own seed, so random augmentation repeats.
@@ -53,6 +55,9 @@ def with_sharded_sampler(
         seed: For the order, the sampler and the augmentation.
         sampler: Indices into `dataset`, drawn once an epoch for all ranks.
         batch_sampler: In place of `batch_size`, the indices of each global batch, of any size.
+        lengths: A number for each row of `dataset`, such as its tokens, in a sequence, an array or
+            a column. Each global batch is then dealt over ranks and slices so that they hold little
+            padding and finish together. Without it, each share is contiguous.
         drop_last: Leave out an epoch's last global batch, if it is short.
         replicate: Show every rank the whole batch, and count it once.
         collate_first: Have each rank load and collate the global batch, and then cut its share. A
@@ -78,6 +83,7 @@ def with_sharded_sampler(
         shuffle=shuffle,
         seed=arguments.whole(_WHERE, "seed", seed, least=0),
         sampler=sampler if batch_sampler is None else batch_sampler,
+        lengths=None if lengths is None else _checked_lengths(dataset, lengths),
         drop_last=arguments.flag(_WHERE, "drop_last", drop_last),
         replicate=arguments.flag(_WHERE, "replicate", replicate),
         collate_first=arguments.flag(_WHERE, "collate_first", collate_first),
@@ -211,6 +217,41 @@ def _check_order(dataset: Any, shuffle: bool, sampler: Any) -> None:
             f"{_WHERE}: the sampler must give single indices, afresh in each epoch, got a "
             f"{type(sampler).__name__}. To make your own batches, pass batch_sampler=."
         )
+
+
+def _checked_lengths(dataset: Any, lengths: Any) -> np.ndarray:
+    if is_stream(dataset):
+        raise ValueError(
+            f"{_WHERE}: an iterable dataset has no indices for lengths. Leave them out: under "
+            "with_no_sync, each rank sorts its own rows by size."
+        )
+    if isinstance(lengths, str | bytes | Mapping | Set) or not isinstance(lengths, Sized):
+        raise TypeError(
+            f"{_WHERE}: lengths must hold a number for each row, as a list or dataset['length'] "
+            f"does, got {f'{lengths!r:.40}' if isinstance(lengths, str) else name_of(lengths)}."
+        )
+    if len(lengths) != len(dataset):
+        raise ValueError(
+            f"{_WHERE}: there are {len(lengths)} lengths for {len(dataset)} rows. Give one for "
+            "each row of the dataset, in its order, whichever rows a sampler draws."
+        )
+    values: Any = lengths
+    try:
+        # A Hugging Face column gives a slice at once, and its items one by one.
+        found = np.array(values.tolist() if isinstance(values, Tensor) else values[:])
+    except (TypeError, ValueError):
+        found = np.array(None)
+    if found.ndim != 1 or found.dtype.kind not in "iuf":
+        raise TypeError(
+            f"{_WHERE}: lengths must be one number for each row, such as len(row['input_ids']), "
+            "with none missing."
+        )
+    if len(bad := np.flatnonzero(~(np.isfinite(found) & (found > 0)))):
+        raise ValueError(
+            f"{_WHERE}: lengths must be positive and finite, but that of row {bad[0]} is "
+            f"{found[bad[0]]}. Give an empty row the length 1."
+        )
+    return found.astype(np.float64)
 
 
 def _check_batch_sampler(dataset: Any, batches: Any, has_other_options: bool) -> None:

@@ -1,5 +1,6 @@
 """Devices of any type, through the module that torch has for each, such as `torch.xpu`."""
 
+import contextlib
 import time
 from typing import Any
 
@@ -47,6 +48,35 @@ def fetched(tensors: list[Tensor]) -> list[Tensor]:
     """Copies on the host of dense tensors of one device, after a single wait for it."""
     parts = torch.cat(list(map(tree.raw_bytes, tensors))).cpu().split([t.nbytes for t in tensors])
     return [p.clone().view(t.dtype).view(t.shape) for p, t in zip(parts, tensors, strict=True)]
+
+
+class _ForManyShapes:
+    """Ranks that are threads may leave it in any order, so only the last puts the flags back."""
+
+    def __init__(self) -> None:
+        self._entered, self._before = 0, (False, False)
+
+    def __enter__(self) -> None:
+        cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+        if not self._entered:
+            self._before = cuda.cudnn_sdp_enabled(), cudnn.benchmark
+            cuda.enable_cudnn_sdp(self._before[0] and not cuda.mem_efficient_sdp_enabled())
+            cudnn.benchmark = False
+        self._entered += 1
+
+    def __exit__(self, *_: object) -> None:
+        self._entered -= 1
+        if not self._entered:
+            torch.backends.cuda.enable_cudnn_sdp(self._before[0])
+            torch.backends.cudnn.benchmark = self._before[1]
+
+
+_FOR_MANY_SHAPES, _AS_THEY_ARE = _ForManyShapes(), contextlib.nullcontext()
+
+
+def for_many_shapes(device: torch.device, wanted: bool) -> contextlib.AbstractContextManager[Any]:
+    """Avoid the kernels that cuDNN builds or tunes for each new shape, in up to seconds each."""
+    return _FOR_MANY_SHAPES if wanted and device.type != "cpu" else _AS_THEY_ARE
 
 
 def becomes_idle(device: torch.device, seconds: float) -> bool:

@@ -6,6 +6,8 @@ import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
+
 from ddpfn.util import pickling
 
 
@@ -75,3 +77,10 @@ class _Bare:
 
     def __reduce__(self) -> Any:
         return _rebuild, self._parts
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """A device's libraries allocate too, and torch passes their failures on as plain errors."""
+    words = "out of memory", "_STATUS_ALLOC_FAILED"
+    is_named = isinstance(error, RuntimeError) and any(one in str(error) for one in words)
+    return is_named or isinstance(error, torch.OutOfMemoryError)

@@ -190,10 +190,10 @@ class Memo:
 
 
 @contextlib.contextmanager
-def restored(*functions: Any, only_after: type[BaseException] | None = None) -> Iterator[Memo]:
+def restored(*functions: Any, only_after: Any = None) -> Iterator[Memo]:
     """Afterwards, captured metrics, counters, lists and queues are as they were.
 
-    With `only_after`, that holds only if the block has raised such an exception.
+    With `only_after`, that holds only if the block has raised an exception of those types.
     """
     memo, wanted = Memo(("", fn) for fn in functions), only_after is None
     try:

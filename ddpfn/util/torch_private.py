@@ -357,6 +357,10 @@ def prepare_to_compile_in_threads() -> None:
         torch._C._ensureCUDADeviceGuardSet()
 
 
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
 def has_cuda_graphs(device: torch.device) -> bool:
     """Whether torch.compile has made any. Their next run overwrites what they have returned."""
     trees = sys.modules.get("torch._inductor.cudagraph_trees")

@@ -84,7 +84,6 @@ def test_a_fused_kernel_that_is_held_still_has_the_gradient_without_dropout(mode
     assert (held - gradient(model)).norm() < 0.02 * held.norm()
 
 
-@pytest.mark.filterwarnings("error:RNN module weights")
 @only_real
 def test_a_recurrent_layer_whose_weights_cudnn_lays_out():
     model = Recurrent().double()

@@ -1,0 +1,35 @@
+"""How much a row or a batch holds, and how wide a batch is padded."""
+
+import math
+import numbers
+from typing import Any
+
+from ddpfn.util import tree
+
+
+def size_of(node: Any) -> int:
+    """Its numbers and characters. Any other object counts as one."""
+    if isinstance(node, str | bytes):
+        return len(node)
+    if isinstance(shape := getattr(node, "shape", None), tuple):
+        return math.prod(shape)
+    ends = (node[0], node[-1]) if type(node) in (list, tuple) and node else (None,)
+    if all(isinstance(one, numbers.Number) for one in ends):
+        return len(node)  # A list of tokens is too long to visit.
+    pairs = tree.children(node)
+    return 1 if pairs is None else sum(size_of(child) for _, child in pairs)
+
+
+def width_of(batch: Any) -> int:
+    """The tokens of each row: the longest second dimension of its integers, else of its floats."""
+    tables = [leaf for _, leaf in tree.leaves(batch) if getattr(leaf, "ndim", 0) > 1]
+    tokens = [one for one in tables if "float" not in str(one.dtype)]
+    return max([1, *(one.shape[1] for one in tokens or tables)])
+
+
+def outline_of(batch: Any) -> list[Any]:
+    """Equal for two batches of one structure with the same values. It waits for a device."""
+    return [
+        (path, getattr(leaf, "shape", None), getattr(leaf, "dtype", None), tree.fingerprint(leaf))
+        for path, leaf in tree.leaves(batch, type(batch).__name__)
+    ]

@@ -1,0 +1,61 @@
+"""When one rank runs out of memory in a pass, bring all ranks out of that pass, in step.
+
+The rank interrupts the next exchange of the others. If they have gone on to sum gradients, it first
+joins that sum with whatever it has, and they all discard the result.
+"""
+
+import pickle
+import traceback
+from typing import NamedTuple, NoReturn
+
+from ddpfn.comm.group import Group, Interrupted
+from ddpfn.core import collectives
+from ddpfn.core.sizes import size_of
+from ddpfn.gradients.job import Job
+from ddpfn.util.exceptions import is_out_of_memory, summary
+
+
+class Report(NamedTuple):
+    """What a rank tells the others when it has run out."""
+
+    rank: int
+    text: str
+    #: The `size_of` its largest slice that has more than one group of rows, or 0 if none has.
+    size: int
+
+
+class Shortage(BaseException):
+    """All ranks raise it together. It is no Exception, so that no check takes it for a finding."""
+
+    def __init__(self, reports: list[Report], own: BaseException | None) -> None:
+        self.reports, self.own = reports, own
+
+
+class OwnShortage(BaseException):
+    """Takes this rank's error out of the pass, whose frames hold the memory."""
+
+    def __init__(self, error: BaseException, owed_sum: int | None) -> None:
+        #: The parameters whose gradients the other ranks are summing before their next exchange.
+        self.error, self.owed_sum = error, owed_sum
+
+
+def can_be_shared(error: BaseException, group: Group) -> bool:
+    """Inside a collective, the others may be waiting in a sum that cannot be interrupted."""
+    inside = {
+        frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)
+    }
+    is_in_a_collective = group.size > 1 and inside & {collectives.__name__, Group.__module__}
+    return is_out_of_memory(error) and not is_in_a_collective
+
+
+def share(cause: OwnShortage | Interrupted, job: Job, group_size: int) -> NoReturn:
+    group, own = job.here.run.group, None
+    traceback.clear_frames(cause.__traceback__)
+    if isinstance(cause, OwnShortage):
+        traceback.clear_frames((own := cause.error).__traceback__)
+        job.engine.give_up(cause.owed_sum)
+        sizes = (size_of(batch) for batch, rows in job.cut.slices if rows > group_size)
+        report = Report(group.rank, summary(own), max(sizes, default=0))
+        cause = group.interrupt(pickle.dumps(report))
+    job.engine.give_up(None)
+    raise Shortage(list(map(pickle.loads, cause.messages)), own) from None
