@@ -66,8 +66,8 @@ def llama(device):
         use_cache=False,
     )
     torch.manual_seed(SEED)
-    with device:
-        return transformers.LlamaForCausalLM(config)
+    with device:  # It is quicker to make there. Each contender gets it on the CPU, as if loaded.
+        return transformers.LlamaForCausalLM(config).cpu()
 
 
 def text(name, count, vocabulary):
@@ -128,6 +128,7 @@ def own_loop(job, model, optimizer, backward, no_sync):
 
 
 def plain(job):
+    job.model.to(job.device)
     model = (
         job.model if dist.get_world_size() == 1 else DDP(job.model, gradient_as_bucket_view=True)
     )
@@ -222,7 +223,7 @@ def timed(contender, job):
     start = now(job.device)
     weights, (middle, end) = contender(job)
     seconds = now(job.device) - start
-    job.model.load_state_dict(weights)
+    job.model.to(job.device).load_state_dict(weights)
     with torch.no_grad():
         batch = {key: value.to(job.device) for key, value in collate(job.rows[:16]).items()}
         loss = transformers.LlamaForCausalLM.forward(job.model, **batch).loss.item()
@@ -261,6 +262,8 @@ def rank_main(rank, options, port):
     model, draw = llama(device), random.Random(SEED)
 
     def job(name, steps):
+        # cuDNN's attention takes up to seconds for each new shape. ddpfn avoids it, so all may.
+        torch.backends.cuda.enable_cudnn_sdp(name == "even")
         return Job(model, text(name, steps * ROWS * size, model.config.vocab_size), device, steps)
 
     for who in options.contender:  # Each imports modules and loads kernels on its first run.

@@ -163,7 +163,10 @@ class _Block:
 
 def _count(held, size):
     if size > held[0] and memory_allocated() + size - held[0] > cap:
-        raise torch.OutOfMemoryError(f"{NAME} out of memory. Tried to allocate {size} bytes.")
+        error = torch.OutOfMemoryError(f"{NAME} out of memory. Tried to allocate {size} bytes.")
+        if torch._C._current_graph_task_id() < 0:
+            raise error
+        _Engine.error = error
     _live[pid := os.getpid()] += size - held[0]
     _peak[pid] = max(_peak[pid], _live[pid])
     held[0] = size
@@ -394,6 +397,27 @@ def _set_data(tensor, new):
 
 
 Tensor.data = property(torch._C.TensorBase.data.__get__, _set_data)
+
+
+class _Engine:
+    """On a device written in Python an error inside backward aborts, so it waits for the end."""
+
+    error, plain = None, torch.autograd.Variable._execution_engine
+
+    def __getattr__(self, name):
+        return getattr(self.plain, name)
+
+    def run_backward(self, *args, **kwargs):
+        result = self.plain.run_backward(*args, **kwargs)
+        if _Engine.error is not None:
+            try:
+                raise _Engine.error
+            finally:
+                _Engine.error = None
+        return result
+
+
+torch.autograd.Variable._execution_engine = _Engine()
 
 
 def _is_cuda(tensor):

@@ -121,6 +121,14 @@ def assert_same_bits(a, b):
     close(a.opt_state["slots"], b.opt_state["slots"], 0)
 
 
+TIMINGS = "step_seconds", "rows_per_second", "data_wait_seconds"
+
+
+def untimed(log):
+    """The rows of a log, without the columns that differ from run to run."""
+    return [{key: value for key, value in row.items() if key not in TIMINGS} for row in log]
+
+
 def environment(**extra):
     """For a process of its own, which finds these helpers and does not think it is in pytest."""
     ours = {k: v for k, v in os.environ.items() if k != "PYTEST_CURRENT_TEST"}

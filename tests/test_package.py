@@ -4,9 +4,10 @@ import ast
 import graphlib
 import shutil
 import subprocess
+import sys
 
 import pytest
-from support import ROOT, python
+from support import ROOT, environment, python
 
 import ddpfn
 
@@ -32,6 +33,15 @@ def test_the_example_runs_from_an_installed_package(tmp_path, source):
     out = python("-", stdin=program, cwd=tmp_path, PYTHONPATH=str(site))
     assert "Held-out accuracy: 9" in out and str(site) in out
     assert (site / "ddpfn/py.typed").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_the_gpu_command_works_without_a_gpu_and_times_nothing():
+    command = [ROOT / ".ci/gpu", "-k", "full_device or transformers"]
+    env = environment(PYTHON=sys.executable)
+    out = subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout
+    assert "no GPU" in out and " passed" in out and "|" not in out
 
 
 #: From the bottom up. A part may import those in earlier rows, and itself.

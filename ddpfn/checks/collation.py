@@ -6,14 +6,15 @@ collated by themselves are no part of the global batch. Padding that the loss ma
 
 import contextlib
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from ddpfn.checks import fitting
 from ddpfn.checks.audit import MOST_ROWS
 from ddpfn.checks.fitting import Tolerance
-from ddpfn.checks.scratch import Scratch
+from ddpfn.checks.scratch import Scratch, Trial
 from ddpfn.core.context import Collation
 from ddpfn.core.rows import UnclearRows, to_device
 from ddpfn.core.sizes import outline_of
@@ -41,26 +42,30 @@ def harm(plan: Plan, job: Job, state: TrainState, scratch: Scratch) -> str | Non
     return scratch.on_some_ranks(job, state, [0], experiment)[0]
 
 
-def harm_of_a_deal(
-    plan: Plan, job: Job, state: TrainState, scratch: Scratch, has_passed: bool
-) -> str | None:
-    """Why the plan cannot be Dealt. A collective.
+class Verdict(NamedTuple):
+    #: Why the plan cannot be Dealt.
+    reason: str | None = None
+    #: As in `Plan`.
+    shape_metrics: frozenset[Any] = frozenset()
 
-    Unless the loss `has_passed` in its present form, a check that cannot be made is a reason too.
-    """
+
+def on_a_deal(
+    plan: Plan, job: Job, state: TrainState, scratch: Scratch, has_passed: bool
+) -> Verdict:
+    """A collective. Unless the loss `has_passed` before, a check that cannot be made refuses it."""
     collation, group = job.here.call.collation, job.here.run.group
     assert collation is not None
     if plan.group_size > 1:
-        return f"The loss takes its rows in groups of {plan.group_size}."
+        return Verdict(f"The loss takes its rows in groups of {plan.group_size}.")
     if job.here.settings.local_statistics:
-        return None
+        return Verdict()
     if plan.lockstep or plan.evidence.obstacle:
-        return "The loss could not be audited."
+        return Verdict("The loss could not be audited.")
     if plan.evidence.inexact:
-        return "The loss or a metric depends on which rows are run together."
+        return Verdict("The loss or a metric depends on which rows are run together.")
     # A rank whose own slices were worth sorting is sure to have a long row and a short one.
     dealt = group.gather_objects(f"{job.name}, checking its deal", job.cut.order is not None)
-    experiment = functools.partial(_harm_of_a_deal, collation, plan, job, scratch, has_passed)
+    experiment = functools.partial(_on_a_deal, collation, plan, job, scratch, has_passed)
     return scratch.on_some_ranks(job, state, [dealt.index(max(dealt))], experiment)[0]
 
 
@@ -88,16 +93,16 @@ def _harm(collation: Collation, plan: Plan, job: Job, scratch: Scratch) -> str |
             return _DRAWS
         is_exact = plan.whole is None and not plan.evidence.inexact
         if is_exact and job.here.is_as_loaded(job.share):
-            how = _by_the_loss(plan, job, scratch, whole, apart, None, can_be_cut=cut is not None)
-            return how and f"{_APART}, and {how}."
+            found, _ = _differences(plan, job, scratch, whole, apart, None, cut is not None)
+            return f"{_APART}, and {next(iter(found.values()))}." if found else None
         # The step makes its own batch from the share, or the loss looks across rows.
         return None if cut is None else f"{_APART}."
     return None
 
 
-def _harm_of_a_deal(
+def _on_a_deal(
     collation: Collation, plan: Plan, job: Job, scratch: Scratch, has_passed: bool
-) -> str | None:
+) -> Verdict:
     problem = "The step changes its batch before the loss gets it."
     counts = {max(2, min(job.cut.largest, _DEALT_ROWS)), 2}
     for count in sorted(counts, reverse=True) if job.here.is_as_loaded(job.share) else ():
@@ -107,26 +112,38 @@ def _harm_of_a_deal(
             problem = f"A check of rows sorted by length failed with {summary(error)[:200]}."
             if not is_out_of_memory(error):
                 break
-    return None if has_passed else problem
+    return Verdict(None if has_passed else problem)
 
 
 def _sorted_and_apart(
     collation: Collation, plan: Plan, job: Job, scratch: Scratch, count: int
-) -> str | None:
+) -> Verdict:
     if len(rows := collation.rows()) < 2:
-        return None
+        return Verdict()
     rows = _spaced(rows, count := min(count, len(rows)))
     # In the batch that one process would run, rows have other places and other neighbours.
     shuffled, middle = [*range(1, count, 2), *range(0, count, 2)], count // 2
     whole, drew = _collated(collation, job, [rows[number] for number in shuffled])
     if drew:
-        return _DRAWS
+        return Verdict(_DRAWS)
     apart = [_collated(collation, job, part)[0] for part in (rows[:middle], rows[middle:])]
     if whole[1] < count:
         raise ValueError("the collate_fn has dropped one of them")
     order = list(map(shuffled.index, range(count)))
-    how = _by_the_loss(plan, job, scratch, whole, apart, order, can_be_cut=True)
-    return how and f"{_SORTED}: {how}."
+    found, wanted = _differences(plan, job, scratch, whole, apart, order, can_be_cut=True)
+    of_shapes = frozenset[Any]()
+    if LOSS not in found and found.keys() & wanted.declared.keys():
+        # A count of padded tokens is meant to change. Other rows of this shape leave it alone.
+        alike = _collated(collation, job, rows[-1:] * count)[0]
+        other = scratch.run(plan, job, [alike], Still(alone=True)).declared
+        same = (name for name, one in wanted.declared.items() if _equal(one, other.get(name, {})))
+        of_shapes = frozenset(found.keys() & same)
+    how = next((text for name, text in found.items() if name not in of_shapes), None)
+    return Verdict(how and f"{_SORTED}: {how}.", of_shapes)
+
+
+def _equal(first: dict[str, Tensor], second: dict[str, Tensor]) -> bool:
+    return first.keys() == second.keys() and all(first[at].equal(second[at]) for at in first)
 
 
 def _collated(collation: Collation, job: Job, rows: list[Any]) -> tuple[tuple[Any, int], bool]:
@@ -151,7 +168,7 @@ def _cut_as(apart: Slices, whole: tuple[Any, int], job: Job) -> Slices | None:
         return None
 
 
-def _by_the_loss(
+def _differences(
     plan: Plan,
     job: Job,
     scratch: Scratch,
@@ -159,15 +176,20 @@ def _by_the_loss(
     apart: Slices,
     order: list[int] | None,
     can_be_cut: bool,
-) -> str | None:
-    """Words for how the loss differs on `apart`. `order` is as in `Cut`."""
+) -> tuple[dict[Any, str], Trial]:
+    """Words for each value that differs on `apart`, and the trial of `whole`.
+
+    `order` is as in `Cut`.
+    """
     still = Still(alone=True)
     run_whole = functools.partial(scratch.run, plan, job, [whole], still)
     wanted = run_whole()
     try:
         got = scratch.run(plan, job, apart, still, order=order)
     except Exception as error:
-        return f"the loss then fails with {summary(error)[:200]}" if can_be_cut else None
+        return {
+            None: f"the loss then fails with {summary(error)[:200]}"
+        } if can_be_cut else {}, wanted
 
     def differences(tolerance: Tolerance) -> dict[Any, str]:
         # A metric may count batches, so it alone is no reason to stop a run.
@@ -179,4 +201,4 @@ def _by_the_loss(
 
     tolerance = Tolerance.of(still.dtypes, job.here.run.device)
     found = differences(tolerance) and differences(tolerance.with_noise(run_whole))
-    return f"on {whole[1]} rows {next(iter(found.values()))}" if found else None
+    return {name: f"on {whole[1]} rows {text}" for name, text in found.items()}, wanted

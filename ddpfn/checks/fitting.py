@@ -210,11 +210,14 @@ def differences(
 
 def declared_differences(whole: Trial, other: Trial, tolerance: Tolerance) -> dict[Any, str]:
     """As `differences`, for the metrics that are no plain scalars."""
-    wrong = {}
-    for name, wanted in whole.declared.items():
-        others = [one.declared.get(name) for one in tolerance.reruns]
-        if error := tolerance.tensor_error(wanted, other.declared.get(name), others):
-            wrong[name] = f"the metric {name} is {percent(error)} off"
+    wrong: dict[Any, str] = {}
+    for name, parts in whole.declared.items():
+        for path, wanted in parts.items():
+            got, *others = (
+                one.declared.get(name, {}).get(path) for one in (other, *tolerance.reruns)
+            )
+            if error := tolerance.tensor_error(wanted, got, others):
+                wrong.setdefault(name, f"the metric {name!r}{path} is {percent(error)} off")
     return wrong
 
 

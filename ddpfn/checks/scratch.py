@@ -57,8 +57,8 @@ class Trial:
     buffers: dict[str, tuple[Tensor, float]]
     #: For each slice, samples of what its call has left in the state of captured objects.
     captured: list[dict[str, Tensor]]
-    #: A sample of each metric that is no plain scalar.
-    declared: dict[str, Tensor]
+    #: For each metric that is no plain scalar, a sample of each of its parts.
+    declared: dict[Any, dict[str, Tensor]]
     #: For each BatchNorm layer that takes a batch's statistics, the sizes of its inputs.
     normalised: dict[str, set[int]]
 
@@ -275,13 +275,12 @@ class Scratch:
         return found
 
 
-def _declared(values: metrics.Metrics) -> dict[str, Tensor]:
+def _declared(values: metrics.Metrics) -> dict[Any, dict[str, Tensor]]:
     """Those whose value needs no code of the user's."""
     found = {}
     for name, metric in values.items():
         if isinstance(metric, BY_STEP) or (type(metric) is metrics.Gather and metric.then is None):
-            for path, leaf in tree.leaves(metric.compute(), repr(name)):
-                found[path] = _as_sample(leaf)
+            found[name] = {path: _as_sample(leaf) for path, leaf in tree.leaves(metric.compute())}
     return found
 
 

@@ -1,10 +1,11 @@
 """The interface that every transport implements, and the checks that they all share."""
 
+import contextlib
 import functools
 import hashlib
 import pickle
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -91,6 +92,8 @@ class Group:
     overlaps = False
     #: Whether the ranks have met in `break_off`, which they do only once.
     broken = False
+    #: Whether an error has kept this rank from a sum that the others have begun.
+    has_missed_a_sum = False
 
     def place(self) -> tuple[int, int]:
         return self.rank, self.size
@@ -168,6 +171,15 @@ class Group:
         self.broken = True
         self.swap(_BREAK)
 
+    @contextlib.contextmanager
+    def owing_a_sum(self) -> Iterator[None]:
+        """For the code between an exchange and its sum, when nothing can interrupt the others."""
+        try:
+            yield
+        except Exception:
+            self.has_missed_a_sum = self.size > 1
+            raise
+
     def interrupt(self, message: bytes) -> Interrupted:
         """Make the other ranks' present or next exchange raise what this returns."""
         self.call, self.since = "an interruption", time.monotonic()
@@ -230,9 +242,10 @@ class Group:
         call = f"{call}({rows.dtype} rows of shape {tuple(rows.shape[1:])}{where(rows)})"
         sizes = [int.from_bytes(size) for size in self.exchange(call, len(rows).to_bytes(8))]
         start = sum(sizes[: self.rank])
-        joined = rows.new_zeros((sum(sizes), *rows.shape[1:]))
-        joined[start : start + len(rows)] = rows
-        if joined.numel():
-            # Adding zero bytes copies values of any dtype exactly.
-            self.start_sum(tree.raw_bytes(joined))()
+        with self.owing_a_sum():
+            joined = rows.new_zeros((sum(sizes), *rows.shape[1:]))
+            joined[start : start + len(rows)] = rows
+            if joined.numel():
+                # Adding zero bytes copies values of any dtype exactly.
+                self.start_sum(tree.raw_bytes(joined))()
         return joined, start

@@ -61,7 +61,8 @@ class Shelf:
         if self._writes:
             order = sorted(range(tensor.ndim), key=lambda dim: -strides[dim])
             self._file.seek(start)
-            self._file.write(tree.raw_bytes(tensor.permute(order)).cpu().numpy().data)
+            for piece in tree.on_host_in_pieces(tensor.permute(order)):
+                self._file.write(piece.numpy().data)
             self._file.flush()
         flat = torch.frombuffer(self._memory[start : start + tensor.nbytes], dtype=tensor.dtype)
         return flat.as_strided(tensor.shape, strides).detach().requires_grad_(tensor.requires_grad)

@@ -179,12 +179,13 @@ class _Sum(torch.autograd.Function):
             kinds.setdefault((tensor.dtype, tensor.device), []).append(index)
         totals = list(tensors)
         for indices in kinds.values():
-            flat = torch.cat([tensors[i].reshape(-1) for i in indices])
-            if len(flat):
-                group.start_wide_sum(flat.zero_() if muted else flat)()
-            parts = flat.split([tensors[i].numel() for i in indices])
-            for index, part in zip(indices, parts, strict=True):
-                totals[index] = part.view(tensors[index].shape).clone()
+            with group.owing_a_sum():
+                flat = torch.cat([tensors[i].reshape(-1) for i in indices])
+                if len(flat):
+                    group.start_wide_sum(flat.zero_() if muted else flat)()
+                parts = flat.split([tensors[i].numel() for i in indices])
+                for index, part in zip(indices, parts, strict=True):
+                    totals[index] = part.view(tensors[index].shape).clone()
         return tuple(totals)
 
     @staticmethod

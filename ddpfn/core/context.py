@@ -139,6 +139,8 @@ class Call:
     batch: Any = None
     #: How many rows the sampler loaded into `batch`.
     loaded: int | None = None
+    #: The rows of the global batch.
+    total: int | None = None
     #: Every rank has the whole batch.
     replicated: bool = False
     #: Every part of the step is built in, so no code of the user's can hold a state or gradients.

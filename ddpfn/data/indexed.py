@@ -210,8 +210,10 @@ class _Reader:
         return made._replace(collation=self._collator.collation(rows), deal=deal)
 
     def _rows_for_an_audit(self, key: Key, deal: context.Deal | None) -> list[Any]:
-        key = key._replace(places=audited_places(len(key.batch), key.places, deal))
-        load = functools.partial(self._fetch.rows_aside, key)
+        places = audited_places(len(key.batch), key.places, deal)
+        if self._source.lengths is not None:  # The rows may be padded to one size already.
+            places.sort(key=_lengths_of(key.batch, self._source.lengths).__getitem__)
+        load = functools.partial(self._fetch.rows_aside, key._replace(places=places))
         return where_rows_load(load, self._source.dataset, self._source.options)
 
     def _batches(self, epoch: int, most: int | None) -> tuple[Any, Sequence[int]]:

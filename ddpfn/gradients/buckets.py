@@ -87,6 +87,8 @@ class Buckets:
         #: Those that may be summed in place, and any of their size, which may be the same tensor.
         self._unpacked = [p for n, p in params.items() if n in self._loose or p.nbytes in sizes]
         self._bytes = sum(param.numel() * param.itemsize for param in params.values())
+        #: What this rank's gradients are multiplied by before they are sent.
+        self.factor = 1.0
         self._sent: list[tuple[dict[str, Tensor], Wait]] = []
 
     @property
@@ -106,6 +108,8 @@ class Buckets:
             torch_private.copy_(grads := torch_private.unflatten(flat, parts), parts)
         for param in params:
             param.grad = None
+        if self.factor != 1:
+            flat.mul_(self.factor)
         self._sent.append((dict(zip(names, grads, strict=True)), self._group.start_wide_sum(flat)))
 
     @contextlib.contextmanager
@@ -155,6 +159,8 @@ class Buckets:
             grads |= sums
         for name in self._loose:
             param = self._params[name]
+            if self.factor != 1 and param.grad is not None:
+                dtensor.scale_([param.grad], self.factor)
             grads[name] = self._sharded(param) if dtensor.is_sharded(param) else self._sparse(param)
         return grads
 

@@ -1,6 +1,7 @@
 """What each term is divided by: first an estimate, for backward, and then the true count."""
 
 import math
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from ddpfn.gradients.notes import Note
@@ -39,10 +40,13 @@ class Denominators(NamedTuple):
     def count_anything(self) -> bool:
         return all(self.by_key.values()) or any(self.by_key[key] for key in self._of_the_loss())
 
-    def correction(self, true: "Denominators") -> float | None:
-        """The one factor that turns these estimates into `true` for every term, if there is one."""
-        wanted = true._of_the_loss()
-        ratios = [self.of(key) / n for key, n in true.by_key.items() if n and key in wanted]
+    def for_terms(self, keys: Iterable[Key]) -> dict[Key, float]:
+        return {key: self.of(key) for key in keys}
+
+    def correction(self, estimates: Mapping[Key, float]) -> float | None:
+        """The one factor that turns these estimates into the true ones, if there is one."""
+        wanted = self._of_the_loss() & estimates.keys()
+        ratios = [estimates[key] / n for key, n in self.by_key.items() if n and key in wanted]
         first, *others = ratios or [1.0]
         return first if all(math.isclose(one, first, rel_tol=1e-12) for one in others) else None
 

@@ -98,6 +98,8 @@ class Engine:
         self._order: list[str] | None = None
         self._names = replica.names
         self._started: Buckets | None = None
+        #: What this rank's gradients are multiplied by as they join the sum.
+        self.correction = 1.0
         #: Whether a graph has had a backward of its own, or leaves that are not the model's.
         self._opaque = False
         self._foreign = False
@@ -120,6 +122,7 @@ class Engine:
         if self._started is not None:
             self._started.forget()
         self._started, self._reached, self._untouched, self._wide = None, 0, True, {}
+        self.correction = 1.0
         for param in self.params.values():
             param.grad = None
 
@@ -231,6 +234,7 @@ class Engine:
             ordered = ((name, self.params[name]) for name in self._order)
             chosen = {name: p for name, p in ordered if self.bits[id(p)] & used}
             self._buckets[used] = Buckets(chosen, self._sparse, self.group)
+        self._buckets[used].factor = self.correction
         return self._buckets[used]
 
     def _agreed_order(self) -> list[str]:

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import itertools
 import operator
 import pickle
 from typing import Any, NamedTuple
@@ -47,6 +48,8 @@ class Note(NamedTuple):
     tallies: Tallies
     #: For each slice, the keys of its terms.
     layouts: set[frozenset[Key]]
+    #: For each rank that has run a backward before the count, what it has divided each term by.
+    estimates: tuple[dict[Key, float], ...]
     #: What its traced calls of the loss have done: see `loss/form.py`.
     form: frozenset[int]
     #: A hash of the shape of a row, if the rank has collated its own. Otherwise 0.
@@ -73,8 +76,8 @@ class Notes(list[Note]):
         """It refuses ranks whose losses do not go together."""
         if len(self) == 1:
             return self[0]
-        kinds, slices, rows, run, tallies, layouts, forms, widths, footprints, *sets = zip(
-            *self, strict=True
+        kinds, slices, rows, run, tallies, layouts, estimates, forms, widths, footprints, *sets = (
+            zip(*self, strict=True)
         )
         if len(set(kinds) - {Kind.NONE}) > 1:
             sides = {kind: f"{Kind(kind)} on rank {n}" for n, kind in enumerate(kinds) if kind}
@@ -89,10 +92,10 @@ class Notes(list[Note]):
         for key, tally in (pair for one in tallies for pair in one.items()):
             add_to(together, key, tally)
         sums = sum(slices), sum(rows), sum(run), together, set().union(*layouts)
+        all_estimates = tuple(itertools.chain(*estimates))
         form = frozenset([_RAGGED] * (len(set(widths) - {0}) > 1)).union(*forms)
-        return Note(
-            max(kinds), *sums, form, 0, 0, *(functools.reduce(operator.or_, one) for one in sets)
-        )
+        unions = (functools.reduce(operator.or_, one) for one in sets)
+        return Note(max(kinds), *sums, all_estimates, form, 0, 0, *unions)
 
 
 def exchanged(mine: Note, group: Group, call: str) -> Notes:

@@ -8,11 +8,10 @@ import pickle
 import traceback
 from typing import NamedTuple, NoReturn
 
-from ddpfn.comm.group import Group, Interrupted
-from ddpfn.core import collectives
+from ddpfn.comm.group import Interrupted
 from ddpfn.core.sizes import size_of
 from ddpfn.gradients.job import Job
-from ddpfn.util.exceptions import is_out_of_memory, summary
+from ddpfn.util.exceptions import summary
 
 
 class Report(NamedTuple):
@@ -37,15 +36,6 @@ class OwnShortage(BaseException):
     def __init__(self, error: BaseException, owed_sum: int | None) -> None:
         #: The parameters whose gradients the other ranks are summing before their next exchange.
         self.error, self.owed_sum = error, owed_sum
-
-
-def can_be_shared(error: BaseException, group: Group) -> bool:
-    """Inside a collective, the others may be waiting in a sum that cannot be interrupted."""
-    inside = {
-        frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)
-    }
-    is_in_a_collective = group.size > 1 and inside & {collectives.__name__, Group.__module__}
-    return is_out_of_memory(error) and not is_in_a_collective
 
 
 def share(cause: OwnShortage | Interrupted, job: Job, group_size: int) -> NoReturn:

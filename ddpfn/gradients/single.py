@@ -12,10 +12,9 @@ def run(plan: Plan, job: Job) -> Outcome:
             # Run the loss on this rank's rows, and take it apart into terms.
             forward = this.forward(0)
             # Learn each term's count over all ranks, such as the global batch's tokens.
-            forward, total = this.count(forward, 0, last=True)
-            denominators = this.true_denominators(total)
+            forward, total = this.count(forward, 0)
             # Weight each term by this rank's part of that count.
-            this.backward(forward, denominators, total, last=True)
+            this.backward(forward, total)
             del forward
         # The weights are right already, so gradients are summed and never averaged.
-        return this.sum(denominators, correction=1.0)
+        return this.sum(total)

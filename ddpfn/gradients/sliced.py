@@ -1,8 +1,8 @@
 """The pass under `with_no_sync`, in which each rank runs its share as several slices.
 
-A slice's backward comes before the next slice's forward, and so before all counts are known. Ranks
-count after their first forward, which gives an estimate of each term's denominator, and after their
-last, which gives the true one. The summed gradient is then corrected by the ratio of the two.
+A slice's backward comes before the next slice's forward, and so before all counts are known. So
+each rank estimates the denominators from its first slice, and corrects its gradient before the sum.
+Ranks count once, and as late as they can, since a count makes the quicker ones wait.
 
 Where terms would need different corrections, or the loss makes a collective, the slices are first
 rehearsed: run without a backward, to learn the counts and what the collectives return.
@@ -24,52 +24,48 @@ from ddpfn.util.exceptions import is_out_of_memory
 
 
 def run(plan: Plan, job: Job) -> Outcome:
-    replay, slices = Replay(), job.cut.slices
+    replay, slices, engine = Replay(), job.cut.slices, job.engine
     is_local = job.here.settings.local_statistics
     written = BySlice(job.replica, frozenset() if is_local else plan.written_buffers)
     with Pass(plan, job) as this:
         rehearsed = _rehearse(this, job, replay, written) if plan.rehearses else None
-        job.engine.begin()
+        engine.begin()
+        final = this.count_if_idle()
         for index in itertools.count():
-            last = index == _last_index(this, job)
-            with this.slice(index, last):
+            with this.slice(index, this.stand_ins.is_last(index)):
                 forward = this.forward(index, replay.answers(index, learning=False))
-                if index == 0 or last or job.engine.sharded:
-                    forward, total = this.count(forward, index, last, replay)
-                if index == 0:
-                    estimates = _estimates(this, total, last, rehearsed, replay)
-                this.backward(forward, estimates, total, last)
+                last = this.stand_ins.is_last(index)  # That forward may have asked for more turns.
+                # A wrapper adds up the ranks' gradients as they are, so they need one estimate.
+                meets = not last and (engine.sharded or (engine.lockstep and index == 0))
+                so_far = this.exchange(forward).total if meets else None
+                if index == 0 and not (engine.lockstep and last):
+                    this.estimates = _estimates(this, so_far, rehearsed, replay)
+                if last and final is None and this.counts_before_last_backward:
+                    final = this.count(forward, index)[1]
+                this.backward(forward, final if last and this.counts_before_last_backward else None)
+                if last and final is None:
+                    final = this.count(forward, index)[1]
                 del forward
             written.end_slice(slices[index][1] if index < len(slices) else 0, last)
             if last:
                 break
-        # The last count saw only what the last slice had written.
-        total = total._replace(changed=total.changed | bits_of(plan.written_buffers, job.replica))
-        true = this.true_denominators(total)
-        unanswered = Saw.COLLECTIVE in total.saw and not replay.in_use
-        return this.sum(true, None if unanswered else estimates.correction(true))
-
-
-def _last_index(this: Pass, job: Job) -> int:
-    agreed = this.stand_ins.slices_on_every_rank or 0
-    if job.engine.lockstep:
-        return max(agreed, 1) - 1
-    # Ranks count in their first slice and in their last, so each takes at least two turns.
-    return min(job.cut.most, max(2, len(job.cut.slices), agreed)) - 1
+        assert final is not None
+        # The count saw only what the last slice had written.
+        final = final._replace(changed=final.changed | bits_of(plan.written_buffers, job.replica))
+        return this.sum(final, discards=Saw.COLLECTIVE in final.saw and not replay.in_use)
 
 
 def _estimates(
-    this: Pass, first: Note, is_last: bool, rehearsed: Note | None, replay: Replay
+    this: Pass, first: Note | None, rehearsed: Note | None, replay: Replay
 ) -> Denominators:
     """What to divide by in backward, so that gradients have about their right size."""
-    if is_last:
-        return this.true_denominators(first)
-    estimates = Denominators.estimated(first)
+    estimates = Denominators.estimated(first or this.own_note_for_all())
     if rehearsed is None:
         return estimates
     # Estimates are kept where they serve, so that a rehearsal does not change the last bits.
     true = this.true_denominators(rehearsed)
-    return true if replay.in_use or not estimates.correction(true) else estimates
+    serves = true.correction(estimates.for_terms(true.by_key))
+    return estimates if serves and not replay.in_use else true
 
 
 def _rehearse(this: Pass, job: Job, replay: Replay, written: BySlice) -> Note:

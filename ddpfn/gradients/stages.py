@@ -16,7 +16,7 @@ from ddpfn.gradients.denominators import Denominators
 from ddpfn.gradients.engine import Forward, Grads
 from ddpfn.gradients.job import Job, Outcome
 from ddpfn.gradients.notes import Note, Notes, Saw
-from ddpfn.gradients.replay import Answers, Replay
+from ddpfn.gradients.replay import Answers
 from ddpfn.gradients.stand_ins import StandIns
 from ddpfn.loss import tally
 from ddpfn.loss.counting import Counts, Given, Root
@@ -28,7 +28,7 @@ from ddpfn.loss.rules import LOSS
 from ddpfn.loss.terms import Scalars
 from ddpfn.loss.trace import Glance, Trace, traced
 from ddpfn.util import devices, dtensor, profiling, rng, torch_private, tree
-from ddpfn.util.exceptions import SplitError
+from ddpfn.util.exceptions import SplitError, is_out_of_memory
 
 
 class Pass:
@@ -48,6 +48,9 @@ class Pass:
         #: As in `OwnShortage`, and whether the ranks will exchange anything more in this pass.
         self._owed_sum: int | None = None
         self._will_meet = job.shares_shortages
+        #: What backward divides by, unless the true denominators are known in time for all of it.
+        self.estimates: Denominators | None = None
+        self._counted_first = False
         self.forget_slices()
 
     def __enter__(self) -> Self:
@@ -58,7 +61,8 @@ class Pass:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         # It refers back to this pass, and a cycle would keep the old state in memory.
         self.inside_loss = self._here
-        if error is not None and self._will_meet and shortage.can_be_shared(error, self._group):
+        can_meet = self._will_meet and not self._group.has_missed_a_sum
+        if error is not None and can_meet and is_out_of_memory(error):
             raise shortage.OwnShortage(error, self._owed_sum) from None
 
     def forget_slices(self) -> None:
@@ -176,8 +180,7 @@ class Pass:
                 continue
             if torch_private.has_cuda_graphs(self._here.run.device):
                 metric = copy.deepcopy(metric)
-            if self._is_reordered and not metrics.allows_any_order(metric, rows):
-                self._saw.add(Saw.METRIC_IN_ORDER)
+            self._check_order({name: metric}, rows)
             metrics.merge_into(self._metrics, {name: metric})
         roots = self._counts.add(output.scalars, Given(batch, rows, Saw.COLLECTIVE in self._saw))
         if output.value is None or output.kind is Kind.SCALAR:
@@ -208,34 +211,57 @@ class Pass:
 
     # Count.
 
-    def count(
-        self, forward: Forward | None, index: int, last: bool, replay: Replay | None = None
-    ) -> tuple[Forward | None, Note]:
+    @property
+    def counts_before_last_backward(self) -> bool:
+        """A sum that starts during that backward needs the counts by then."""
+        return self._engine.lockstep or self._group.overlaps
+
+    def count(self, forward: Forward | None, index: int) -> tuple[Forward | None, Note]:
         """The total of all ranks' notes, after `forward`, which a stand-in may now replace."""
-        by_rank = self.exchange(forward, final=last)
-        if any(Saw.NEED_FOR_STAND_INS in note.saw for note in by_rank):
-            # Another rank is waiting in its loss, so this one stands in if it has no slice.
-            self.stand_ins.keep_in_step(by_rank)
-            answers = replay.answers(index, learning=False) if replay else None
-            forward = forward or self.forward(index, answers)
-            by_rank = self.exchange(forward, final=last)
-        return forward, by_rank.total
+        total = self._total_unless_asked(forward)
+        if total is None:
+            forward = forward or self.forward(index)
+            total = self.exchange(forward, final=True).total
+        return forward, total
+
+    def count_if_idle(self) -> Note | None:
+        """As `count`, on a rank that has no slice to run, unless it is then asked to stand in."""
+        is_idle = not (self._slices or self.stand_ins.slices_on_every_rank or self._engine.lockstep)
+        return self._total_unless_asked(None) if is_idle else None
+
+    def _total_unless_asked(self, forward: Forward | None) -> Note | None:
+        by_rank = self.exchange(forward, final=True)
+        if not any(Saw.NEED_FOR_STAND_INS in note.saw for note in by_rank):
+            return by_rank.total
+        self.stand_ins.keep_in_step(by_rank)  # Another rank is waiting in its loss.
+        return None
 
     def exchange(
         self, forward: Forward | None = None, *, asking: bool = False, final: bool = False
     ) -> Notes:
         """Every rank's note. Only the `final` one waits for a device."""
-        counts = self._counts
+        return notes.exchanged(self._note(forward, asking, final), self._group, self._job.name)
+
+    def own_note_for_all(self) -> Note:
+        """This rank's note so far, as if it had the whole batch's rows."""
+        call, rows = self._here.call, self._job.cut.rows
+        is_loaded = rows == call.loaded and not call.replicated
+        every = call.total if is_loaded and call.total else rows * self._group.size
+        return self._note(None, asking=False, final=False)._replace(rows=every)
+
+    def _note(self, forward: Forward | None, asking: bool, final: bool) -> Note:
+        counts, estimates = self._counts, self.estimates
         if final:
             counts.tallies = tally.read(counts.tallies)
             self._note_the_deal()
-        mine = Note(
+        return Note(
             kind=int(self._kind),
             slices=len(self._slices),
             rows=self._job.cut.rows,
             rows_run=self._rows_run,
             tallies=counts.tallies if final else tally.without_device_numbers(counts.tallies),
             layouts=counts.layouts,
+            estimates=(estimates.for_terms(counts.tallies),) if estimates and final else (),
             form=frozenset(self._form),
             widths=self._widths() if final else 0,
             footprint=self._engine.footprint(forward),
@@ -243,7 +269,6 @@ class Pass:
             changed=self._job.changed_buffers() if final and self._slices else 0,
             saw=frozenset({*self._saw, Saw.NEED_FOR_STAND_INS} if asking else self._saw),
         )
-        return notes.exchanged(mine, self._group, self._job.name)
 
     def _note_the_deal(self) -> None:
         if not self._is_reordered:
@@ -251,10 +276,14 @@ class Pass:
         if len({_widths_of(batch) for batch, _ in self._slices}) > 1:
             self._form.add(notes.RAGGED_SLICES)
         # Some slice may lack a metric, or the collate_fn may have dropped a row.
-        rows = len(self._here.call.places or self._job.cut.order or ())
-        present = (metric for metric in self._metrics.values() if metric is not None)
-        if not all(metrics.allows_any_order(metric, rows) for metric in present):
-            self._saw.add(Saw.METRIC_IN_ORDER)
+        self._check_order(self._metrics, len(self._here.call.places or self._job.cut.order or ()))
+
+    def _check_order(self, values: dict[Any, Any], rows: int) -> None:
+        for name, metric in values.items() if self._is_reordered else ():
+            if name in self._plan.shape_metrics:
+                self._here.call.ledger.without_order.add(name)
+            elif metric is not None and not metrics.allows_any_order(metric, rows):
+                self._saw.add(Saw.METRIC_IN_ORDER)
 
     def _widths(self) -> int:
         if self._here.call.collation is None or not self._slices or self._job.answer:
@@ -271,42 +300,65 @@ class Pass:
 
     # Backward.
 
-    def backward(
-        self, forward: Forward | None, denominators: Denominators, total: Note, last: bool
-    ) -> None:
+    def backward(self, forward: Forward | None, total: Note | None) -> None:
+        """With the ranks' final `total`, this is the last backward."""
         if self._job.scale is None:
             return
-        # The sum may start during the last backward, unless that may make a collective of its own,
-        # which could fall between different buckets on two ranks.
-        may_start_sum = last and total.saw <= {Saw.COMPILED_LOSS}
+        self._in_backward, self._counted_first = True, total is not None
+        if total is not None:
+            self._correct(total)
+            # The sum may start now, unless this backward may make a collective of its own, which
+            # could fall between different buckets on two ranks.
+            if total.saw <= {Saw.COMPILED_LOSS} and self.counts_before_last_backward:
+                self._owed_sum = total.used
+        denominators = self.estimates or self.true_denominators(total)  # type: ignore[arg-type]
         factor = functools.partial(denominators.factor, self._job.scale)
-        self._in_backward, self._owed_sum = True, total.used if may_start_sum else None
         with self.inside_loss, self._kernels(), profiling.named("backward"):
             self._engine.backward(forward, factor, self._owed_sum)
 
+    def _correct(self, total: Note) -> float | None:
+        """Have the engine correct this rank's estimates. Returns what its sum must be scaled by.
+
+        That is None if some rank's terms would need different corrections.
+        """
+        if self.estimates is None:
+            return 1.0
+        true, engine = self.true_denominators(total), self._engine
+        mine = true.correction(
+            self.estimates.for_terms(true.by_key if engine.lockstep else self._counts.tallies)
+        )
+        if engine.lockstep or self._group.size == 1:
+            return mine
+        engine.correction = mine or 1.0
+        return None if None in map(true.correction, total.estimates) else 1.0
+
     # Sum.
 
-    def sum(self, true: Denominators, correction: float | None) -> Outcome:
-        """The ranks' gradients, added up and multiplied by `correction`. None discards them."""
-        total = true.total
+    def sum(self, total: Note, discards: bool = False) -> Outcome:
+        """The ranks' gradients, added up."""
         scale, engine, copies = self._job.scale, self._engine, self._copies(total)
-        self._will_meet &= scale is not None or self._group.size == 1
+        # Ranks that have counted after their last backward know that all came through it.
+        self._will_meet &= self._counted_first or self._group.size == 1
         values = self._own_metrics(total, copies)
         if scale is None:
             engine.release()
             return Outcome(total, {}, values, total.slices > copies)
+        correction, counts_anything = (
+            self._correct(total),
+            self.true_denominators(total).count_anything,
+        )
         if Saw.HIDDEN_BACKWARD in total.saw:
             self._used = engine.touched(self._used) if self._slices else 0
             total = total._replace(used=self.exchange().total.used)
         grads = self._summed(total.used)
-        if correction is None:
+        if correction is None or discards:
             return Outcome(total, None, values, total.slices > copies)
         if correction != scale:
             dtensor.scale_(grads.values(), correction / scale)
-        return Outcome(total, grads if true.count_anything else {}, values, total.slices > copies)
+        return Outcome(total, grads if counts_anything else {}, values, total.slices > copies)
 
     def _summed(self, used: int) -> Grads:
-        """The ranks meet once more, so that one whose backward ran out of memory can say so.
+        """The ranks may meet once more, so that one whose backward ran out of memory can say so.
 
         No exchange may come between two buckets, so where those may have started, it follows them.
         """
@@ -328,7 +380,8 @@ class Pass:
                 scalar = self._counts.metric(name, total.tallies, copies)
                 metrics.merge_into(values, {name: scalar})
             if metric is not None:
-                metric = metrics.in_order(metric, order) if order else metric
+                if order and name not in self._plan.shape_metrics:
+                    metric = metrics.in_order(metric, order)
                 metrics.merge_into(values, {name: metric})
         if total.kind != Kind.NONE and LOSS not in values:
             values[LOSS] = metrics.Sum(0.0) if total.kind == Kind.SUM else metrics.Mean(0.0, 0)

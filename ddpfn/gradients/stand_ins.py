@@ -33,6 +33,9 @@ class StandIns:
             return Turn(*self._slices[index], self._run.group.rank, False)
         return self._spare if index < (self.slices_on_every_rank or 0) else None
 
+    def is_last(self, index: int) -> bool:
+        return index + 1 >= max(len(self._slices), self.slices_on_every_rank or 0)
+
     def keep_in_step(self, by_rank: Notes) -> None:
         """Agree on the number of slices, and lend one to the ranks that have none. A collective."""
         group = self._run.group

@@ -75,6 +75,8 @@ class Plan:
 
     #: The plan Dealt: where the sampler has sorted the rows by length, its slices are run.
     deals: bool = True
+    #: Under that plan, the metrics that only tell of a slice's shape, and so have no order to keep.
+    shape_metrics: frozenset[Any] = frozenset()
     #: The plan In order: the global batch must be collated whole, and then cut.
     in_order: bool = False
     whole: Whole | None = None

@@ -22,6 +22,8 @@ class Ledger:
         self._keys: set[str] = set()
         self._values: dict[int, Any] = {}
         self._from_updates: Metrics = {}
+        #: The keys of other metrics, which tell of slices and not of rows.
+        self.without_order: set[str] = set()
 
     def marked(self, values: Metrics) -> Metrics:
         self._keys.update(values)
@@ -137,7 +139,7 @@ def own(values: Metrics, ledger: Ledger, rank: int, places: list[int] | None = N
     if places is not None:
         values = {
             key: value
-            if ledger.is_global(value) or ledger.was_global(key)
+            if ledger.is_global(value) or ledger.was_global(key) or key in ledger.without_order
             else _placed(key, value, places)
             for key, value in values.items()
         }

@@ -133,6 +133,7 @@ class Steps:
         call = Call(
             batch=share.batch if run.device == CPU else to_device(share.batch, run.device),
             loaded=share.loaded,
+            total=share.total,
             replicated=self.source.replicate,
             is_built_in=step.is_built_in,
             clock=clock,

@@ -73,7 +73,7 @@ def _cut_and_run(
 ) -> tuple[Job, Outcome]:
     """Nearly always the first cut stands. A deal may be refused, or a slice may not fit."""
     here, known = job.here, worker.slice_limits(job.here)
-    key, shortage, versions = f"{planner.name} in {job.name}", None, limits.versions(job.share)
+    key, shortage = f"{planner.name} in {job.name}", None
     why_apart = limits.why_ranks_cannot_meet(here, planner.plan, job.engine.lockstep)
 
     def why_fixed() -> str | None:
@@ -86,6 +86,7 @@ def _cut_and_run(
         cut = cut_of(job.share, here, job.train, deals, limit, plan.group_size)
         job = job._replace(cut=cut, deals=deals, shares_shortages=why_apart is None)
         run_plan = functools.partial(_run_on, state, job, worker)
+        versions = limits.versions(job.share)
         planner.has_repeated |= limit is not None
         try:
             with limits.explaining(why_apart):

@@ -154,11 +154,12 @@ class Planner:
         """`plan`, or the cheapest after it that suits the evidence."""
         job, run = bench.job, bench.job.here.run
         if job.deals:
-            reason = collation.harm_of_a_deal(plan, job, bench.state, bench.scratch(), in_doubt > 0)
-            if reason and in_doubt:
-                telling.warn_of_earlier_steps(reason, in_doubt, run)
-            if reason:
-                self._refuse_the_deal(reason, job)
+            verdict = collation.on_a_deal(plan, job, bench.state, bench.scratch(), in_doubt > 0)
+            if verdict.reason and in_doubt:
+                telling.warn_of_earlier_steps(verdict.reason, in_doubt, run)
+            if verdict.reason:
+                self._refuse_the_deal(verdict.reason, job)
+            plan = attrs.evolve(plan, shape_metrics=plan.shape_metrics | verdict.shape_metrics)
         # A loss that calls torch.distributed would count its rows again on every rank.
         if job.here.settings.local_statistics or plan.lockstep:
             return plan

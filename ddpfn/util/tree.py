@@ -125,6 +125,12 @@ def raw_bytes(tensor: Tensor) -> Tensor:
     return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
 
 
+def on_host_in_pieces(tensor: Tensor) -> Iterator[Tensor]:
+    """Its `raw_bytes`. Small pieces reuse one block of memory, and new pages are slow to get."""
+    raw = raw_bytes(tensor)
+    return iter([raw]) if raw.is_cpu else (piece.cpu() for piece in raw.split(8 << 20))
+
+
 def from_bytes(data: bytes) -> Tensor:
     return torch.from_numpy(np.frombuffer(data, np.uint8).copy())
 
@@ -156,8 +162,11 @@ def checksum(leaf: Any) -> int | None:
         if leaf.is_nested or leaf.layout != torch.strided:
             return checksum(repr(list(map(checksum, _dense_parts(leaf.detach())))))
         # Handing a tensor to NumPy counts as a write, and marks its memory as shared for good.
-        raw = raw_bytes(leaf).cpu()
-        return zlib.crc32((ctypes.c_char * len(raw)).from_address(torch_private.address(raw)))
+        found = 0
+        for piece in on_host_in_pieces(leaf):
+            raw = (ctypes.c_char * len(piece)).from_address(torch_private.address(piece))
+            found = zlib.crc32(raw, found)
+        return found
     if isinstance(leaf, np.ndarray | np.generic) and not leaf.dtype.hasobject:
         return zlib.crc32(leaf.tobytes())
     if isinstance(leaf, int | float | str | bytes | None):

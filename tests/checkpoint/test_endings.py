@@ -32,6 +32,7 @@ from support import (
     script,
     state_of,
     training,
+    untimed,
     wait_until,
 )
 from torch import nn
@@ -140,7 +141,8 @@ def assert_resumes(model, folder, log, *more, runner=simulate, **options):
     result = runner(job(model, folder, log, *more, **options), 3)
     assert_matches(result.state, by_hand(model, 9))
     whole = simulate(job(model, None, whole_log := [], **options), 1)
-    close((result.history, result.epochs, log), (whole.history, whole.epochs, whole_log))
+    close((result.history, result.epochs), (whole.history, whole.epochs))
+    close(untimed(log), untimed(whole_log))
     assert result.state.extras == whole.state.extras
     close(result.best_state.params, whole.best_state.params)
 
@@ -343,7 +345,7 @@ def test_an_error_while_a_run_closes_inside_an_epoch(place, tmp_path):
         assert caught.value.result.state.step == 5
     go(tmp_path / "broken", log)
     go(tmp_path / "whole", whole_log := [])
-    assert log == whole_log and "epoch_val_loss" in log[-1]
+    assert untimed(log) == untimed(whole_log) and "epoch_val_loss" in log[-1]
     best = ddpfn.load_weights(tmp_path / "broken", mlp(), best=True)
     close(best.state_dict(), plain(model, BATCHES[:5]).state_dict())
 

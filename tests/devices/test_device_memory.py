@@ -14,6 +14,12 @@ WEIGHTS = LAYERS * WIDTH * WIDTH * 4
 DATA = torch.randn(16, WIDTH)
 
 
+@pytest.fixture(autouse=True)
+def _no_workspace(monkeypatch):
+    """cuBLAS would keep 32 MB, which is five times these weights."""
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":16:8")
+
+
 def network():
     return nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(LAYERS)))
 

@@ -4,8 +4,9 @@ import copy
 
 import accelerator
 import pytest
+import ragged as ragged_text
 import torch
-from accelerator import KIND, MOST, is_on_device, only_strict, run_anyhow, run_sharing
+from accelerator import KIND, MOST, REAL, is_on_device, only_strict, run_anyhow, run_sharing
 from losses import EXACT, WEIGHTS, loss_of, network, ragged
 from support import (
     adamw,
@@ -141,6 +142,24 @@ def test_autocast(dtype):
     model, data = mlp(dtype=torch.float32), rows(23, torch.float32)
     state = run_anyhow(training(model, data, 12, ddpfn.with_autocast(dtype)), 2).state
     assert_matches(state, plain(model, batches_of(data, 12)), torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("has_lengths", [False, True])
+def test_dealt_slices_and_the_order_of_what_is_gathered(run, has_lengths):
+    def loss(model, batch):
+        assert (
+            not REAL or batch["tokens"].shape[0] == 1 or not torch.backends.cuda.cudnn_sdp_enabled()
+        )
+        values = {"seen": ddpfn.Gather(batch["number"]), "size": ddpfn.Sum(batch["tokens"].numel())}
+        return ragged_text.next_token(model, batch), values
+
+    model, data = ragged_text.language_model(), ragged_text.text(49)
+    lengths = ragged_text.lengths_of(data)
+    more = {"loss": loss, "lengths": lengths if has_lengths else None, "pin_memory": REAL}
+    result = run(ragged_text.tuning(model, data, 24, ddpfn.with_no_sync(4), **more))
+    assert_matches(result.state, ragged_text.plainly(model, data, 24))
+    assert result.metrics["seen"].tolist() == list(range(49))
+    assert result.metrics["size"] < 1.45 * sum(lengths)
 
 
 def test_a_checkpoint_moves_between_the_cpu_and_the_device(run, tmp_path):

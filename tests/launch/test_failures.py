@@ -322,11 +322,11 @@ def test_ranks_that_disagree_name_each_side(runner, other, text):
 @pytest.mark.parametrize(
     ("runner", "more"), [(run, []), (simulate, []), (run, [ddpfn.with_virtual_ranks(4)])]
 )
-def test_a_collective_in_backward_that_meets_the_gradient_sum(runner, more, caught):
+def test_a_collective_in_backward_on_one_rank(runner, more, caught):
     def loss(model, batch):
         out = model(batch[0])
-        if len(out) == 1 and ddpfn.rank() == 0:  # Only the last batch is so small.
-            out.register_hook(lambda grad: grad * ddpfn.all_sum(grad.sum()))
+        strays = out.shape[0] == 1 and ddpfn.rank() == 0  # Only the last batch is so small.
+        out.register_hook(lambda grad: grad * ddpfn.all_sum(grad.sum()) if strays else grad)
         return out.square().mean()
 
     def step(state, batch):
@@ -336,8 +336,14 @@ def test_a_collective_in_backward_that_meets_the_gradient_sum(runner, more, caug
 
     data = ddpfn.with_sharded_sampler(rows(8 * 7 + 2), 8)
     job = ddpfn.compose(step, ddpfn.with_state(state_of(mlp())), data, *more)
-    with pytest.raises(RuntimeError, match="on rank 0 in step 8, has met the gradient sum"):
-        runner(job, 2)
+    if runner is simulate:  # As on a network, the other rank's sum has begun by then.
+        with pytest.raises(RuntimeError, match="on rank 0 in step 8, has met the gradient sum"):
+            runner(job, 2)
+    elif caught:  # All ranks get the error, so all skip that batch.
+        assert runner(job, 2).state.step == 7
+    else:
+        with pytest.raises(RuntimeError, match=r"(?s)Ranks disagree.*rank 0.*in step 8"):
+            runner(job, 2)
 
 
 @every_transport
