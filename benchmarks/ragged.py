@@ -15,6 +15,7 @@ import socket
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -43,12 +44,18 @@ MODELS = {"cpu": (128, 2, 1000), "cuda": (2048, 8, 32000)}
 class Job(NamedTuple):
     model: torch.nn.Module
     rows: list[dict]
+    lengths: list[int]
+    collate: Callable
     device: torch.device
     steps: int
 
     @property
     def batch_size(self):
-        return ROWS * dist.get_world_size()
+        return len(self.rows) // self.steps
+
+    @property
+    def slice_rows(self):
+        return self.batch_size // dist.get_world_size() // SLICES
 
     @property
     def in_bfloat16(self):
@@ -89,7 +96,8 @@ def loss_fn(model, batch):
 
 
 def adamw(model):
-    return torch.optim.AdamW(model.parameters(), RATE, weight_decay=0, fused=True)
+    trained = [param for param in model.parameters() if param.requires_grad]
+    return torch.optim.AdamW(trained, RATE, weight_decay=0, fused=True)
 
 
 def now(device):
@@ -110,7 +118,7 @@ def own_loop(job, model, optimizer, backward, no_sync):
     """As the guides to gradient accumulation write it, with the tokens counted beforehand."""
     rank, size, times = dist.get_rank(), dist.get_world_size(), []
     mine = torch.tensor(order_of(job)).view(job.steps, size, -1)[:, rank]
-    slices = iter(DataLoader(job.rows, ROWS // SLICES, sampler=mine.flatten(), collate_fn=collate))
+    slices = iter(DataLoader(job.rows, job.slice_rows, sampler=mine.flatten(), collate_fn=collate))
     for step in range(1, job.steps + 1):
         batches = [next(slices) for _ in range(SLICES)]
         tokens = sum(batch["attention_mask"][:, 1:].sum() for batch in batches)
@@ -155,7 +163,7 @@ def trainer(strategy, job):
             folder,
             use_cpu=job.device.type == "cpu",
             bf16=job.in_bfloat16,
-            per_device_train_batch_size=ROWS // SLICES,
+            per_device_train_batch_size=job.slice_rows,
             gradient_accumulation_steps=SLICES,
             train_sampling_strategy=strategy,
             max_steps=job.steps,
@@ -168,10 +176,11 @@ def trainer(strategy, job):
             logging_strategy="no",
             save_strategy="no",
             disable_tqdm=True,
+            remove_unused_columns=False,
         )
         rows = [job.rows[n] for n in order_of(job)] if strategy == "sequential" else job.rows
         run = transformers.Trainer(
-            job.model, arguments, collate, rows, optimizers=(adamw(job.model), None)
+            job.model, arguments, job.collate, rows, optimizers=(adamw(job.model), None)
         )
         run.remove_callback(transformers.PrinterCallback)
         run.add_callback(Clock)
@@ -183,13 +192,11 @@ def ours(job, has_lengths=False, max_tokens=None):
     def clock(state, moment):
         moment.log({"clock": now(ddpfn.device())})
 
-    lengths = {"lengths": [len(row["input_ids"]) for row in job.rows]} if has_lengths else {}
+    more = {"collate_fn": job.collate, "lengths": job.lengths if has_lengths else None}
     train = ddpfn.compose(
         ddpfn.train_step(loss_fn),
         ddpfn.with_state(ddpfn.TrainState.create(job.model, adamw(job.model))),
-        ddpfn.with_sharded_sampler(
-            job.rows, job.batch_size, shuffle=True, seed=SEED, collate_fn=collate, **lengths
-        ),
+        ddpfn.with_sharded_sampler(job.rows, job.batch_size, shuffle=True, seed=SEED, **more),
         ddpfn.with_no_sync(max_tokens=max_tokens) if max_tokens else ddpfn.with_no_sync(SLICES),
         *[ddpfn.with_autocast()] * job.in_bfloat16,
         ddpfn.with_hook(clock, every=job.steps // 2),
@@ -217,17 +224,17 @@ CONTENDERS = {
 def timed(contender, job):
     """The seconds of the whole run and of a step in its second half, and the last loss."""
     AcceleratorState._reset_state(reset_partial_state=True)
-    job = job._replace(model=copy.deepcopy(job.model))
+    model = copy.deepcopy(job.model)
     gc.collect()
     dist.all_reduce(torch.zeros(1))
     start = now(job.device)
-    weights, (middle, end) = contender(job)
+    weights, (middle, end) = contender(job._replace(model=model))
     seconds = now(job.device) - start
-    job.model.to(job.device).load_state_dict(weights)
+    model = copy.deepcopy(job.model).to(job.device).eval()
+    model.load_state_dict(weights, strict=False)
     with torch.no_grad():
-        batch = {key: value.to(job.device) for key, value in collate(job.rows[:16]).items()}
-        loss = transformers.LlamaForCausalLM.forward(job.model, **batch).loss.item()
-    return seconds, (end - middle) / (job.steps // 2), loss
+        batch = {key: value.to(job.device) for key, value in job.collate(job.rows[:4]).items()}
+        return seconds, (end - middle) / (job.steps // 2), model(**batch).loss.item()
 
 
 def report(name, runs):
@@ -245,54 +252,64 @@ def report(name, runs):
         print("|", " | ".join(cells), "|", flush=True)
 
 
-def rank_main(rank, options, port):
+def race(contenders, name, job, rounds):
+    runs, draw = {who: [] for who in contenders}, random.Random(SEED)
+    for _ in range(rounds):
+        for who in draw.sample(list(contenders), len(runs)):
+            runs[who].append(timed(contenders[who], job))
+    if dist.get_rank() == 0:
+        report(name, runs)
+
+
+def fine_tunes(options, device):
+    model, contenders = llama(device), {who: CONTENDERS[who] for who in options.contender}
+
+    def job(name, steps):
+        # cuDNN's attention takes up to seconds for each new shape. ddpfn avoids it, so all may.
+        torch.backends.cuda.enable_cudnn_sdp(name == "even")
+        rows = text(name, steps * ROWS * options.ranks, model.config.vocab_size)
+        return Job(model, rows, [len(row["input_ids"]) for row in rows], collate, device, steps)
+
+    for contender in contenders.values():  # Each imports modules and loads kernels at first.
+        timed(contender, job(options.data[0], 2))
+    for name in options.data:
+        race(contenders, name, job(name, options.steps), options.rounds)
+
+
+def rank_main(rank, work, options, port):
     size, is_cpu = options.ranks, options.device == "cpu"
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     if size > 1:  # Alone, the peers would take these for a reason to wrap the model in DDP.
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-    device = torch.device("cpu") if is_cpu else torch.device(options.device, rank)
     if not is_cpu:
         torch.accelerator.set_device_index(rank)
-    store = dist.TCPStore("127.0.0.1", port, size)
-    dist.init_process_group(
-        "gloo" if is_cpu else "cpu:gloo,cuda:nccl", None, None, size, rank, store
-    )
+    store, backend = dist.TCPStore("127.0.0.1", port), "gloo" if is_cpu else "cpu:gloo,cuda:nccl"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     transformers.logging.set_verbosity_error()
-    model, draw = llama(device), random.Random(SEED)
-
-    def job(name, steps):
-        # cuDNN's attention takes up to seconds for each new shape. ddpfn avoids it, so all may.
-        torch.backends.cuda.enable_cudnn_sdp(name == "even")
-        return Job(model, text(name, steps * ROWS * size, model.config.vocab_size), device, steps)
-
-    for who in options.contender:  # Each imports modules and loads kernels on its first run.
-        timed(CONTENDERS[who], job(options.data[0], 2))
-    for name in options.data:
-        runs = {who: [] for who in options.contender}
-        for _ in range(options.rounds):
-            for who in draw.sample(options.contender, len(runs)):
-                runs[who].append(timed(CONTENDERS[who], job(name, options.steps)))
-        if rank == 0:
-            report(name, runs)
+    work(options, torch.device("cpu") if is_cpu else torch.device(options.device, rank))
     dist.destroy_process_group()
+
+
+def launch(work, options):
+    """One set of processes runs all contenders, so none of them pays for starting or importing."""
+    os.environ.update(ALLOCATOR, OMP_NUM_THREADS="1")
+    # A store that opens its own socket listens on every interface.
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+    torch.multiprocessing.spawn(rank_main, (work, options, store.port), options.ranks)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=MODELS, default="cpu")
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=lambda text: int(text) // 2 * 2, default=100)
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--steps", type=lambda text: int(text) // 2 * 2, default=200)
     parser.add_argument("--data", nargs="+", choices=DATA, default=list(DATA)[:3])
     parser.add_argument("--contender", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    options = parser.parse_args()
-    os.environ.update(ALLOCATOR, OMP_NUM_THREADS="1")
-    # A store that opens its own socket listens on every interface.
-    listener = socket.create_server(("127.0.0.1", 0))
-    port = listener.getsockname()[1]
-    store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
-    torch.multiprocessing.spawn(rank_main, (options, store.port), options.ranks)
+    launch(fine_tunes, parser.parse_args())
 
 
 if __name__ == "__main__":

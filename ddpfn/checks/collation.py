@@ -51,10 +51,17 @@ class Verdict(NamedTuple):
 
 def on_a_deal(
     plan: Plan, job: Job, state: TrainState, scratch: Scratch, has_passed: bool
-) -> Verdict:
-    """A collective. Unless the loss `has_passed` before, a check that cannot be made refuses it."""
-    collation, group = job.here.call.collation, job.here.run.group
-    assert collation is not None
+) -> Verdict | None:
+    """None if this batch is not dealt. A collective.
+
+    Unless the loss `has_passed` before, a check that cannot be made refuses the deal.
+    """
+    call, group = job.here.call, job.here.run.group
+    if not job.deals or call.collation is None:
+        return None
+    dealt = group.gather_objects(f"{job.name}, checking its deal", job.cut.order is not None)
+    if not any(dealt) and call.places is None:
+        return None
     if plan.group_size > 1:
         return Verdict(f"The loss takes its rows in groups of {plan.group_size}.")
     if job.here.settings.local_statistics:
@@ -64,8 +71,7 @@ def on_a_deal(
     if plan.evidence.inexact:
         return Verdict("The loss or a metric depends on which rows are run together.")
     # A rank whose own slices were worth sorting is sure to have a long row and a short one.
-    dealt = group.gather_objects(f"{job.name}, checking its deal", job.cut.order is not None)
-    experiment = functools.partial(_on_a_deal, collation, plan, job, scratch, has_passed)
+    experiment = functools.partial(_on_a_deal, call.collation, plan, job, scratch, has_passed)
     return scratch.on_some_ranks(job, state, [dealt.index(max(dealt))], experiment)[0]
 
 

@@ -14,6 +14,8 @@ from ddpfn.loss.tally import Tallies, Tally, add_to
 
 #: Parts of the form of a pass whose ranks, or whose slices on one rank, differ in their widths.
 _RAGGED, RAGGED_SLICES = -1, -3
+#: Part of the form of a pass whose rows were dealt.
+REORDERED = -4
 
 
 class Saw(enum.StrEnum):

@@ -273,6 +273,7 @@ class Pass:
     def _note_the_deal(self) -> None:
         if not self._is_reordered:
             return
+        self._form.add(notes.REORDERED)
         if len({_widths_of(batch) for batch, _ in self._slices}) > 1:
             self._form.add(notes.RAGGED_SLICES)
         # Some slice may lack a metric, or the collate_fn may have dropped a row.

@@ -19,7 +19,7 @@ from ddpfn.core.context import CollateWhole
 from ddpfn.core.settings import LossFn
 from ddpfn.gradients.buffers import BATCHNORM
 from ddpfn.gradients.job import Job, Outcome
-from ddpfn.gradients.notes import Saw
+from ddpfn.gradients.notes import REORDERED, Saw
 from ddpfn.gradients.shortage import Shortage
 from ddpfn.loss.plan import Plan
 from ddpfn.loss.shortcut import Shortcut
@@ -100,8 +100,12 @@ class Planner:
                 continue
 
             if Saw.METRIC_IN_ORDER in outcome.total.saw:
+                if may_audit and not is_audited:  # The metric may tell only of shapes.
+                    plan, is_audited = self._audited(plan, bench), True
                 self.has_repeated = True
-                self._refuse_the_deal(telling.METRIC_IN_ORDER, bench.job)
+                if plan.shape_metrics == ran.shape_metrics:
+                    self._refuse_the_deal(telling.METRIC_IN_ORDER, bench.job)
+                continue
 
             # The pass may have cut a corner that this loss does not allow.
             if (plan := learning.with_more_care(ran, outcome)) is not ran:
@@ -153,17 +157,18 @@ class Planner:
     def _made_exact(self, plan: Plan, bench: Bench, in_doubt: int = 0) -> Plan:
         """`plan`, or the cheapest after it that suits the evidence."""
         job, run = bench.job, bench.job.here.run
-        if job.deals:
-            verdict = collation.on_a_deal(plan, job, bench.state, bench.scratch(), in_doubt > 0)
-            if verdict.reason and in_doubt:
+        has_passed = in_doubt > 0 and REORDERED in plan.evidence.form
+        verdict = collation.on_a_deal(plan, job, bench.state, bench.scratch(), has_passed)
+        if verdict and verdict.reason:
+            if has_passed:
                 telling.warn_of_earlier_steps(verdict.reason, in_doubt, run)
-            if verdict.reason:
-                self._refuse_the_deal(verdict.reason, job)
+            self._refuse_the_deal(verdict.reason, job)
+        if verdict:
             plan = attrs.evolve(plan, shape_metrics=plan.shape_metrics | verdict.shape_metrics)
         # A loss that calls torch.distributed would count its rows again on every rank.
         if job.here.settings.local_statistics or plan.lockstep:
             return plan
-        if not job.deals and (reason := collation.harm(plan, job, bench.state, bench.scratch())):
+        if not verdict and (reason := collation.harm(plan, job, bench.state, bench.scratch())):
             if in_doubt:
                 telling.warn_of_earlier_steps(reason, in_doubt, run)
             self.plan = attrs.evolve(plan, in_order=True)
