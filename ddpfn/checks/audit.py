@@ -70,6 +70,8 @@ class Finding:
     #: What of that it has done on no more rows than a real slice has, and the terms not zero there.
     form_in_a_slice: frozenset[int | Key] = frozenset()
     written_buffers: frozenset[str] = frozenset()
+    #: It has a loss or a plain scalar. Otherwise, as in a prediction, there is little to compare.
+    has_values: bool = False
     #: The bytes of its largest tensor, over the `size_of` the rows that it was run on.
     growth: float = 0
 
@@ -148,6 +150,8 @@ def _on_short_rows(job: Job) -> Job:
 def _leaves_room_for_doubt(plan: Plan, findings: list[Finding]) -> bool:
     """Whether the loss has passed, but in a new form or on very few rows."""
     if any(one.wrong or one.calls_distributed for one in findings):
+        return False
+    if not any(one.has_values for one in findings):
         return False
     is_new = any(not one.form <= plan.evidence.form for one in findings)
     return is_new or 0 < max(one.rows for one in findings) < _FEW_ROWS
@@ -306,6 +310,7 @@ class _Auditor:
             has_a_blank_term=_has_a_blank_term(plan, whole),
             form=whole.form | sliced.form,
             form_in_a_slice=frozenset(in_a_slice),
+            has_values=bool(whole.values),
             growth=still.largest / max(1, size_of(in_one[0][0])),
             written_buffers=plan.written_buffers,
         )
