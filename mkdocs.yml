@@ -20,6 +20,7 @@ nav:
       - precision.md
       - validation.md
       - logging.md
+      - profiling.md
       - checkpoints.md
       - virtual-ranks.md
       - wrappers.md
