@@ -8,22 +8,21 @@ import contextlib
 import functools
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from ddpfn.checks import fitting
+from ddpfn.checks import fitting, telling
 from ddpfn.checks.audit import MOST_ROWS
 from ddpfn.checks.fitting import Tolerance
 from ddpfn.checks.scratch import Scratch, Trial
 from ddpfn.core.context import Collation
 from ddpfn.core.rows import UnclearRows, to_device
-from ddpfn.core.sizes import outline_of
+from ddpfn.core.sizes import outline_of, size_of
 from ddpfn.gradients.cut import Slices
 from ddpfn.gradients.job import Job
 from ddpfn.loss.plan import Plan
 from ddpfn.loss.rules import LOSS
 from ddpfn.state.state import TrainState
-from ddpfn.util import rng
+from ddpfn.util import tree
 from ddpfn.util.exceptions import is_out_of_memory, summary
 from ddpfn.util.still import Still
 
@@ -32,6 +31,7 @@ _SORTED = "The result changes when rows are sorted by length and collated in sli
 _DRAWS = "The collate_fn draws random numbers."
 #: Each is padded to the longest row, so a few cost as much as a whole slice of a deal.
 _DEALT_ROWS = 4
+_MOST_FIELDS = 16
 
 
 def harm(plan: Plan, job: Job, state: TrainState, scratch: Scratch) -> str | None:
@@ -109,7 +109,7 @@ def _harm(collation: Collation, plan: Plan, job: Job, scratch: Scratch) -> str |
 def _on_a_deal(
     collation: Collation, plan: Plan, job: Job, scratch: Scratch, has_passed: bool
 ) -> Verdict:
-    problem = "The step changes its batch before the loss gets it."
+    problem = telling.CHANGED_BATCH
     counts = {max(2, min(job.cut.largest, _DEALT_ROWS)), 2}
     for count in sorted(counts, reverse=True) if job.here.is_as_loaded(job.share) else ():
         try:
@@ -126,12 +126,39 @@ def _sorted_and_apart(
 ) -> Verdict:
     if len(rows := collation.rows()) < 2:
         return Verdict()
-    rows = _spaced(rows, count := min(count, len(rows)))
+    count = len(rows := _telling(rows, min(count, len(rows))))
     # In the batch that one process would run, rows have other places and other neighbours.
-    shuffled, middle = [*range(1, count, 2), *range(0, count, 2)], count // 2
+    shuffled = [*range(1, count, 2), *range(0, count, 2)]
+    verdict, has_metrics = _in_this_order(collation, plan, job, scratch, rows, shuffled)
+    if count == 2 and has_metrics and not verdict.reason:  # A collate_fn may sort them that way.
+        return _in_this_order(collation, plan, job, scratch, rows, [0, 1])[0]
+    return verdict
+
+
+def _telling(rows: list[Any], count: int) -> list[Any]:
+    """`count` of them, and the largest by any field in which those are all smaller."""
+    chosen = _spaced(list(range(len(rows))), count)
+    fields = [dict(tree.children(row) or ()) for row in rows]
+    for key in list(fields[0])[:_MOST_FIELDS]:
+        sizes = [size_of(one.get(key)) for one in fields]
+        if len({sizes[number] for number in chosen}) == 1 and max(sizes) > sizes[chosen[0]]:
+            chosen.append(sizes.index(max(sizes)))
+    return [rows[number] for number in sorted(chosen)]
+
+
+def _in_this_order(
+    collation: Collation,
+    plan: Plan,
+    job: Job,
+    scratch: Scratch,
+    rows: list[Any],
+    shuffled: list[int],
+) -> tuple[Verdict, bool]:
+    """Compare the rows in two sorted slices with them `shuffled`. Also, whether it has metrics."""
+    count, middle = len(rows), len(rows) // 2
     whole, drew = _collated(collation, job, [rows[number] for number in shuffled])
     if drew:
-        return Verdict(_DRAWS)
+        return Verdict(_DRAWS), False
     apart = [_collated(collation, job, part)[0] for part in (rows[:middle], rows[middle:])]
     if whole[1] < count:
         raise ValueError("the collate_fn has dropped one of them")
@@ -145,7 +172,7 @@ def _sorted_and_apart(
         same = (name for name, one in wanted.declared.items() if _equal(one, other.get(name, {})))
         of_shapes = frozenset(found.keys() & same)
     how = next((text for name, text in found.items() if name not in of_shapes), None)
-    return Verdict(how and f"{_SORTED}: {how}.", of_shapes)
+    return Verdict(how and f"{_SORTED}: {how}.", of_shapes), bool(wanted.declared)
 
 
 def _equal(first: dict[str, Tensor], second: dict[str, Tensor]) -> bool:
@@ -154,14 +181,8 @@ def _equal(first: dict[str, Tensor], second: dict[str, Tensor]) -> bool:
 
 def _collated(collation: Collation, job: Job, rows: list[Any]) -> tuple[tuple[Any, int], bool]:
     """The batch with its rows, and whether random numbers were drawn for it."""
-
-    def generators() -> Any:
-        return torch.get_rng_state().tolist(), rng.others()
-
-    rng.reseed("audit")
-    before = generators()
-    batch, count = collation.collate(rows)
-    return (to_device(batch, job.here.run.device), count), generators() != before
+    batch, count, drew = collation.collate(rows)
+    return (to_device(batch, job.here.run.device), count), drew
 
 
 def _cut_as(apart: Slices, whole: tuple[Any, int], job: Job) -> Slices | None:

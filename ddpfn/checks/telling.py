@@ -9,6 +9,8 @@ from ddpfn.loss.plan import Whole
 from ddpfn.loss.rules import LOSS
 from ddpfn.util.exceptions import SplitWarning
 
+CHANGED_BATCH = "The step changes its batch before the loss gets it."
+OTHER_FIELDS = "The collate_fn gives some ranks' rows other fields than it gives others'."
 METRIC_IN_ORDER = (
     "A metric may depend on the order of the rows, and is no Gather with one entry for each row."
 )

@@ -102,13 +102,21 @@ class Usage:
             raise self.unused[0].unused_error()
 
 
+class Tried(NamedTuple):
+    """What a `collate_fn` has made of some rows."""
+
+    batch: Any
+    #: How many of them it has kept, and whether it has drawn random numbers.
+    rows: int
+    drew: bool
+
+
 class Collation(NamedTuple):
     """How to make batches as the user's `collate_fn` has made this rank's share, by itself."""
 
     #: Some rows of the global batch as the dataset gives them, from the smallest to the largest.
     rows: Callable[[], list[Any]]
-    #: From such rows, a batch and how many of them it has kept.
-    collate: Callable[[list[Any]], tuple[Any, int]]
+    collate: Callable[[list[Any]], Tried]
 
 
 class Deal(NamedTuple):

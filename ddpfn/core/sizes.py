@@ -1,4 +1,4 @@
-"""How much a row or a batch holds, and how wide a batch is padded."""
+"""What a row or a batch holds: its size, its width and its fields."""
 
 import math
 import numbers
@@ -33,3 +33,12 @@ def outline_of(batch: Any) -> list[Any]:
         (path, getattr(leaf, "shape", None), getattr(leaf, "dtype", None), tree.fingerprint(leaf))
         for path, leaf in tree.leaves(batch, type(batch).__name__)
     ]
+
+
+def fields_of(node: Any) -> Any:
+    """Its keys and dtypes, whatever its rows. A list may hold rows, so it is not opened."""
+    if isinstance(node, list) or (pairs := tree.children(node)) is None:
+        return node is not None and str(getattr(node, "dtype", ""))
+    if type(node) is tuple:
+        return sorted({repr(fields_of(child)) for child in node})
+    return sorted((str(key), repr(fields_of(child))) for key, child in pairs)

@@ -1,17 +1,18 @@
 """Make a batch from rows, with a function of the user's that may pad, draw or drop rows."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch.utils.data import default_collate
 
-from ddpfn.core.context import Collation, Deal
+from ddpfn.core.context import Collation, Deal, Tried
 from ddpfn.core.rows import Rows, UnclearRows
 from ddpfn.core.sizes import size_of
 from ddpfn.data import untouched
 from ddpfn.data.generators import Generators
-from ddpfn.util import rng, tree
+from ddpfn.util import memo, rng, schedule, tree
 
 #: The rows of a global batch among which an audit looks for the shortest and the longest.
 AUDITED_ROWS = 32
@@ -32,6 +33,7 @@ class Collator:
         self._generators = Generators(fn)
         #: False once it has made a batch whose rows are not those that it was given.
         self._may_drop = True
+        self._tries, self._changes_captures = 0, False
 
     def __call__(
         self, rows: list[Any], epoch: int, position: int, others: Callable[[], list[Any]] = list
@@ -53,17 +55,38 @@ class Collator:
         return Collated(batch, self._kept(batch, rows))
 
     def aside(self, rows: list[Any]) -> Collated:
+        return Collated(*self.tried(rows)[:2])
+
+    def tried(self, rows: list[Any]) -> Tried:
         """For a check or a slice, which must leave no trace in the rows or in the function."""
-        with untouched.restoring(self._fn), self._generators.preserved():
+
+        def generators() -> Any:
+            return torch.get_rng_state().numpy().tobytes(), rng.others(), self._generators.marks()
+
+        with self._restoring(), untouched.restoring(self._fn), self._generators.preserved():
+            rng.reseed("aside")
             self._generators.seed("aside")
+            before = generators()
             batch = (self._fn or default_collate)(untouched.copied(rows))
-            return Collated(batch, 0 if batch is None else self._kept(batch, rows))
+            drew = generators() != before
+            return Tried(batch, 0 if batch is None else self._kept(batch, rows), drew)
+
+    @contextlib.contextmanager
+    def _restoring(self) -> Iterator[None]:
+        """Undo changes to variables that it has captured. Few do, and looking can be slow."""
+        self._tries += 1
+        if not (self._changes_captures or schedule.is_due(self._tries)):
+            yield
+            return
+        with memo.restored(self._fn) as before:
+            yield
+            self._changes_captures |= bool(before.changes())
 
     def collation(self, rows: Callable[[], list[Any]]) -> Collation:
         def by_size() -> list[Any]:
             return sorted((row for row in rows() if row is not None), key=size_of)
 
-        return Collation(by_size, self.aside)
+        return Collation(by_size, self.tried)
 
     def _seeded(self, rows: list[Any], epoch: int, position: int) -> Any:
         rng.reseed("collate", self._seed, epoch, position)

@@ -4,20 +4,30 @@ The share is also collated whole, for a step of the user's and for a loss that r
 """
 
 import contextlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
 
 from ddpfn.core.settings import Slicing
-from ddpfn.core.sizes import size_of, width_of
+from ddpfn.core.sizes import fields_of, size_of, width_of
 from ddpfn.data import dealing
-from ddpfn.data.collating import Collator
-from ddpfn.util import rng
+from ddpfn.data.collating import Collated, Collator
 
 #: Slices must spare this part of the rows' padded size, to be worth collating.
 _LEAST_SAVING = 0.05
 Slices = list[tuple[Any, list[int]]]
+
+
+class Loaded(NamedTuple):
+    whole: Collated
+    slices: Slices
+
+    @classmethod
+    def of(cls, whole: Collated, slices: Slices) -> "Loaded":
+        """A function may add a field only if some row has it, and so leave it out of a slice."""
+        are_alike = all(fields_of(batch) == fields_of(whole.batch) for batch, _ in slices)
+        return cls(whole, slices if are_alike else [])
 
 
 @attrs.frozen
@@ -46,7 +56,9 @@ class Dealer:
         if sizes.mean() > (1 - _LEAST_SAVING) * sizes.max():
             return []
         ends = [[int(sizes.argmin())], [int(sizes.argmax())]]
-        (shortest, _), (longest, _) = _collated(collator, rows, ends)
+        if not (probes := _collated(collator, rows, ends)):
+            return []
+        (shortest, _), (longest, _) = probes
         if size_of(shortest) > (1 - _LEAST_SAVING) * size_of(longest):
             return []  # It pads all rows to one width.
         [hand] = self.deal(sizes * width_of(longest) / sizes.max(), 1)
@@ -54,11 +66,11 @@ class Dealer:
 
 
 def _collated(collator: Collator, rows: list[Any], chosen: list[list[int]]) -> Slices:
-    """There are none if the function drops a row."""
-    if len(chosen) < 2:
-        return []
-    rng.reseed("slices")
-    made = [collator.aside([rows[number] for number in numbers]) for numbers in chosen]
-    pairs = list(zip(made, chosen, strict=True))
-    is_whole = all(one.rows == len(numbers) for one, numbers in pairs)
-    return [(one.batch, numbers) for one, numbers in pairs] if is_whole else []
+    """There are none if the function drops a row or draws random numbers."""
+    slices = []
+    for numbers in chosen if len(chosen) > 1 else ():
+        batch, kept, drew = collator.tried([rows[number] for number in numbers])
+        if drew or kept < len(numbers):
+            return []
+        slices.append((batch, numbers))
+    return slices

@@ -12,10 +12,10 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 from ddpfn.data import untouched
 from ddpfn.data.agreement import Sample
 from ddpfn.data.collating import Collated, Collator
-from ddpfn.data.dealer import Dealer, Slices
+from ddpfn.data.dealer import Dealer, Loaded
 from ddpfn.data.generators import Generators
 from ddpfn.data.order import Computed
-from ddpfn.util import rng
+from ddpfn.util import rng, torch_private
 
 
 class Key(NamedTuple):
@@ -41,11 +41,6 @@ class Key(NamedTuple):
             return self.batch[places.start : places.stop]
         listed = _listed(self.batch)
         return [listed[place] for place in places]
-
-
-class Loaded(NamedTuple):
-    whole: Collated
-    slices: Slices
 
 
 def _with_epochs(dataset: Any) -> Iterator[Any]:
@@ -123,7 +118,7 @@ class Fetch:
         try:
             rows = (self._bulk and self._all_at_once(key)) or self._rows(key)
             slices = key.dealer.slices(collator, rows, key.chosen) if key.dealer else []
-            return Loaded(collator(rows, key.epoch, position, lambda: self._others(key)), slices)
+            return Loaded.of(collator(rows, key.epoch, position, lambda: self._others(key)), slices)
         except StopIteration as error:  # A loader would take it for the end of the data.
             raise RuntimeError("The dataset or collate_fn raised StopIteration.") from error
 
@@ -153,7 +148,10 @@ class Fetch:
                 self._tell(key.epoch)
                 self._find_generators()
             with untouched.undoing_writes():
-                return untouched.copied(self._load(key, rng.reseed))
+                rows = self._load(key, rng.reseed)
+                # A deep copy writes to new memory, which must not be undone too.
+                with torch_private.outside_transforms():
+                    return untouched.copied(rows)
         finally:
             self._generators = kept
 

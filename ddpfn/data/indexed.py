@@ -14,7 +14,8 @@ from ddpfn.data import agreement, dealing, recognition
 from ddpfn.data.bookmarks import check_next, mark
 from ddpfn.data.checksums import RowSums
 from ddpfn.data.collating import FEW_ROWS, Collated, audited_places
-from ddpfn.data.fetch import Fetch, Key, Loaded
+from ddpfn.data.dealer import Loaded
+from ddpfn.data.fetch import Fetch, Key
 from ddpfn.data.loader import loader, where_rows_load
 from ddpfn.data.order import shuffled
 from ddpfn.data.own_sampler import OwnSampler
@@ -207,7 +208,12 @@ class _Reader:
         places = list(key.places) if is_scattered else None
         deal = context.Deal(dealer.slicing, loaded.slices, places) if dealer else None
         rows = functools.partial(self._rows_for_an_audit, key, deal)
-        return made._replace(collation=self._collator.collation(rows), deal=deal)
+        return made._replace(
+            collation=self._collator.collation(rows), deal=deal, decline=self._decline
+        )
+
+    def _decline(self) -> None:
+        self._dealer = None
 
     def _rows_for_an_audit(self, key: Key, deal: context.Deal | None) -> list[Any]:
         places = audited_places(len(key.batch), key.places, deal)

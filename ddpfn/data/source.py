@@ -22,6 +22,8 @@ class Share(NamedTuple):
     collation: Collation | None = None
     collated_whole: bool = False
     deal: Deal | None = None
+    #: Say that the step has refused the deal, so that no more slices need be made.
+    decline: Callable[[], None] = lambda: None
     longest: float | None = None
     #: With `lengths`, the part of the global batch that is padding: with the deal's slices, and
     #: without them.

@@ -30,7 +30,7 @@ from ddpfn.data.bookmarks import (
 )
 from ddpfn.data.checksums import RowSums
 from ddpfn.data.collating import FEW_ROWS, Collated, audited_places
-from ddpfn.data.fetch import Loaded
+from ddpfn.data.dealer import Loaded
 from ddpfn.data.loader import loader, where_rows_load
 from ddpfn.data.sharded import Sharded
 from ddpfn.data.source import OtherData, Reader, Share
@@ -237,7 +237,7 @@ class _Chunks(IterableDataset[Any]):
             others = functools.partial(operator.add, chunk[:start], chunk[stop:])
             slices = dealer.slices(collator, chunk[start:stop], None) if dealer else []
             whole = collator(chunk[start:stop], self._epoch, first + start, others)
-            yield Loaded(whole, slices), len(chunk), bookmark, sample, raw
+            yield Loaded.of(whole, slices), len(chunk), bookmark, sample, raw
 
     def _kept(self, chunk: list[Any], count: int) -> list[Any] | bytes | None:
         """The rows as they are now, since a `collate_fn` may pop from them."""

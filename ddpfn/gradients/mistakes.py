@@ -19,6 +19,10 @@ _NOT_THE_ARGUMENT = (
     "argument rather than a model from outside, and do not detach the loss. If the outside model "
     "is meant as a fixed reference, call it under torch.no_grad(), or detach its weights."
 )
+DEALT = (
+    "These rows were sorted by length, so they have less padding than their batch. If the model "
+    "needs more, pad to a least width, or give with_sharded_sampler collate_first=True."
+)
 
 
 def check_leaves(leaves: list[Tensor], replica: Replica) -> None:

@@ -12,10 +12,8 @@ from ddpfn.loss.output import Kind
 from ddpfn.loss.rules import Key, Rule
 from ddpfn.loss.tally import Tallies, Tally, add_to
 
-#: Parts of the form of a pass whose ranks, or whose slices on one rank, differ in their widths.
-_RAGGED, RAGGED_SLICES = -1, -3
-#: Part of the form of a pass whose rows were dealt.
-REORDERED = -4
+# Parts of a pass's form: its ranks differ in their widths, or in their fields; its rows were dealt.
+_RAGGED, OTHER_FIELDS, REORDERED = -1, -3, -4
 
 
 class Saw(enum.StrEnum):
@@ -37,6 +35,8 @@ class Saw(enum.StrEnum):
     OTHER_CALLS = enum.auto()
     #: Its rows were dealt, and it has a metric that cannot be put back in the dataset's order.
     METRIC_IN_ORDER = enum.auto()
+    #: `lengths` have chosen its rows, and the step has changed them in a way that no audit sees.
+    CHANGED_BATCH = enum.auto()
 
 
 class Note(NamedTuple):
@@ -54,8 +54,8 @@ class Note(NamedTuple):
     estimates: tuple[dict[Key, float], ...]
     #: What its traced calls of the loss have done: see `loss/form.py`.
     form: frozenset[int]
-    #: A hash of the shape of a row, if the rank has collated its own. Otherwise 0.
-    widths: int
+    #: Hashes of the shape of a row and of its fields, if the rank has collated its own.
+    widths: tuple[int, int] | None
     #: What must be equal on all ranks for a backward to be safe.
     footprint: int
     #: The parameters that it used and the buffers that it changed, with one bit for each.
@@ -95,9 +95,12 @@ class Notes(list[Note]):
             add_to(together, key, tally)
         sums = sum(slices), sum(rows), sum(run), together, set().union(*layouts)
         all_estimates = tuple(itertools.chain(*estimates))
-        form = frozenset([_RAGGED] * (len(set(widths) - {0}) > 1)).union(*forms)
+        kinds_of_row = zip(
+            (_RAGGED, OTHER_FIELDS), zip(*filter(None, widths), strict=True), strict=False
+        )
+        form = frozenset(mark for mark, found in kinds_of_row if len(set(found)) > 1).union(*forms)
         unions = (functools.reduce(operator.or_, one) for one in sets)
-        return Note(max(kinds), *sums, all_estimates, form, 0, 0, *unions)
+        return Note(max(kinds), *sums, all_estimates, form, None, 0, *unions)
 
 
 def exchanged(mine: Note, group: Group, call: str) -> Notes:

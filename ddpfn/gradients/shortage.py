@@ -1,7 +1,8 @@
 """When one rank runs out of memory in a pass, bring all ranks out of that pass, in step.
 
 The rank interrupts the next exchange of the others. If they have gone on to sum gradients, it first
-joins that sum with whatever it has, and they all discard the result.
+joins that sum with whatever it has, and they all discard the result. The same serves a loss
+that fails on a dealt slice, which may be too narrow for it.
 """
 
 import pickle
@@ -11,7 +12,7 @@ from typing import NamedTuple, NoReturn
 from ddpfn.comm.group import Interrupted
 from ddpfn.core.sizes import size_of
 from ddpfn.gradients.job import Job
-from ddpfn.util.exceptions import summary
+from ddpfn.util.exceptions import is_out_of_memory, summary
 
 
 class Report(NamedTuple):
@@ -19,6 +20,7 @@ class Report(NamedTuple):
 
     rank: int
     text: str
+    is_out_of_memory: bool
     #: The `size_of` its largest slice that has more than one group of rows, or 0 if none has.
     size: int
 
@@ -45,7 +47,7 @@ def share(cause: OwnShortage | Interrupted, job: Job, group_size: int) -> NoRetu
         traceback.clear_frames((own := cause.error).__traceback__)
         job.engine.give_up(cause.owed_sum)
         sizes = (size_of(batch) for batch, rows in job.cut.slices if rows > group_size)
-        report = Report(group.rank, summary(own), max(sizes, default=0))
+        report = Report(group.rank, summary(own), is_out_of_memory(own), max(sizes, default=0))
         cause = group.interrupt(pickle.dumps(report))
     job.engine.give_up(None)
     raise Shortage(list(map(pickle.loads, cause.messages)), own) from None

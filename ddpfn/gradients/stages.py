@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import re
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from ddpfn import metrics
 from ddpfn.core.context import Context, Slice
 from ddpfn.core.rows import UnclearRows, own_dicts
+from ddpfn.core.sizes import fields_of
 from ddpfn.gradients import buffers, mistakes, notes, shortage
 from ddpfn.gradients.denominators import Denominators
 from ddpfn.gradients.engine import Forward, Grads
@@ -29,6 +31,9 @@ from ddpfn.loss.terms import Scalars
 from ddpfn.loss.trace import Glance, Trace, traced
 from ddpfn.util import devices, dtensor, profiling, rng, torch_private, tree
 from ddpfn.util.exceptions import SplitError, is_out_of_memory
+
+#: What a layer raises when its input is too short for it.
+_OF_SHAPES = RuntimeError, ValueError, IndexError, AssertionError
 
 
 class Pass:
@@ -50,7 +55,7 @@ class Pass:
         self._will_meet = job.shares_shortages
         #: What backward divides by, unless the true denominators are known in time for all of it.
         self.estimates: Denominators | None = None
-        self._counted_first = False
+        self._counted_first = self._failed_on_a_deal = False
         self.forget_slices()
 
     def __enter__(self) -> Self:
@@ -62,7 +67,7 @@ class Pass:
         # It refers back to this pass, and a cycle would keep the old state in memory.
         self.inside_loss = self._here
         can_meet = self._will_meet and not self._group.has_missed_a_sum
-        if error is not None and can_meet and is_out_of_memory(error):
+        if error is not None and can_meet and (is_out_of_memory(error) or self._failed_on_a_deal):
             raise shortage.OwnShortage(error, self._owed_sum) from None
 
     def forget_slices(self) -> None:
@@ -129,6 +134,7 @@ class Pass:
 
     def _call_loss(self, batch: Any, rows: int, view: Slice) -> Output:
         job, here, shortcut = self._job, self._here, self._job.shortcut
+        self._failed_on_a_deal = False
         skips_trace = shortcut.usable and not self._plan.always_traces
         trace = Glance() if skips_trace else Trace(self._on_distributed)
         try:
@@ -139,6 +145,11 @@ class Pass:
             if not (job.cut.unclear or isinstance(error, SplitError)):
                 slices, ranks = len(self._slices), self._group.size
                 mistakes.note_rows(error, batch, rows, job.cut.rows, slices, ranks)
+                if self._is_reordered and not is_out_of_memory(error):
+                    error.add_note(mistakes.DEALT)
+                    self._failed_on_a_deal = job.cut.order is not None and isinstance(
+                        error, _OF_SHAPES
+                    )
             raise
         made = Scalars(trace.events, rows) if isinstance(trace, Trace) else shortcut
         output = read_output(result, made, lambda: rows, job.train)
@@ -263,7 +274,7 @@ class Pass:
             layouts=counts.layouts,
             estimates=(estimates.for_terms(counts.tallies),) if estimates and final else (),
             form=frozenset(self._form),
-            widths=self._widths() if final else 0,
+            widths=self._widths() if final else None,
             footprint=self._engine.footprint(forward),
             used=self._used,
             changed=self._job.changed_buffers() if final and self._slices else 0,
@@ -274,8 +285,16 @@ class Pass:
         if not self._is_reordered:
             return
         self._form.add(notes.REORDERED)
-        if len({_widths_of(batch) for batch, _ in self._slices}) > 1:
-            self._form.add(notes.RAGGED_SLICES)
+        # Each field that is first padded to different widths is a change of form.
+        widths = [_widths_of(batch) for batch, _ in self._slices]
+        shared = set.intersection(*map(set, widths)) if widths else ()
+        ragged = (at for at in shared if len({one[at] for one in widths}) > 1)
+        # A list of rows has a path for each, and would bring a new form with each length.
+        ragged = (re.sub(r"(?<=.)\[\d+\]", "", at) for at in ragged)
+        self._form.update(map(rng.mix, ragged))
+        is_own = not self._here.call.is_built_in and self._here.call.places is not None
+        if is_own and self._job.cut.order is None and not self._here.is_as_loaded(self._job.share):
+            self._saw.add(Saw.CHANGED_BATCH)
         # Some slice may lack a metric, or the collate_fn may have dropped a row.
         self._check_order(self._metrics, len(self._here.call.places or self._job.cut.order or ()))
 
@@ -286,10 +305,11 @@ class Pass:
             elif metric is not None and not metrics.allows_any_order(metric, rows):
                 self._saw.add(Saw.METRIC_IN_ORDER)
 
-    def _widths(self) -> int:
-        if self._here.call.collation is None or not self._slices or self._job.answer:
-            return 0
-        return _widths_of(self._job.share)
+    def _widths(self) -> tuple[int, int] | None:
+        call = self._here.call
+        if call.collation is None or not self._slices or self._job.answer:
+            return None
+        return hash(frozenset(_widths_of(self._job.share).values())), rng.mix(fields_of(call.batch))
 
     def true_denominators(self, total: Note) -> Denominators:
         return Denominators.true(total, self._copies(total))
@@ -398,6 +418,6 @@ class Pass:
         return metrics.merge_ranks(parts, replicated=False)
 
 
-def _widths_of(batch: Any) -> int:
-    found = (leaf for _, leaf in tree.leaves(batch) if isinstance(leaf, Tensor))
-    return hash(frozenset(tuple(tensor.shape[1:]) for tensor in found))
+def _widths_of(batch: Any) -> dict[str, tuple[int, ...]]:
+    leaves = tree.leaves(batch)
+    return {at: tuple(leaf.shape[1:]) for at, leaf in leaves if isinstance(leaf, Tensor)}

@@ -121,6 +121,8 @@ class Steps:
             for replica in run.kept.all(Replica):
                 replica.finish_update()
         self.history.add(metrics.own(values, call.ledger, run.group.rank, call.places))
+        if call.used_deal and not any(call.used_deal) and call.places is None:
+            share.decline()
         is_dealt = bool(call.used_deal) and all(call.used_deal)
         self.timer.note_batch(share.total, share.padding[not is_dealt] if share.padding else None)
         idle = idle + 1 if walks.clock(state) == clock else 0

@@ -95,8 +95,13 @@ def _cut_and_run(
         except CutAgain:
             continue
         except Shortage as raised:
-            shortage = Shortage(raised.reports, raised.own)  # Without the frames that it has left.
-        limit = limits.finer(shortage, job, limit, why_fixed(), versions)
+            lost = Shortage(raised.reports, raised.own)  # Without the frames that it has left.
+        if failed := [one.text for one in lost.reports if not one.is_out_of_memory]:
+            # If the deal is not the cause, the error comes again.
+            with contextlib.suppress(CutAgain):
+                planner.refuse_the_deal(f"The loss failed on sorted rows, with {failed[0]}.", job)
+            continue
+        shortage, limit = lost, limits.finer(lost, job, limit, why_fixed(), versions)
     if shortage is not None and limit is not None:
         known[key] = limit
         limits.announce(shortage, job)

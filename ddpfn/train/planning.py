@@ -19,7 +19,7 @@ from ddpfn.core.context import CollateWhole
 from ddpfn.core.settings import LossFn
 from ddpfn.gradients.buffers import BATCHNORM
 from ddpfn.gradients.job import Job, Outcome
-from ddpfn.gradients.notes import REORDERED, Saw
+from ddpfn.gradients.notes import OTHER_FIELDS, REORDERED, Saw
 from ddpfn.gradients.shortage import Shortage
 from ddpfn.loss.plan import Plan
 from ddpfn.loss.shortcut import Shortcut
@@ -70,7 +70,7 @@ class Planner:
         self._calls += 1
         if not (self._changes_captures or schedule.is_due(self._calls)):
             return self._outcome(bench)
-        with memo.restored(bench.job.fn, only_after=(Shortage, CutAgain)) as before:
+        with memo.restored(bench.job.fn, only_after=(Shortage, CutAgain, CollateWhole)) as before:
             outcome = self._outcome(bench)
             self._changes_captures |= any(change.is_state for change in before.changes())
         return outcome
@@ -99,12 +99,20 @@ class Planner:
                     raise
                 continue
 
+            if (
+                may_audit
+                and OTHER_FIELDS in outcome.total.form
+                and not here.settings.local_statistics
+            ):
+                self._collate_whole(telling.OTHER_FIELDS)
+            if Saw.CHANGED_BATCH in outcome.total.saw:
+                self.refuse_the_deal(telling.CHANGED_BATCH, bench.job)
             if Saw.METRIC_IN_ORDER in outcome.total.saw:
                 if may_audit and not is_audited:  # The metric may tell only of shapes.
                     plan, is_audited = self._audited(plan, bench), True
                 self.has_repeated = True
                 if plan.shape_metrics == ran.shape_metrics:
-                    self._refuse_the_deal(telling.METRIC_IN_ORDER, bench.job)
+                    self.refuse_the_deal(telling.METRIC_IN_ORDER, bench.job)
                 continue
 
             # The pass may have cut a corner that this loss does not allow.
@@ -162,7 +170,7 @@ class Planner:
         if verdict and verdict.reason:
             if has_passed:
                 telling.warn_of_earlier_steps(verdict.reason, in_doubt, run)
-            self._refuse_the_deal(verdict.reason, job)
+            self.refuse_the_deal(verdict.reason, job)
         if verdict:
             plan = attrs.evolve(plan, shape_metrics=plan.shape_metrics | verdict.shape_metrics)
         # A loss that calls torch.distributed would count its rows again on every rank.
@@ -171,8 +179,7 @@ class Planner:
         if not verdict and (reason := collation.harm(plan, job, bench.state, bench.scratch())):
             if in_doubt:
                 telling.warn_of_earlier_steps(reason, in_doubt, run)
-            self.plan = attrs.evolve(plan, in_order=True)
-            raise CollateWhole(reason)
+            self._collate_whole(reason)
         if is_new := bool(plan.evidence.inexact):
             plan = learning.as_whole(plan, telling.reason(self.name, plan.evidence.inexact))
         if (before := plan.whole) is None:
@@ -187,11 +194,14 @@ class Planner:
         telling.remark_on(whole, run)
         return attrs.evolve(plan, whole=whole)
 
-    def _refuse_the_deal(self, reason: str, job: Job) -> NoReturn:
+    def _collate_whole(self, reason: str) -> NoReturn:
+        self.plan = attrs.evolve(self.plan, in_order=True)
+        raise CollateWhole(reason)
+
+    def refuse_the_deal(self, reason: str, job: Job) -> NoReturn:
         """What dealt slices have shown may not hold for others, so the plan starts afresh."""
         if job.here.call.places is not None:  # The ranks have the wrong rows.
-            self.plan = attrs.evolve(self.plan, in_order=True)
-            raise CollateWhole(reason)
+            self._collate_whole(reason)
         if job.cut.order is not None:
             telling.remark_on_a_refused_deal(reason, job.here.run)
         self.plan = Plan(self.plan.parameter_shapes, deals=False)

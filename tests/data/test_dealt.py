@@ -1,6 +1,7 @@
 """The plan Dealt spares padding, gives one process's result, and steps back where it would not."""
 
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -496,3 +497,139 @@ def test_a_metric_of_shapes_shows_the_slices_and_one_that_reads_padding_stays_ex
     assert len(found) == 33 and sum(rows * width for rows, width in found) < 1.45 * REAL
     total = sum(sum(row["tokens"]) for row in ROWS)
     close(simulate(predicting(unmasked, lengths), 2).metrics["mean"], total / PADDED)
+
+
+class Drawing:
+    def __init__(self):
+        self.generator = np.random.default_rng(0)
+
+    def __call__(self, rows):
+        batch = collate(rows)
+        return batch | {"tokens": batch["tokens"].clamp(max=int(self.generator.integers(2, 11)))}
+
+
+@with_and_without
+@pytest.mark.parametrize("world", [1, 2])
+def test_a_collator_with_a_generator_of_its_own(world, lengths):
+    model = language_model()
+    step = tuning(model, ROWS, SIZE, with_no_sync(3), collate_fn=Drawing(), lengths=lengths)
+    expected = simulate(tuning(model, ROWS, SIZE, collate_fn=Drawing()), 1)
+    close(simulate(step, world).state.params, expected.state.params)
+
+
+def closure():
+    calls = 0
+
+    def cropping(rows):
+        nonlocal calls
+        calls += 1
+        return collate([row | {"tokens": row["tokens"][: 10 * calls]} for row in rows])
+
+    return cropping
+
+
+@pytest.mark.parametrize("make", [closure, lambda: Hungry().__call__, lambda: partial(Hungry())])
+def test_a_collator_that_counts_its_calls(make):
+    model = language_model()
+    state = simulate(tuning(model, text(97), SIZE, with_no_sync(3), collate_fn=make()), 1).state
+    assert_matches(state, plainly(model, text(97), SIZE, collate=make()))
+
+
+class Row:
+    def __init__(self, row):
+        self.tokens = torch.tensor(row["tokens"])
+
+
+def test_the_audit_sees_the_real_values_of_rows_that_are_objects():
+    def joining(rows):
+        return collate([{"number": 0, "tokens": row.tokens.tolist()} for row in rows])
+
+    def loss(model, batch):
+        assert 0 <= batch["tokens"].min() <= batch["tokens"].max() < 11
+        return counting(next_token)(model, batch)
+
+    model, more = language_model(), {"loss": loss, "collate_fn": joining, "lengths": LENGTHS}
+    assert_dealt(
+        simulate(tuning(model, list(map(Row, ROWS)), SIZE, with_no_sync(3), **more), 2), model
+    )
+
+
+@with_and_without
+@pytest.mark.parametrize("world", [1, 2])
+def test_a_field_that_only_a_batch_with_a_rare_row_has(world, lengths):
+    def optional(rows):
+        rare = torch.tensor([row["number"] == 55 for row in rows])
+        return collate(rows) | ({"rare": rare} if rare.any() else {})
+
+    def loss(model, batch):
+        extra = (pooled(model, batch)[:, 0] * batch["rare"]).mean() if "rare" in batch else 0
+        return next_token(model, batch) + extra + pooled(model, batch).mean() * ("rare" in batch)
+
+    model, more = language_model(), {"loss": loss, "collate_fn": optional, "lengths": lengths}
+    state = simulate(tuning(model, ROWS, SIZE, with_no_sync(3), **more), world).state
+    assert_matches(state, plainly(model, ROWS, SIZE, loss, optional))
+
+
+def test_a_second_field_that_is_seldom_padded_and_whose_padding_is_read():
+    def both(rows):
+        return collate(rows) | {
+            "other": collate([r | {"tokens": r["other"]} for r in rows])["tokens"]
+        }
+
+    def loss(model, batch):
+        return next_token(model, batch) + model(batch["other"]).mean(1).square().mean()
+
+    rows = [row | {"other": [3] * (2 + 2 * (row["number"] == 55))} for row in ROWS]
+    model, more = language_model(), {"loss": loss, "collate_fn": both}
+    state = simulate(tuning(model, rows, SIZE, with_no_sync(3), **more), 1).state
+    assert_matches(state, plainly(model, rows, SIZE, loss, both))
+
+
+def test_with_lengths_a_step_that_later_mixes_neighbours():
+    def mixing(batch, step):
+        if step >= 2 and len(batch["tokens"]) > 1:
+            batch["tokens"][0::2, 0] = batch["tokens"][1::2, 0]
+        return batch
+
+    model = language_model()
+    batches = [mixing(batch, n) for n, batch in enumerate(batches_of(ROWS, SIZE))]
+    state = simulate(own(mixing, next_token, LENGTHS, model), 2).state
+    assert_matches(state, plain(model, batches, next_token))
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_a_collator_that_sorts_its_rows(world):
+    def sorting(rows):
+        return collate(sorted(rows, key=lambda row: -len(row["tokens"])))
+
+    def loss(model, batch):
+        return next_token(model, batch), {"seen": ddpfn.Gather(batch["number"])}
+
+    step = tuning(
+        language_model(), ROWS[:16], 8, with_no_sync(4 // world), loss=loss, collate_fn=sorting
+    )
+    expected = torch.cat([batch["number"] for batch in batches_of(ROWS[:16], 8, sorting)])
+    assert simulate(step, world).metrics["seen"].equal(expected)
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_a_slice_that_is_too_narrow_for_the_model(world):
+    def loss(model, batch):
+        batch["tokens"].unfold(1, 5, 1)
+        return next_token(model, batch)
+
+    rows = [row | {"tokens": row["tokens"] * 3} for row in ROWS[:32]]
+    rows[26]["tokens"], model = [4, 5, 6], language_model()
+    state = simulate(tuning(model, rows, 8, with_no_sync(8), loss=loss), world).state
+    assert_matches(state, plainly(model, rows, 8, loss))
+
+
+def test_no_more_slices_are_collated_once_the_deal_is_refused(tmp_path):
+    def noting(rows):
+        with (tmp_path / "calls").open("a") as file:
+            print(min(row["number"] for row in rows), file=file)
+        return collate(rows)
+
+    loss = REFUSING["it reads the padding"]
+    simulate(tuning(language_model(), ROWS, SIZE, with_no_sync(3), loss=loss, collate_fn=noting), 1)
+    assert (tmp_path / "calls").read_text().split()[-4:] == ["24", "48", "72", "96"]
