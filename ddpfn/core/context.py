@@ -66,7 +66,7 @@ class Run:
     kept: Kept = attrs.Factory(Kept)
     #: Sentences for the progress output, which has yet to show them.
     remarks: list[str] = attrs.Factory(list)
-    #: For each loss that has run out of memory, the `size_of` the largest slice that it now gets.
+    #: For each loss that has run out of memory, the `bulk` of the largest slice that it now gets.
     slice_limits: dict[str, int] = attrs.Factory(dict)
     _topics: set[str] = attrs.Factory(set)
 

@@ -33,10 +33,15 @@ class Cut(NamedTuple):
         return round(max(sizes)[0] / (max(size / rows for size, rows in sizes) or 1)) or 1
 
 
+def bulk(batch: Any, rows: int) -> int:
+    """The measure of a slice that a limit bounds. `size_of` cannot open every kind of batch."""
+    return max(size_of(batch), rows)
+
+
 def cut_of(
     share: Any, here: Context, train: bool, deals: bool, limit: int | None, group_size: int
 ) -> Cut:
-    """With `deals`, the slices may be the sampler's. `limit` is the most `size_of` a slice."""
+    """With `deals`, the slices may be the sampler's. `limit` is the most `bulk` of a slice."""
     slicing, deal, rule = here.settings.slicing_in_force, here.call.deal, here.settings.rows
     most = slicing.count if slicing.max_tokens is None and limit is None else UNLIMITED
     try:
@@ -56,11 +61,14 @@ def cut_of(
         slices = rule.slices(share, rows, slicing.count, here.collated)
 
     def within_bounds(batch: Any, count: int) -> Slices:
-        fitting = count if limit is None else count * limit // max(1, size_of(batch))
+        fitting = count if limit is None else count * limit // bulk(batch, count)
         if max_tokens is not None:
             fitting = min(fitting, int(max_tokens // (longest or width_of(batch))))
         parts = -(-count // max(group_size, fitting - fitting % group_size))
-        return rule.slices(batch, count, parts, here.collated, group_size)
+        if len(found := rule.slices(batch, count, parts, here.collated, group_size)) < 2:
+            return found
+        # The rows of a list may differ in size.
+        return [part for one in found for part in within_bounds(*one)]
 
     if most == UNLIMITED:
         slices = [part for batch, count in slices for part in within_bounds(batch, count)]

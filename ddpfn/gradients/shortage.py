@@ -10,7 +10,7 @@ import traceback
 from typing import NamedTuple, NoReturn
 
 from ddpfn.comm.group import Interrupted
-from ddpfn.core.sizes import size_of
+from ddpfn.gradients.cut import bulk
 from ddpfn.gradients.job import Job
 from ddpfn.util.exceptions import is_out_of_memory, summary
 
@@ -21,7 +21,7 @@ class Report(NamedTuple):
     rank: int
     text: str
     is_out_of_memory: bool
-    #: The `size_of` its largest slice that has more than one group of rows, or 0 if none has.
+    #: The `bulk` of its largest slice that has more than one group of rows, or 0 if none has.
     size: int
 
 
@@ -42,11 +42,13 @@ class OwnShortage(BaseException):
 
 def share(cause: OwnShortage | Interrupted, job: Job, group_size: int) -> NoReturn:
     group, own = job.here.run.group, None
-    traceback.clear_frames(cause.__traceback__)
+    cause.__traceback__ = cause.__context__ = None  # Their frames hold the memory.
     if isinstance(cause, OwnShortage):
-        traceback.clear_frames((own := cause.error).__traceback__)
+        own = cause.error
+        own.add_note(f"In the pass:\n{''.join(traceback.format_tb(own.__traceback__)).rstrip()}")
+        own.__traceback__ = own.__context__ = own.__cause__ = None
         job.engine.give_up(cause.owed_sum)
-        sizes = (size_of(batch) for batch, rows in job.cut.slices if rows > group_size)
+        sizes = (bulk(batch, rows) for batch, rows in job.cut.slices if rows > group_size)
         report = Report(group.rank, summary(own), is_out_of_memory(own), max(sizes, default=0))
         cause = group.interrupt(pickle.dumps(report))
     job.engine.give_up(None)

@@ -66,7 +66,8 @@ class Pass:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         # It refers back to this pass, and a cycle would keep the old state in memory.
         self.inside_loss = self._here
-        can_meet = self._will_meet and not self._group.has_missed_a_sum
+        others_may_be_stuck = self._group.has_missed_a_sum or Saw.TORCH_DISTRIBUTED in self._saw
+        can_meet = self._will_meet and not others_may_be_stuck
         if error is not None and can_meet and (is_out_of_memory(error) or self._failed_on_a_deal):
             raise shortage.OwnShortage(error, self._owed_sum) from None
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ddpfn.comm.group import name_ranks
 from ddpfn.core.context import Context
+from ddpfn.core.sizes import outline_of
 from ddpfn.gradients.buffers import Statistics
 from ddpfn.gradients.job import Job
 from ddpfn.gradients.shortage import Shortage
@@ -52,14 +53,18 @@ def explaining(why: str | None) -> Iterator[None]:
         raise
 
 
-def versions(share: Any) -> list[int]:
+def marks(share: Any, by_value: bool) -> list[Any]:
+    """They change if the batch does. Only `by_value`, which is slow, sees a write through NumPy."""
     tensors = (leaf for _, leaf in tree.leaves(share) if isinstance(leaf, Tensor))
-    return [torch_private.version(one) for one in tensors if not one.is_inference()]
+    versions = [torch_private.version(one) for one in tensors if not one.is_inference()]
+    return [versions, outline_of(share) if by_value else None]
 
 
-def finer(shortage: Shortage, job: Job, limit: int | None, why_not: str | None, before: Any) -> int:
-    """The new limit on the size of a slice. `before` has the share's `versions`. A collective."""
-    if job.here.run.group.any("checking the batch", versions(job.share) != before):
+def finer(
+    shortage: Shortage, job: Job, limit: int | None, why_not: str | None, changed: bool
+) -> int:
+    """The new limit on the `bulk` of a slice. `changed` tells of the share. A collective."""
+    if job.here.run.group.any("checking the batch", changed):
         why_not = why_not or "the loss has changed its batch in place"
     size = min(report.size for report in shortage.reports)
     if why_not is None and 1 < size <= (limit or size):

@@ -74,23 +74,24 @@ def _cut_and_run(
     """Nearly always the first cut stands. A deal may be refused, or a slice may not fit."""
     here, known = job.here, worker.slice_limits(job.here)
     key, shortage = f"{planner.name} in {job.name}", None
-    why_apart = limits.why_ranks_cannot_meet(here, planner.plan, job.engine.lockstep)
 
     def why_fixed() -> str | None:
-        return why_apart or limits.why_slices_are_fixed(here, worker.statistics, job.train)
+        why = limits.why_ranks_cannot_meet(here, planner.plan, job.engine.lockstep)
+        return why or limits.why_slices_are_fixed(here, worker.statistics, job.train)
 
     limit = known[key] if key in known and not why_fixed() else None
+    is_watched = planner.begin_batch()
     while True:
-        plan = planner.plan
-        deals = plan.deals and here.call.deal is not None
-        cut = cut_of(job.share, here, job.train, deals, limit, plan.group_size)
-        job = job._replace(cut=cut, deals=deals, shares_shortages=why_apart is None)
-        run_plan = functools.partial(_run_on, state, job, worker)
-        versions = limits.versions(job.share)
+        deals = planner.plan.deals and here.call.deal is not None
+        cut = cut_of(job.share, here, job.train, deals, limit, planner.plan.group_size)
+        job = job._replace(cut=cut, deals=deals)
+        bench = Bench(
+            job, state, functools.partial(_run_on, state, job, worker), lambda: worker.scratch
+        )
+        before = limits.marks(job.share, by_value=is_watched)
         planner.has_repeated |= limit is not None
         try:
-            with limits.explaining(why_apart):
-                outcome = planner.outcome(Bench(job, state, run_plan, lambda: worker.scratch))
+            outcome = planner.outcome(bench, is_watched, is_recut=shortage is not None)
             break
         except CutAgain:
             continue
@@ -101,7 +102,10 @@ def _cut_and_run(
             with contextlib.suppress(CutAgain):
                 planner.refuse_the_deal(f"The loss failed on sorted rows, with {failed[0]}.", job)
             continue
-        shortage, limit = lost, limits.finer(lost, job, limit, why_fixed(), versions)
+        changed = planner.changes_its_batch or before != limits.marks(job.share, is_watched)
+        shortage, limit = lost, limits.finer(lost, job, limit, why_fixed(), changed)
+    if is_watched:
+        planner.changes_its_batch = before != limits.marks(job.share, by_value=True)
     if shortage is not None and limit is not None:
         known[key] = limit
         limits.announce(shortage, job)
@@ -118,9 +122,10 @@ def _run_on(state: TrainState, job: Job, worker: Worker, plan: Plan) -> Outcome:
         optim.write_schedulers(state.opt_state, replica.stepper.schedulers)
     worker.statistics.before_pass(here, job.train)
     replica.restore_modes()
-    with _TRAINING if job.train else replica.evaluating(params):
+    why_apart = limits.why_ranks_cannot_meet(here, plan, job.engine.lockstep)
+    with _TRAINING if job.train else replica.evaluating(params), limits.explaining(why_apart):
         replica.watch(params)
-        outcome = run(plan, job)
+        outcome = run(plan, job._replace(shares_shortages=why_apart is None))
         replica.check_unchanged()
     changed = outcome.total.changed
     return outcome._replace(written=names_of(changed, replica)) if changed else outcome

@@ -7,9 +7,10 @@ In order. If the loss looks across rows, every rank runs it on the global batch:
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import attrs
+from torch import nn
 
 from ddpfn.checks import collation, learning, splitting, telling
 from ddpfn.checks.audit import audit
@@ -25,7 +26,7 @@ from ddpfn.loss.plan import Plan
 from ddpfn.loss.shortcut import Shortcut
 from ddpfn.state.state import TrainState
 from ddpfn.step import name_of
-from ddpfn.util import arguments, memo, schedule
+from ddpfn.util import arguments, captured, memo, schedule
 
 
 class CutAgain(BaseException):
@@ -51,8 +52,10 @@ class Planner:
         #: The split batches so far, and how many there were at the last audit.
         self._batches = self._audited_at = 0
         self.has_repeated = False
-        #: Its calls so far, and whether one has changed the state of a captured object.
-        self._calls, self._changes_captures = 0, False
+        self._calls = 0
+        #: The objects that it has captured and whose state it may change, such as metrics.
+        self._stateful: list[Any] = []
+        self.changes_its_batch = False
         self._wrapped: tuple[object, LossFn] | None = None
 
     @property
@@ -65,17 +68,29 @@ class Planner:
             self._wrapped = (fn, wraps), arguments.wrapped("with_loss", wraps, fn)
         return self._wrapped[1]
 
-    def outcome(self, bench: Bench) -> Outcome:
-        """A pass that is given up must leave no trace in the objects that the loss has captured."""
+    def begin_batch(self) -> bool:
+        """Whether to look at what this call changes, which is too slow for every one."""
         self._calls += 1
-        if not (self._changes_captures or schedule.is_due(self._calls)):
-            return self._outcome(bench)
-        with memo.restored(bench.job.fn, only_after=(Shortage, CutAgain, CollateWhole)) as before:
-            outcome = self._outcome(bench)
-            self._changes_captures |= any(change.is_state for change in before.changes())
-        return outcome
+        return schedule.is_due(self._calls)
 
-    def _outcome(self, bench: Bench) -> Outcome:
+    def outcome(self, bench: Bench, is_watched: bool, is_recut: bool) -> Outcome:
+        """A pass that is given up must leave no trace in the objects that the loss has captured.
+
+        `is_recut`: the slices have just been made finer, which only an audit can vouch for.
+        """
+        if not (is_watched or self._stateful):
+            return self._outcome(bench, is_recut)
+        roots = [bench.job.fn] if is_watched else self._stateful
+        with memo.restored(*roots, only_after=(Shortage, CutAgain, CollateWhole)) as before:
+            if is_watched:
+                self._stateful = list(filter(_has_state, before.seen.values()))
+            group = bench.job.here.run.group
+            # Ranks that are threads share those objects, so none may run before all have looked.
+            if self._stateful and group.processes is not group:
+                group.exchange(f"{bench.job.name}, noting what it has captured")
+            return self._outcome(bench, is_recut)
+
+    def _outcome(self, bench: Bench, is_recut: bool) -> Outcome:
         """Nearly always this is one pass. It is repeated only if it has changed the plan."""
         here, sliced, plan = bench.job.here, bench.job.cut.most > 1, self.plan
         if plan.in_order:
@@ -84,8 +99,8 @@ class Planner:
         may_audit, on_mesh = may_split and here.settings.audit, here.run.mesh is not None
         if may_audit and plan.group_size > 1 and _breaks_a_group(plan, bench.job):
             plan = self._made_exact(learning.with_a_broken_group(plan), bench)
-        if is_audited := may_audit and schedule.is_due(self._batches + 1):
-            plan = self._audited(plan, bench, is_routine=True)
+        if is_audited := may_audit and (is_recut or schedule.is_due(self._batches + 1)):
+            plan = self._audited(plan, bench, is_routine=not is_recut)
         tried: list[Plan] = []  # Plans that differ only in their evidence count as equal.
         while plan not in tried:
             tried.append(ran := plan)
@@ -207,6 +222,17 @@ class Planner:
         self.plan = Plan(self.plan.parameter_shapes, deals=False)
         self._batches = self._audited_at = 0
         raise CutAgain
+
+
+def _has_state(value: Any) -> bool:
+    """Other than weights, which a loss may not change."""
+    if isinstance(value, nn.Module):
+        return (
+            bool(list(value.buffers(recurse=False)))
+            or hasattr(value, "metric_state")
+            or memo.has_extra_state(value)
+        )
+    return isinstance(value, captured.Stateful)
 
 
 def _breaks_a_group(plan: Plan, job: Job) -> bool:

@@ -6,6 +6,7 @@ Here a layer raises the error. `tests/devices` has a device that really fills up
 import contextlib
 import functools
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -182,7 +183,20 @@ def doubling(model, batch):
     return mse(model, [batch[0].mul_(2), batch[1]])
 
 
+def doubling_unseen(model, batch):
+    batch[0].numpy()[:] *= 2
+    return mse(model, batch)
+
+
+def reducing(model, batch):
+    out = model(batch[0])
+    torch.distributed.all_reduce(torch.ones(1))
+    return F.mse_loss(out, batch[1])
+
+
 STOPS = {
+    "has changed its batch": ([], 3, [], doubling_unseen),
+    "through torch.distributed": ([], 3, [], reducing),
     "one row is too much": ([], 0, [], mse),
     "BatchNorm layer needs all rows": ([nn.BatchNorm1d(6)], 3, [], mse),
     "with_local_statistics the slices decide": ([], 3, [ddpfn.with_local_statistics()], mse),
@@ -220,3 +234,58 @@ def test_a_step_that_catches_the_error_does_so_on_every_rank():
     )
     state = run(ddpfn.compose(step, *feed, ddpfn.with_local_statistics()), 2, backend="gloo").state
     assert_matches(state, plain(model, [DATA[:4], DATA[24:30]], optimizer=slow))
+
+
+#: Only the seventh batch, which no routine audit falls on, is too large.
+LATE = [*(range(n, n + 4) for n in range(0, 24, 4)), range(24, 48), range(48, 59)]
+
+
+def test_finer_slices_are_audited_at_once():
+    def loss_with(criterion):
+        return lambda model, batch: criterion(model(batch[0]), batch[1])
+
+    model, ours, theirs = mlp(Room(6)), Centred(), Centred()
+    with told():
+        state = run(training(model, DATA, None, loss=loss_with(ours), batch_sampler=LATE), 2).state
+    assert_matches(state, plain(model, [DATA[list(one)] for one in LATE], loss_with(theirs)))
+
+
+@pytest.mark.parametrize(("runner", "world"), [(run, 1), (run, 2), (simulate, 2)])
+def test_a_captured_metric_does_not_count_the_lost_pass(runner, world):
+    import torchmetrics
+
+    seen = torchmetrics.SumMetric()
+
+    def loss(model, batch):
+        seen.update(torch.ones(len(batch[0])))
+        return mse(model, batch), {"seen": seen}
+
+    with told():
+        result = runner(training(mlp(Room(6)), DATA, None, loss=loss, batch_sampler=LATE), world)
+    assert result.metrics["seen"] == 59
+
+
+def test_the_lost_pass_is_freed_before_the_next():
+    held = []
+
+    def loss(model, batch):
+        assert all(one() is None for one in held)
+        hidden = model[0](batch[0])
+        if len(hidden) > 12:
+            held.append(weakref.ref(hidden))
+        return F.mse_loss((lambda: model[1:](hidden))(), batch[1])
+
+    with told():
+        simulate(training(mlp(Room(12)), DATA, None, loss=loss, batch_sampler=LATE), 1)
+
+
+def test_a_list_of_unequal_rows_is_cut_until_each_part_fits():
+    def loss(model, batch):
+        return torch.stack(
+            [one.mean() for one in model(torch.cat(batch)).split(list(map(len, batch)))]
+        ).mean()
+
+    model, data = mlp(Room(15)), [torch.randn(n, 4).double() for n in [10] * 4 + [1] * 4]
+    with told():
+        state = simulate(training(model, data, 8, loss=loss, collate_fn=list), 1).state
+    assert_matches(state, plain(model, [data], loss))
