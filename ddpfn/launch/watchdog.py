@@ -42,8 +42,9 @@ class Watchdog:
         self._gave_up = self._starting = False
         #: The step that this rank is in, and since when. None once there is nothing more to say.
         self._step: tuple[int, float] | None = (0, time.monotonic()) if rank == 0 else None
-        #: The call of torch.distributed that the main thread is in, and since when.
-        self._in_torch: tuple[FrameType, float] | None = None
+        #: The call of torch.distributed that the main thread is in: its name, what tells it from
+        #: the next, and since when. Its frame would keep all its callers' tensors in memory.
+        self._in_torch: tuple[str, tuple[int, ...], float] | None = None
         self.groups: list[Group] = []
         #: A group whose step the loop keeps current. With virtual ranks, `groups` lag behind.
         self.stepping: Group | None = None
@@ -89,8 +90,7 @@ class Watchdog:
             if (since := group.waiting_since()) is not None:
                 return since, f"{group.call} of step {group.step}"
         if self.groups and (call := self._in_torch):
-            name = f"torch.distributed.{call[0].f_code.co_name}"
-            return call[1], f"{name} of step {self.groups[0].step}"
+            return call[2], f"torch.distributed.{call[0]} of step {self.groups[0].step}"
         return None
 
     def _look_for_torch(self) -> None:
@@ -98,8 +98,10 @@ class Watchdog:
         frame = _frames().get(self._main.ident or 0)
         if frame is None or frame.f_globals.get("__name__") != dist.barrier.__module__:
             self._in_torch = None
-        elif self._in_torch is None or self._in_torch[0] is not frame:
-            self._in_torch = frame, time.monotonic()
+            return
+        call = frame.f_code.co_name, (id(frame), *(group.step for group in self.groups))
+        if self._in_torch is None or self._in_torch[:2] != call:
+            self._in_torch = *call, time.monotonic()
 
     def _watch(self) -> None:
         warned = None

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import time
 import weakref
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from losses import EXACT, loss_of, network, ragged
 from support import (
     adamw,
+    asking,
     assert_matches,
     batches_of,
     mlp,
@@ -186,3 +188,13 @@ def test_nothing_that_a_step_does_afterwards_changes_its_update(meddle, width):
 
     state = simulate(stepping(step, model := wide(width)), 2).state
     assert_matches(state, plain(model, batches_of(rows(23), 5), optimizer=adamw))
+
+
+def test_a_wait_in_torch_distributed_keeps_nothing_of_its_callers_alive():
+    def waits():
+        local = torch.ones(3)
+        time.sleep(0.6 * ddpfn.rank())  # The watchdog looks at rank 0 several times meanwhile.
+        torch.distributed.barrier()
+        return weakref.ref(local)
+
+    assert asking(lambda: waits()() is None, timeout=4) == [True, True]
