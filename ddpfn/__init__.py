@@ -2,7 +2,7 @@
 
 from ddpfn import logs, stored_names, testing  # noqa: F401
 from ddpfn.checkpoint.weights import load_weights
-from ddpfn.core.collectives import all_gather, all_sum, device, rank, world_size
+from ddpfn.core.collectives import all_gather, all_sum, current_step, device, rank, world_size
 from ddpfn.core.hook import Moment
 from ddpfn.data.self_sharded import Shard
 from ddpfn.metrics import Gather, Max, Mean, Min, Sum
@@ -61,6 +61,7 @@ __all__ = [
     "all_gather",
     "all_sum",
     "compose",
+    "current_step",
     "device",
     "eval_step",
     "grad",

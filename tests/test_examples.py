@@ -7,8 +7,9 @@ import unicodedata
 
 import pytest
 import torch
-from support import ROOT, batches_of, close
+from support import ROOT, assert_matches, batches_of, close, run
 from torch.nn import functional as F
+from torch.utils.data import DataLoader, StackDataset
 
 import ddpfn
 
@@ -46,6 +47,20 @@ def test_digits(example):
 def test_gan(example):
     variables, [distance] = example("gan.py")
     assert distance < 0.5 < variables["CENTRE"].norm()
+    gan, adam = variables["gan"].double(), variables["adam"]
+    data = StackDataset(**{k: v[:45].double() for k, v in variables["data"].datasets.items()})
+    feed = (
+        ddpfn.with_state(ddpfn.TrainState.create(gan, adam(gan))),
+        ddpfn.with_sharded_sampler(data, 10),
+    )
+    optimizers = {part: adam(gan) for part in ("critic", "generator")}
+    for batch in DataLoader(data, 10):
+        for part, optimizer in optimizers.items():
+            gan.zero_grad()
+            variables[f"{part}_loss"](gan, batch).backward(inputs=list(gan[part].parameters()))
+            optimizer.step()
+    for world in (1, 3):
+        assert_matches(run(ddpfn.compose(variables["step"], *feed), world).state, gan)
 
 
 def test_per_sample_gradients(example):

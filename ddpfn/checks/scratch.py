@@ -152,7 +152,8 @@ class Scratch:
         params = whole_weights(params_of(state))
         if group.rank in ranks:
             self._params, self._buffers, self.writes = params, state.buffers, Writes()
-            self._differentiable = self._trainable if gradients else []
+            wanted = (name for name in self._trainable if job.wrt is None or name in job.wrt)
+            self._differentiable = list(wanted) if gradients else []
             try:
                 with (
                     rng.preserved(),
@@ -208,6 +209,8 @@ class Scratch:
             engine=_Sampling(replica, alone.run),
             scale=1.0 if job.train else None,
             name=job.name,
+            step=job.step,
+            wrt=job.wrt,
             seed=lambda rank, index: ("audit", nudge),
             shortcut=Shortcut(),
             simulated_rank=functools.partial(

@@ -55,6 +55,26 @@ def device() -> torch.device:
     return context.current().run.device
 
 
+@uncompiled
+def current_step() -> int:
+    """The `step` of the state that the running loss function was called for.
+
+    Use it for a warm-up or a schedule inside a loss or a model, where a counter of your own would
+    also count slices and audits.
+
+    Examples:
+        >>> _, metrics = ddpfn.eval_step(lambda *_: {"at": ddpfn.Max(current_step())})(state, batch)
+        >>> metrics["at"].compute()
+        0
+    """
+    if (view := context.current().slice) is None:
+        raise RuntimeError(
+            "current_step: no loss function is being run by grad or eval_step. In a step or a "
+            "hook, read state.step."
+        )
+    return view.step
+
+
 def all_sum(tree: Any) -> Any:
     """Sum every tensor and number of a nested container over the ranks, in one collective.
 

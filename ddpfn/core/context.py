@@ -190,6 +190,8 @@ class Slice(NamedTuple):
     intercept: Callable[[str, list[Any]], list[Any] | None]
     #: The results of the collectives that were made, whose backward other ranks wait for.
     taps: list[Tensor]
+    #: That of the state that the loss is run for.
+    step: int
     #: This is the global batch, which every rank runs under the plan Whole.
     is_whole: bool = False
 

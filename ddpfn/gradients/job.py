@@ -27,6 +27,10 @@ class Job(NamedTuple):
     scale: float | None
     #: Ranks compare it at each count, so that two models' passes never pair up.
     name: str
+    #: That of the state.
+    step: int
+    #: The only parameters to differentiate, if not all that are trained.
+    wrt: frozenset[str] | None
     #: From a rank and a slice's number, the key that seeds that slice's random numbers.
     seed: Callable[[int, int], tuple[Any, ...]]
     shortcut: Shortcut

@@ -66,4 +66,5 @@ def check_evaluation(fn: Any, template: Template) -> None:
 def check_loss(job: Job, outcome: Outcome) -> None:
     total, mine = outcome.total, outcome.metrics.get(LOSS)
     if not total.used and mine is not None and job.cut.slices and mine.total != 0:
-        raise ValueError(_NOT_THE_ARGUMENT)
+        elsewhere = "The loss has no gradient in what wrt names. Name a part that it depends on."
+        raise ValueError(_NOT_THE_ARGUMENT if job.wrt is None else elsewhere)

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ddpfn.comm.group import Group
 from ddpfn.core import collectives, context
+from ddpfn.core.collectives import current_step
 from ddpfn.gradients import buffers, joining
 from ddpfn.loss.plan import CallKind, Cuts, Whole
 from ddpfn.loss.trace import Trace
@@ -169,7 +170,7 @@ class Splitter:
 
         args, kwargs = tree.map_by_path(cut, given)
         here = context.current()
-        view = context.Slice(lambda: (0, 1), stands_in, self._on_collective, [])
+        view = context.Slice(lambda: (0, 1), stands_in, self._on_collective, [], current_step())
         call = attrs.evolve(here.call, replicated=False)
         inside = context.Context(
             here.settings, attrs.evolve(here.run, group=self.group), call, view

@@ -103,7 +103,7 @@ class Pass:
             return turn.owner, self._group.size
 
         intercept = functools.partial(self._on_collective, answers)
-        view = Slice(place, turn.stands_in, intercept, [], is_whole=job.answer is not None)
+        view = Slice(place, turn.stands_in, intercept, [], job.step, job.answer is not None)
         # One of many slices may be run again, so a loss that changes it in place must get a copy.
         batch = tree.map_tensors(Tensor.clone, turn.batch) if answers else turn.batch
 

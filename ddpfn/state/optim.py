@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ddpfn.util import torch_private, tree, unread
+from ddpfn.util import arguments, torch_private, tree, unread
 
 OptState = dict[str, Any]
 #: The optimizers that update each number by itself, so that a parameter can be cut anywhere.
@@ -73,6 +73,33 @@ def schedulers(scheduler: Any) -> list[Any]:
 
 def hyperparameters(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
+def with_options(
+    groups: list[dict[str, Any]], options: Mapping[str, Any], only: int | None
+) -> list[dict[str, Any]]:
+    """Copies of the groups' hyperparameters, with `options` set in all of them or in one."""
+    where, groups = "with_hyperparameters", list(map(dict, groups))
+    if only is not None:
+        only = arguments.whole(where, "group", only, least=0, most=len(groups) - 1)
+    chosen = groups if only is None else [groups[only]]
+    for name, value in options.items():
+        if not (having := [group for group in chosen if name in group]):
+            known = dict.fromkeys(key for group in chosen for key in group)
+            raise ValueError(f"{where}: the optimizer has no {name!r}. It has {', '.join(known)}.")
+        for group in having:
+            group[name] = _like(group[name], value, name)
+    return groups
+
+
+def _like(old: Any, new: Any, name: str) -> Any:
+    """A compiled or captured optimizer needs a tensor to stay one, and a checkpoint plain data."""
+    if isinstance(old, Tensor):
+        return torch.as_tensor(new).detach().to(old, copy=True)
+    if type(old) in (int, float):
+        number = arguments.finite("with_hyperparameters", name, new)
+        return new if type(new) is int else number
+    return new
 
 
 def read(optimizer: Any, holder: Any, chain: list[Any], names: Mapping[int, str]) -> OptState:

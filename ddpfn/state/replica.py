@@ -7,7 +7,7 @@ the module's own parameters, which is the only place where a wrapper sees them.
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -83,6 +83,18 @@ class Replica:
         for name, param in self.params.items():
             param.requires_grad_(name in names)
         self._note_params()
+
+    @contextlib.contextmanager
+    def differentiating(self, names: Container[str]) -> Iterator[None]:
+        """Freeze the other parameters for a while."""
+        others = [param for name, param in self.trainable.items() if name not in names]
+        for param in others:
+            param.requires_grad_(False)
+        try:
+            yield
+        finally:
+            for param in others:
+                param.requires_grad_(True)
 
     def live_params(self) -> dict[str, Any]:
         """What the model holds right now, which FSDP changes during a pass."""

@@ -167,6 +167,22 @@ class TrainState(tree.Leaf):
             self._lease.expose()
         return attrs.evolve(self, **fields)
 
+    def with_hyperparameters(self, *, group: int | None = None, **options: Any) -> Self:
+        """A copy whose optimizer has these options, such as `lr`. It shares this one's tensors.
+
+        Args:
+            group: The number of one of the optimizer's parameter groups. By default each option is
+                set in every group that has it.
+
+        Examples:
+            >>> state.with_hyperparameters(lr=0.5).opt_state["groups"][0]["lr"]
+            0.5
+        """
+        if (saved := self.opt_state) is None:
+            raise ValueError("with_hyperparameters: this state has no optimizer.")
+        groups = optim.with_options(saved["groups"], options, group)
+        return attrs.evolve(self, opt_state=saved | {"groups": groups})
+
     def apply_gradients(self, grads: Mapping[str, Tensor]) -> "TrainState":
         """The state after one step of the optimizer, then one of the scheduler.
 

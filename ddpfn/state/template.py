@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import threading
 import types
 import warnings
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ddpfn.core.context import Kept
 from ddpfn.state import markings, optim
@@ -29,7 +31,7 @@ class Template:
         self.name = type(model).__name__
         self.optimizer_class = None if optimizer is None else type(optimizer)
         self.schedulers = [type(one).__name__ for one in optim.schedulers(scheduler)]
-        self.needs_metric = isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
+        self.needs_metric = isinstance(scheduler, ReduceLROnPlateau)
         named = model.named_parameters()
         self.composite = frozenset(name for name, p in named if torch_private.is_composite(p))
         self._local = threading.local()
@@ -189,3 +191,13 @@ def _check(model: Any, optimizer: Any, scheduler: Any) -> None:
         )
     if scheduler is not None and getattr(scheduler, "optimizer", None) is not optimizer:
         raise ValueError(f"{where} the scheduler belongs to another optimizer than the one given.")
+    if scheduler is not None and not isinstance(scheduler, ReduceLROnPlateau):
+        try:
+            inspect.signature(scheduler.step).bind()
+        except TypeError as error:
+            raise TypeError(
+                f"{where} the step of {type(scheduler).__name__} cannot be called without "
+                f"arguments ({error}). Leave the scheduler out, list its rates beforehand, and set "
+                'each with state.with_hyperparameters(lr=...). See "A rate set by hand" in '
+                "docs/recipes.md."
+            ) from None

@@ -1,7 +1,7 @@
 """`grad`, `train_step` and `eval_step`."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from ddpfn.state.state import TrainState, in_mode
 from ddpfn.state.walks import device_of, evolved, template_of
 from ddpfn.step import BuiltIn, Step, name_of, on_update
 from ddpfn.train.passes import run_pass
-from ddpfn.train.worker import Worker
+from ddpfn.train.worker import Worker, Wrt
 from ddpfn.util import arguments, dtensor, rng, torch_private
 from ddpfn.util.watching import unwatched
 
@@ -24,7 +24,9 @@ _FIRST_SCALE, _GROWTH_INTERVAL = 2.0**16, 2000
 _LEAST_SCALE = 2.0**-8
 
 
-def grad(loss_fn: LossFn) -> Callable[[TrainState, Any], tuple[TrainState, Grads, Metrics]]:
+def grad(
+    loss_fn: LossFn, *, wrt: str | Iterable[str] | None = None
+) -> Callable[[TrainState, Any], tuple[TrainState, Grads, Metrics]]:
     """Turn a loss function into `(state, batch) -> (state, grads, metrics)`.
 
     `grads` is the gradient on the global batch by parameter name, the same on every rank. A
@@ -33,9 +35,10 @@ def grad(loss_fn: LossFn) -> Callable[[TrainState, Any], tuple[TrainState, Grads
 
     Args:
         loss_fn: `(model, batch) -> loss` or `(loss, metrics)`, as written for one process. Each
-            term of a scalar loss is divided by its own global count, and a `SplitWarning` says if
-            that is not exact. `Mean(total, count)` and `Sum(total)` state the count outright. It
-            is never given an empty batch.
+            term of a scalar loss is divided by its own global count. `Mean(total, count)` and
+            `Sum(total)` state the count outright. It is never given an empty batch.
+        wrt: The name of a submodule or a parameter, or several. Only those are differentiated, so
+            only those are in `grads`.
 
     Examples:
         >>> _, grads, metrics = grad(loss_fn)(state, batch)
@@ -43,6 +46,7 @@ def grad(loss_fn: LossFn) -> Callable[[TrainState, Any], tuple[TrainState, Grads
         (['weight', 'bias'], 5)
     """
     arguments.function("grad", "loss_fn", loss_fn)
+    names = _names(wrt)
 
     def gradient(state: TrainState, batch: Any) -> tuple[TrainState, Grads, Metrics]:
         here = context.current()
@@ -56,8 +60,8 @@ def grad(loss_fn: LossFn) -> Callable[[TrainState, Any], tuple[TrainState, Grads
         modes = torch_private.set_autograd(recording=True, threads=False)
         try:
             if here.settings.loss_scaling:
-                return unwatched(_scaled_pass, loss_fn, state, batch, here, worker)
-            return unwatched(run_pass, loss_fn, state, batch, here, worker, 1.0)
+                return unwatched(_scaled_pass, loss_fn, state, batch, here, worker, names)
+            return unwatched(run_pass, loss_fn, state, batch, here, worker, 1.0, names)
         finally:
             torch_private.set_autograd(*modes)
             if random is not None:
@@ -66,13 +70,25 @@ def grad(loss_fn: LossFn) -> Callable[[TrainState, Any], tuple[TrainState, Grads
     return gradient
 
 
+def _names(wrt: Any) -> Wrt:
+    if wrt is None:
+        return None
+    names = [wrt] if isinstance(wrt, str | torch.nn.Module | torch.Tensor) else wrt
+    names = list(names) if isinstance(names, Iterable) else [names]
+    odd = [f"a {type(name).__name__}" for name in names if not isinstance(name, str)]
+    if odd or not names:
+        got = odd[0] if odd else "none"
+        raise TypeError(f'wrt takes names, such as "critic" or ["body", "head.weight"], got {got}.')
+    return tuple(sorted(set(map(str, names))))
+
+
 def _scaled_pass(
-    loss_fn: LossFn, state: TrainState, batch: Any, here: context.Context, worker: Worker
+    loss_fn: LossFn, state: TrainState, batch: Any, here: context.Context, worker: Worker, wrt: Wrt
 ) -> tuple[TrainState, Grads, Metrics]:
     """As `run_pass`, at the state's loss scale, or at a lower one if that overflows."""
     scale, age = state.loss_scale or (_FIRST_SCALE, 0)
     while True:
-        after, grads, metrics = run_pass(loss_fn, state, batch, here, worker, scale)
+        after, grads, metrics = run_pass(loss_fn, state, batch, here, worker, scale, wrt)
         if dtensor.all_finite(grads.values()):
             grown = (scale * 2, 0) if age + 1 >= _GROWTH_INTERVAL else (scale, age + 1)
             return evolved(after, loss_scale=grown), grads, metrics
@@ -82,12 +98,15 @@ def _scaled_pass(
         scale, age = scale / 2, 0
 
 
-def train_step(loss_fn: LossFn, *, max_grad_norm: float | None = None) -> Step:
+def train_step(
+    loss_fn: LossFn, *, max_grad_norm: float | None = None, wrt: str | Iterable[str] | None = None
+) -> Step:
     """The usual step: `grad(loss_fn)`, then `apply_gradients`.
 
     Args:
         loss_fn: As for `grad`.
         max_grad_norm: Clip the global gradient to this 2-norm, as `clip_grad_norm_` does.
+        wrt: As for `grad`. No other parameter moves.
 
     Examples:
         >>> new_state, metrics = train_step(loss_fn)(state, batch)
@@ -97,7 +116,7 @@ def train_step(loss_fn: LossFn, *, max_grad_norm: float | None = None) -> Step:
     arguments.function("train_step", "loss_fn", loss_fn)
     if max_grad_norm is not None and not max_grad_norm > 0:
         raise ValueError(f"train_step: max_grad_norm must be above 0, got {max_grad_norm!r}.")
-    gradient = grad(loss_fn)
+    gradient = grad(loss_fn, wrt=wrt)
 
     def step(state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
         state, grads, metrics = gradient(state, batch)

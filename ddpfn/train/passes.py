@@ -20,20 +20,26 @@ from ddpfn.state.state import TrainState, adopted
 from ddpfn.state.walks import evolved, is_private, params_of
 from ddpfn.train import limits
 from ddpfn.train.planning import Bench, CutAgain, Planner
-from ddpfn.train.worker import Worker
+from ddpfn.train.worker import Worker, Wrt
 
 _TRAINING, _NOT_YET_CUT = contextlib.nullcontext(), Cut([], 0, 1)
 
 
 def run_pass(
-    fn: LossFn, state: TrainState, share: Any, here: Context, worker: Worker, scale: float | None
+    fn: LossFn,
+    state: TrainState,
+    share: Any,
+    here: Context,
+    worker: Worker,
+    scale: float | None,
+    wrt: Wrt = None,
 ) -> tuple[TrainState, Grads, metrics.Metrics]:
     """The state with its new buffers, the global gradient, and this rank's metrics.
 
     The loss is multiplied by `scale` during backward. With None, it is only evaluated.
     """
     train, settings, replica = scale is not None, here.settings, worker.replica
-    engine, planner = worker.engine(state, here, train), worker.planner(fn, here, train)
+    engine, planner = worker.engine(state, here, train), worker.planner(fn, here, train, wrt)
     if replica.wrapper_owns_params:
         state = adopted(state, replica)
         if train and here.call.is_built_in and is_private(state):
@@ -52,7 +58,9 @@ def run_pass(
         replica=replica,
         engine=engine,
         scale=scale,
-        name=worker.names[train],
+        name=f"{worker.names[train]}, wrt {', '.join(wrt)}" if wrt else worker.names[train],
+        step=state.step,
+        wrt=worker.selected(wrt),
         seed=lambda rank, index: ("loss", seed, step, here.call.idle, rank, index),
         shortcut=planner.shortcut,
         changed_buffers=lambda: worker.statistics.changed(buffers) if buffers else 0,
@@ -65,7 +73,10 @@ def run_pass(
     if buffers:
         new = worker.statistics.reconciled(buffers, outcome.total.changed, job.cut.rows, here)
         state = state if new is buffers else evolved(state, buffers=new)
-    return state, outcome.grads, outcome.metrics
+    grads = outcome.grads
+    if job.wrt is not None:
+        grads = {name: grad for name, grad in grads.items() if name in job.wrt}
+    return state, grads, outcome.metrics
 
 
 def _cut_and_run(
@@ -123,7 +134,12 @@ def _run_on(state: TrainState, job: Job, worker: Worker, plan: Plan) -> Outcome:
     worker.statistics.before_pass(here, job.train)
     replica.restore_modes()
     why_apart = limits.why_ranks_cannot_meet(here, plan, job.engine.lockstep)
-    with _TRAINING if job.train else replica.evaluating(params), limits.explaining(why_apart):
+    with (
+        _TRAINING if job.train else replica.evaluating(params),
+        # A wrapper waits for every gradient, so there the others are made, and then dropped.
+        _TRAINING if job.wrt is None or job.engine.lockstep else replica.differentiating(job.wrt),
+        limits.explaining(why_apart),
+    ):
         replica.watch(params)
         outcome = run(plan, job._replace(shares_shortages=why_apart is None))
         replica.check_unchanged()

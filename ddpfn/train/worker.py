@@ -20,6 +20,8 @@ from ddpfn.util import captured, rng
 from ddpfn.wrappers.engine import WrappedEngine
 
 _MOST_LOSSES = 256
+#: The names that `grad` was given as `wrt`, or None for all that is trained.
+Wrt = tuple[str, ...] | None
 
 
 class Worker:
@@ -34,6 +36,12 @@ class Worker:
         name = f"{template.name} #{number} (layout {rng.mix(layout):x})"
         #: By `train`. Ranks compare it before they reduce, so that models' gradients never mix.
         self.names = {True: f"grad on {name}", False: f"eval_step on {name}"}
+        #: For each name of a parameter, the first, under which a state has a tied weight.
+        self._first_names = {
+            name: replica.names[id(param)]
+            for name, param in replica.model.named_parameters(remove_duplicate=False)
+        }
+        self._selections: dict[Wrt, frozenset[str] | None] = {None: None}
         if run.mesh is not None and run.mesh.shard is not None:
             shard = functools.partial(run.mesh.shard, replica.model)
             replica.rewire(shard, "with_mesh", params_of(state), run.device)
@@ -91,13 +99,32 @@ class Worker:
     def slice_limits(self, here: Context) -> dict[str, int]:
         return here.run.slice_limits if here.run.active else self._limits_of_direct_calls
 
-    def planner(self, fn: LossFn, here: Context, train: bool) -> Planner:
+    def selected(self, wrt: Wrt) -> frozenset[str] | None:
+        """The trained parameters that these names stand for."""
+        if wrt not in self._selections:
+            self._selections[wrt] = frozenset().union(*map(self._trained_in, wrt or ()))
+        return self._selections[wrt]
+
+    def _trained_in(self, part: str) -> set[str]:
+        names = self._first_names
+        found = {first for name, first in names.items() if f"{name}.".startswith(f"{part}.")}
+        if not found:
+            parts = list(dict.fromkeys(name.partition(".")[0] for name in names))
+            raise ValueError(
+                f"wrt: the model has no parameter {part!r}, and no submodule of that name with "
+                f"any. Its names begin with {', '.join(parts[:8])}{', ...' * (len(parts) > 8)}."
+            )
+        if not (trained := found & self.replica.trainable.keys()):
+            raise ValueError(f"wrt: all of {part!r} is frozen. Thaw it before TrainState.create.")
+        return trained
+
+    def planner(self, fn: LossFn, here: Context, train: bool, wrt: Wrt) -> Planner:
         call, settings = here.call, here.settings
         if here.run.active:
             wraps = tuple(map(_code_of, settings.loss_wraps))
-            key: Any = *self._which_loss(fn, call), wraps, train, call.collated_whole
+            key: Any = *self._which_loss(fn, call), wraps, train, wrt, call.collated_whole
         else:  # A direct call has no step before it, so a function is known by its identity.
-            key = _code_of(fn), train
+            key = _code_of(fn), train, wrt
             if self._called_directly.get(key) != (fn, settings.loss_wraps):
                 self._called_directly[key] = fn, settings.loss_wraps
                 self._planners.pop(key, None)
