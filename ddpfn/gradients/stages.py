@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import re
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -12,8 +11,7 @@ from torch import Tensor
 from ddpfn import metrics
 from ddpfn.core.context import Context, Slice
 from ddpfn.core.rows import UnclearRows, own_dicts
-from ddpfn.core.sizes import fields_of
-from ddpfn.gradients import buffers, mistakes, notes, shortage
+from ddpfn.gradients import buffers, dealt, mistakes, notes, shortage
 from ddpfn.gradients.denominators import Denominators
 from ddpfn.gradients.engine import Forward, Grads
 from ddpfn.gradients.job import Job, Outcome
@@ -47,7 +45,7 @@ class Pass:
         self.inside_loss = job.here
         self._saw: set[str] = {Saw.SPLIT_CALLS} if job.answer else set()
         self._form: set[int] = set()
-        self._is_reordered = job.deals and (job.cut.order or job.here.call.places) is not None
+        self._is_reordered = dealt.is_reordered(job)
         self._has_many_shapes = self._is_reordered or job.simulated_rank is not None
         self._in_backward = False
         #: As in `OwnShortage`, and whether the ranks will exchange anything more in this pass.
@@ -275,7 +273,7 @@ class Pass:
             layouts=counts.layouts,
             estimates=(estimates.for_terms(counts.tallies),) if estimates and final else (),
             form=frozenset(self._form),
-            widths=self._widths() if final else None,
+            widths=dealt.kind_of_row(self._job) if final else None,
             footprint=self._engine.footprint(forward),
             used=self._used,
             changed=self._job.changed_buffers() if final and self._slices else 0,
@@ -285,32 +283,16 @@ class Pass:
     def _note_the_deal(self) -> None:
         if not self._is_reordered:
             return
-        self._form.add(notes.REORDERED)
-        # Each field that is first padded to different widths is a change of form.
-        widths = [_widths_of(batch) for batch, _ in self._slices]
-        shared = set.intersection(*map(set, widths)) if widths else ()
-        ragged = (at for at in shared if len({one[at] for one in widths}) > 1)
-        # A list of rows has a path for each, and would bring a new form with each length.
-        ragged = (re.sub(r"(?<=.)\[\d+\]", "", at) for at in ragged)
-        self._form.update(map(rng.mix, ragged))
-        is_own = not self._here.call.is_built_in and self._here.call.places is not None
-        if is_own and self._job.cut.order is None and not self._here.is_as_loaded(self._job.share):
+        self._form |= dealt.form_of(self._job)
+        self._here.call.ledger.without_order |= self._plan.shape_metrics
+        if dealt.has_changed_its_batch(self._job):
             self._saw.add(Saw.CHANGED_BATCH)
         # Some slice may lack a metric, or the collate_fn may have dropped a row.
         self._check_order(self._metrics, len(self._here.call.places or self._job.cut.order or ()))
 
     def _check_order(self, values: dict[Any, Any], rows: int) -> None:
-        for name, metric in values.items() if self._is_reordered else ():
-            if name in self._plan.shape_metrics:
-                self._here.call.ledger.without_order.add(name)
-            elif metric is not None and not metrics.allows_any_order(metric, rows):
-                self._saw.add(Saw.METRIC_IN_ORDER)
-
-    def _widths(self) -> tuple[int, int] | None:
-        call = self._here.call
-        if call.collation is None or not self._slices or self._job.answer:
-            return None
-        return hash(frozenset(_widths_of(self._job.share).values())), rng.mix(fields_of(call.batch))
+        if self._is_reordered and not dealt.can_be_put_in_order(values, rows, self._plan):
+            self._saw.add(Saw.METRIC_IN_ORDER)
 
     def true_denominators(self, total: Note) -> Denominators:
         return Denominators.true(total, self._copies(total))
@@ -417,8 +399,3 @@ class Pass:
             )
         parts = self._group.gather_objects("the metrics of a scattering wrapper", values, "metrics")
         return metrics.merge_ranks(parts, replicated=False)
-
-
-def _widths_of(batch: Any) -> dict[str, tuple[int, ...]]:
-    leaves = tree.leaves(batch)
-    return {at: tuple(leaf.shape[1:]) for at, leaf in leaves if isinstance(leaf, Tensor)}
