@@ -190,3 +190,23 @@ def test_the_private_api_for_composite_tensors():
     )
     setattr(made, torch_private.PARAMETER_MARK, True)
     assert isinstance(made, nn.Parameter)
+
+
+def test_the_private_api_for_profiling_dropout_rates_and_cuda_graphs():
+    from torch._inductor import cudagraph_trees
+
+    assert not torch_private.is_profiling()
+    with torch.profiler.profile():
+        assert torch_private.is_profiling()
+    backward = torch.ops.aten._scaled_dot_product_flash_attention_backward.default
+    given = tuple(one.name for one in backward._schema.arguments if not one.kwarg_only)
+    assert set(given) ^ set(torch_private.with_zeros(backward, given, ("dropout_p",))) == {
+        "dropout_p",
+        0,
+    }
+    assert not torch_private.has_cuda_graphs(torch.device("cuda", 0))
+    cudagraph_trees.get_container(0).tree_manager = object()
+    try:
+        assert torch_private.has_cuda_graphs(torch.device("cuda", 0))
+    finally:
+        cudagraph_trees.get_container(0).tree_manager = None
