@@ -26,7 +26,7 @@ def deal(
     Args:
         slices: The most that a rank gets. None of them costs more than an even cut's would.
         max_tokens: In place of that: as few as stay within this cost.
-        even: Give the slices equal numbers of rows, as far as `max_tokens` allows.
+        even: Move no rows to balance the ranks. Without `max_tokens`, cut equal numbers of rows.
     """
     order = np.argsort(-lengths, kind="stable")
     ordered: list[float] = lengths[order].tolist()
@@ -40,7 +40,7 @@ def deal(
         cuts = [_of_equal_cost(ordered, count, most)]
         if len(order) ** 2 * count <= _MOST_STEPS:
             cuts.append(_of_least_cost(ordered, count, most))
-    hands = [_Hands(ordered, bounds, ranks, slices) for bounds in cuts]
+    hands = [_Hands(ordered, bounds, ranks) for bounds in cuts]
     for one in () if even else hands:
         one.balance(most)
     best = min(hands, key=lambda one: max(one.loads))
@@ -103,7 +103,7 @@ def _of_least_cost(ordered: list[float], count: int, most: float) -> list[int]:
 class _Hands:
     """Slices with their ranks. Each rank gets long and short ones, in case costs are misjudged."""
 
-    def __init__(self, ordered: list[float], bounds: list[int], ranks: int, slices: int) -> None:
+    def __init__(self, ordered: list[float], bounds: list[int], ranks: int) -> None:
         self._ordered, self.bounds = ordered, bounds
         self.owners, self.loads = [0] * (len(bounds) - 1), [0.0] * ranks
         costs = [(b - a) * ordered[a] for a, b in itertools.pairwise(bounds)]
