@@ -25,6 +25,7 @@ nav:
       - virtual-ranks.md
       - wrappers.md
       - own-steps.md
+      - own-loop.md
       - testing.md
       - devices.md
       - many-machines.md

@@ -6,7 +6,8 @@ from ddpfn.core.collectives import all_gather, all_sum, current_step, device, ra
 from ddpfn.core.hook import Moment
 from ddpfn.data.self_sharded import Shard
 from ddpfn.metrics import Gather, Max, Mean, Min, Sum
-from ddpfn.run.api import run_distributed
+from ddpfn.run.api import on_ranks, run_distributed
+from ddpfn.run.feeding import batches
 from ddpfn.run.result import Result
 from ddpfn.state.state import TrainState
 from ddpfn.step import Step, compose
@@ -60,6 +61,7 @@ __all__ = [
     "TrainState",
     "all_gather",
     "all_sum",
+    "batches",
     "compose",
     "current_step",
     "device",
@@ -67,6 +69,7 @@ __all__ = [
     "grad",
     "load_weights",
     "logs",
+    "on_ranks",
     "rank",
     "run_distributed",
     "testing",

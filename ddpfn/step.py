@@ -116,10 +116,14 @@ class Step:
 
     def __call__(self, state: Any, batch: Any) -> tuple[Any, Metrics]:
         outer = context.current()
+        if outer.loop is not None:
+            return outer.loop.call(self, state, batch)
         settings = self._settings_inside(outer)
         if outer.call.usage is not None:  # Another step has called this one.
             with Context(settings, outer.run, outer.call, outer.slice, outer.updating):
                 return unpack(self.fn(state, batch))
+        if self.trains is not False:
+            outer.check_is_alone("A step")
         if settings.virtual is not None and not outer.run.active:
             return virtual.call(settings, state, batch, self._call_directly)
         with contextlib.nullcontext() if self.is_built_in else rng.preserved():

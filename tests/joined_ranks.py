@@ -10,7 +10,19 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from support import mlp, mse, rows, run, training
+from support import (
+    assert_matches,
+    batches_of,
+    functional_step,
+    mlp,
+    mse,
+    plain,
+    rows,
+    run,
+    state_of,
+    training,
+    two_lines,
+)
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import get_worker_info
 
@@ -49,6 +61,7 @@ def other_arguments_are_refused():
     whole = numbers(range(32))
     for step, text in [
         (total(numbers(range(32 - 2 * RANK))), "dataset size is 32 on rank 0 and 30 on rank 1"),
+        (total(whole, lengths=[1 + RANK] * 32), "checksum of the lengths is"),
         (total(whole, 8 + RANK), "batch size is 8 on rank 0 and 9 on rank 1"),
         (total(whole, shuffle=True, seed=RANK), "data seed is 0 on rank 0 and 1 on rank 1"),
     ]:
@@ -81,6 +94,31 @@ def a_rank_that_fails_and_lives_on_is_not_waited_for():
         assert run(total(numbers(range(32))), 2, backend=backend).metrics == {"sum": 496}
 
 
+def a_loop_needs_on_ranks():
+    torch.manual_seed(0)
+    expected, step = plain(mlp(), batches_of(rows(23), 7)), ddpfn.train_step(mse)
+    torch.manual_seed(RANK)
+    state = state_of(mlp())
+
+    def main(step=step, state=state):
+        for batch in batches_of(rows(23), 7):
+            state, _ = step(state, [column[RANK::2] for column in batch])
+        return {"state": state, "rank": RANK}
+
+    tensors = {"weight": torch.ones(2, 4).double()}
+    for given in [(), (two_lines,), (functional_step(summed=True), tensors)]:
+        with pytest.raises(RuntimeError, match=r"ddpfn.on_ranks\(function, 2\)"):
+            main(*given)
+    value = ddpfn.on_ranks(main, 2, device="cpu")
+    assert_matches(value["state"], expected)
+    assert value["rank"] == 0
+    # What is meant for one process still works.
+    ddpfn.eval_step(mse)(state, rows(3)[:])
+    ddpfn.testing.assert_pure(step, state, rows(3)[:])
+    ddpfn.testing.assert_equivalent(training(mlp(), rows(5), 5))
+    assert ddpfn.testing.simulate(main, 1)["rank"] == RANK
+
+
 def timeouts_of_torchs_groups():
     groups = dist.group.WORLD, chosen
     return [g._get_backend(torch.device("cpu")).options._timeout.seconds for g in groups]
@@ -104,6 +142,7 @@ if __name__ == "__main__":
     chosen = dist.new_group(timeout=datetime.timedelta(seconds=99))
     other_arguments_are_refused()
     other_rows_are_noticed()
+    a_loop_needs_on_ranks()
     a_rank_that_fails_and_lives_on_is_not_waited_for()
     the_timeout_holds_in_the_scripts_own_group()
     print("all held", file=sys.stderr)

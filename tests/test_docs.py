@@ -1,6 +1,7 @@
 """The code in the README and the manual runs, and prints what they say."""
 
 import ast
+import difflib
 import re
 import sys
 import types
@@ -28,14 +29,50 @@ def test_a_page_is_one_program(page, tmp_path, monkeypatch, capsys):
             assert re.sub(r"(?s)\A\[Gloo\].*", "", capsys.readouterr().out) == printed
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("number", [1, 2, 3], ids=["DDP", "Fabric", "Accelerate"])
-def test_the_peers_print_what_ddpfn_does(number, tmp_path):
+def migrating(title):
+    """The program of that title on the page, with the start that they share."""
     found = blocks(ROOT / "docs/migrating.md")
+    return found[0][1] + next(code for name, code, _ in found if f'"{title}"' in name)
+
+
+def under_torchrun(code, folder):
     # gloo aborts a process that exits while its threads still hold the last collective's tensors.
-    path = script(tmp_path, found[0][1] + found[number][1] + "import time; time.sleep(0.5)")
+    path = script(folder, code + "import time; time.sleep(0.5)")
     launcher = "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"
-    assert python(*launcher, path, cwd=tmp_path, GLOO_SOCKET_IFNAME="lo") == found[-1][2]
+    return python(*launcher, path, cwd=folder, GLOO_SOCKET_IFNAME="lo")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("title", ["DDP", "Fabric", "Accelerate"])
+def test_the_peers_print_what_ddpfn_does(title, tmp_path):
+    assert under_torchrun(migrating(title), tmp_path) == blocks(ROOT / "docs/migrating.md")[-1][2]
+
+
+@pytest.mark.slow
+def test_the_ported_script_prints_what_ddps_does(tmp_path):
+    before = under_torchrun(migrating("before"), tmp_path)
+    assert len(before.split()) == 3
+    assert before == under_torchrun(migrating("after"), tmp_path)
+    assert before == python(script(tmp_path, migrating("after")))
+
+
+def test_the_lines_that_change_are_counted_rightly():
+    lines = (filter(None, migrating(title).splitlines()) for title in ("before", "after"))
+    signs = [line[0] for line in difflib.ndiff(*map(list, lines))]
+    claim = f"{signs.count('-')} lines go and {signs.count('+')} come"
+    assert claim in (ROOT / "docs/migrating.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.slow
+def test_the_ported_lightning_module_trains_as_under_its_trainer(tmp_path):
+    check = """
+trainer = lightning.Trainer(max_epochs=3, accelerator="cpu", barebones=True)
+trainer.fit(original := Regressor(), DataLoader(training, 32))
+torch.testing.assert_close(result.state.to_module().state_dict(), original.state_dict())
+assert result.history[0]["error"] > 4 * result.history[0]["loss"]
+print("alike")
+"""
+    assert "alike" in python(script(tmp_path, migrating("lightning") + check), cwd=tmp_path)
 
 
 def test_training_with_accumulation_and_validation_takes_at_most_fifteen_lines():

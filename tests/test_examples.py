@@ -1,5 +1,7 @@
 """Every example runs, and shows what it claims to."""
 
+import copy
+import math
 import re
 import runpy
 import sys
@@ -9,7 +11,7 @@ import pytest
 import torch
 from support import ROOT, assert_matches, batches_of, close, run
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, StackDataset
+from torch.utils.data import DataLoader, DistributedSampler, StackDataset
 
 import ddpfn
 
@@ -61,6 +63,66 @@ def test_gan(example):
             optimizer.step()
     for world in (1, 3):
         assert_matches(run(ddpfn.compose(variables["step"], *feed), world).state, gan)
+
+
+@pytest.fixture
+def float64():
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_nanogpt_loop_resumes_and_matches_its_original(example, float64, ranks):
+    example("nanogpt_loop.py", "--ranks=2", "--stop=25")
+    made, printed = example("nanogpt_loop.py", f"--ranks={ranks}", "--stop=40")
+    assert printed[::2] == [30, 40]
+    torch.manual_seed(0)
+    optimizers = made["optimizers"](model := made["GPT"]())
+    order = DistributedSampler(made["windows"], 1, 0)
+    for step, batch in zip(range(40), DataLoader(made["windows"], 20, sampler=order), strict=False):
+        model.zero_grad()
+        (loss := made["loss_fn"](model, batch)).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        for optimizer in optimizers:
+            optimizer.param_groups[0]["lr"] = made["rate"](step)
+            optimizer.step()
+    # The bias of the keys has a gradient of mere rounding, which Adam scales up.
+    assert_matches(made["state"], model, 1e-7)
+    assert printed[-1] == pytest.approx(loss.item(), abs=1e-3) and loss < math.log(128) / 2
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_policy_gradient_matches_its_original(example, float64, ranks):
+    made, [first, last] = example("policy_gradient.py", f"--ranks={ranks}")
+    model, optimizers = made["agent"]()
+    for number in range(made["ROUNDS"]):
+        batch = made["play"](model, number, slice(None))
+        for _ in range(made["UPDATES"]):
+            model.zero_grad()
+            made["loss_fn"](model, batch)[0].backward()
+            for optimizer in optimizers:
+                optimizer.step()
+    assert_matches(made["state"], model)
+    assert last < first / 2
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_momentum_teacher_matches_its_original(example, float64, ranks):
+    made, [first, last] = example("momentum_teacher.py", f"--ranks={ranks}")
+    student, criterion = made["student"], made["DinoLoss"]()
+    teacher = copy.deepcopy(student).requires_grad_(False)
+    optimizer = torch.optim.AdamW(student.parameters(), lr=0.01)
+    for one, other in batches_of(made["views"], 50, epochs=4):
+        optimizer.zero_grad()
+        criterion(student(one), teacher(other)).backward()
+        optimizer.step()
+        for old, new in zip(teacher.parameters(), student.parameters(), strict=True):
+            old.lerp_(new.detach(), 0.1)
+    assert_matches(made["state"], student)
+    close(made["teacher"].state_dict(), teacher.state_dict())
+    close(made["criterion"].centre, criterion.centre)
+    assert last < first
 
 
 def test_per_sample_gradients(example):

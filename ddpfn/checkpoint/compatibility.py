@@ -26,7 +26,7 @@ def models(start: Any) -> dict[str, Any]:
     return {
         "list of state seeds": [one.seed for one in states],
         "list of models": [template.name for template in templates],
-        "list of optimizers": [getattr(t.optimizer_class, "__name__", None) for t in templates],
+        "list of optimizers": [template.optimizer_names for template in templates],
         "list of schedulers": [template.schedulers for template in templates],
     }
 

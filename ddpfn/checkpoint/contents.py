@@ -88,7 +88,7 @@ class Contents:
         owed = fields.pop("owed", None)
         return loaded, Record(
             position=position,
-            values=Values(history, epochs, **fields),
+            values=Values(history, epochs, **fields, initial=decode(data.get("initial")) or {}),
             memory=memory,
             stopped_by=stopped_by,
             closing=closing,
@@ -174,6 +174,8 @@ class Contents:
         if captured := self._savable_objects(record.captured):
             data["captured"] = encode(captured, path="captured")
         data |= {"rows": record.rows, "loss": record.loss, "always_a_table": record.always_a_table}
+        if record.values.initial:
+            data["initial"] = encode(self._savable(record.values.initial), path="initial")
         if record.slice_limits:
             data["slice_limits"] = record.slice_limits
         data["first_shapes"] = sorted(self._first_shapes)

@@ -40,6 +40,8 @@ class Values:
     logged: dict[str, Any] = attrs.Factory(dict)
     #: The keys of the present epoch's metrics that lack a step, which could not be merged.
     lost: list[Any] = attrs.Factory(list)
+    #: What the validations before the first step have measured.
+    initial: dict[str, Any] = attrs.Factory(dict)
 
 
 @attrs.frozen(eq=False)

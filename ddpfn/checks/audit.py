@@ -335,7 +335,8 @@ class _Auditor:
         call, rows = self._here.call, self._job.cut.rows
         own = () if call.collated_whole or call.replicated else call.batch
         loaded = [leaf for _, leaf in tree.leaves(own) if _is_number(leaf)]
-        held = [] if call.is_built_in else _numbers_in_closure(self._job.fn)
+        is_fixed = call.is_built_in and not call.is_direct
+        held = [] if is_fixed else _numbers_in_closure(self._job.fn)
         for name, terms in whole.slices[0][1].items():
             for key, term in plan.keyed(name, terms):
                 of_share = term.divisor in loaded or (term.divisor == rows and rows in held)

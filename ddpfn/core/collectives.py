@@ -124,6 +124,8 @@ def gather_over(group: Group, rows: Tensor, call: str) -> Tensor:
 def _enter() -> tuple[context.Context, bool]:
     """The context, and whether this rank's rows are another's too and so must add nothing."""
     here = context.current()
+    if here.slice is None and here.call.usage is None:
+        here.check_is_alone("A collective of ddpfn's")
     stands_in = here.slice is not None and here.slice.stands_in
     return here, stands_in or (here.call.replicated and here.run.group.rank > 0)
 

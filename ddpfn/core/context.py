@@ -4,7 +4,7 @@ import collections
 import contextvars
 import warnings
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import attrs
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from ddpfn.comm.group import Group
 from ddpfn.core.settings import Action, Setter, Settings, Slicing
 from ddpfn.core.sizes import outline_of
+from ddpfn.launch import join
 from ddpfn.metrics import Ledger
 
 T = TypeVar("T")
@@ -63,6 +64,8 @@ class Run:
     mesh: OnMesh | None = None
     #: Wait for all ranks, however long they take. For start-up, which `timeout` does not cover.
     wait_for_all: Callable[[], object] = lambda: None
+    #: A test has made this direct call, so it is meant to be local, whatever world it is in.
+    is_a_test: bool = False
     kept: Kept = attrs.Factory(Kept)
     #: Sentences for the progress output, which has yet to show them.
     remarks: list[str] = attrs.Factory(list)
@@ -153,6 +156,8 @@ class Call:
     replicated: bool = False
     #: Every part of the step is built in, so no code of the user's can hold a state or gradients.
     is_built_in: bool = False
+    #: The user's own loop has made the call, and so holds the state all the same.
+    is_direct: bool = False
     #: The updates that the step's states have had, and the steps since that number last grew.
     #: Together they give each step random numbers of its own.
     clock: int = 0
@@ -162,7 +167,7 @@ class Call:
     #: None unless there is a deal, or each rank has collated its own share with a user's function.
     collation: Collation | None = None
     deal: Deal | None = None
-    #: With a deal, in a step of the user's: `outline_of` the batch, as it was loaded.
+    #: `outline_of` the batch as it was loaded, where the user's code may have changed it unseen.
     outline: Any = None
     #: With `lengths`, the longest of the rows that were collated together.
     longest: float | None = None
@@ -196,6 +201,19 @@ class Slice(NamedTuple):
     is_whole: bool = False
 
 
+class OwnLoop(Protocol):
+    """What the function of `on_ranks` hands over to: see `run/own_loop.py`."""
+
+    def created(self, state: T, originals: list[Any]) -> T:
+        """A state that has just been made from these objects of the user's, as rank 0 has it."""
+
+    def call(self, step: Any, state: Any, batch: Any) -> tuple[Any, Any]:
+        """A direct call of a `Step`, made by all ranks together."""
+
+    def updated(self, state: T, update: Callable[[T], T]) -> T:
+        """An update that is made outside any step."""
+
+
 @attrs.frozen(eq=False, slots=False)
 class Context:
     """A `with` block makes it the current one."""
@@ -206,6 +224,8 @@ class Context:
     slice: Slice | None = None
     #: The code that is running is inside the wraps of `with_update`.
     updating: bool = False
+    #: Only where the function of `on_ranks` is running, and no step.
+    loop: OwnLoop | None = None
     _tokens: list[Any] = attrs.field(factory=list, init=False)
 
     def __enter__(self) -> "Context":
@@ -220,6 +240,16 @@ class Context:
         if self.run.active or device == self.run.device:
             return self
         return attrs.evolve(self, run=attrs.evolve(self.run, device=device))
+
+    def check_is_alone(self, what: str) -> None:
+        """Refuse to compute for one process in a script that has made a world of several."""
+        if not (self.run.active or self.run.is_a_test) and (size := join.size_of_users_world()) > 1:
+            raise RuntimeError(
+                f"{what} was called directly in one of the {size} processes of torch.distributed. "
+                "It would see only this rank's rows, so each rank would train a different model. "
+                f"Put your loop in a function, and call ddpfn.on_ranks(function, {size}). To "
+                "compute on this process alone, use ddpfn.testing.simulate(function, 1)."
+            )
 
     def note(self, *actions: Action) -> None:
         if (usage := self.call.usage) is not None and usage.unused:

@@ -45,7 +45,10 @@ class Moment:
         return self._evaluate(step, state)
 
     def log(self, values: Mapping[str, Any]) -> None:
-        """Add computed values to the history, the epoch and the logs. Rank 0's are kept."""
+        """Add rank 0's values to the epoch and the logs, and its numbers to the history too.
+
+        Images, text and tables reach the sinks as they are.
+        """
         self._requests.logged.update(values)
 
     def stop(self, *, resume: bool = False) -> None:
@@ -72,6 +75,8 @@ class Hook:
     users_fn: Callable[[Any, Moment], Any] | None = None
     #: The `Step` that it evaluates, if any.
     validates: Any = None
+    #: It also runs before a run's first step.
+    at_start: bool = False
 
 
 def is_due(every: int | str | None, step: int, epoch_ended: bool) -> bool:

@@ -28,10 +28,10 @@ def width_of(batch: Any) -> int:
 
 
 def outline_of(batch: Any) -> list[Any]:
-    """Equal for two batches of one structure with the same values. It waits for a device."""
+    """Equal for two batches with the same keys and values. It waits for a device."""
     return [
         (path, getattr(leaf, "shape", None), getattr(leaf, "dtype", None), tree.fingerprint(leaf))
-        for path, leaf in tree.leaves(batch, type(batch).__name__)
+        for path, leaf in tree.leaves(batch)
     ]
 
 

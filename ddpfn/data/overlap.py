@@ -5,6 +5,7 @@ import contextlib
 import itertools
 from typing import Any
 
+from ddpfn.comm.group import Group
 from ddpfn.core import context
 from ddpfn.data.same_indices import REMEDY
 from ddpfn.util import tree
@@ -18,6 +19,12 @@ def _mark(batch: Any) -> int | None:
     """None if some part of the batch cannot be compared."""
     sums = [tree.fingerprint(leaf) for _, leaf in tree.leaves(batch)]
     return None if None in sums else hash(tuple(sums))
+
+
+def is_the_same_on_all(batch: Any, group: Group) -> bool:
+    """A collective."""
+    marks = group.gather_objects("the first batch", _mark(batch))
+    return group.size > 1 and len(set(marks)) == 1 and None not in marks
 
 
 class Overlap:
@@ -38,11 +45,9 @@ class Overlap:
             return
         run, rule = self._here.run, self._here.settings.rows
         rows = counts[run.group.rank]
-        if self._batches == 0 and min(counts) > 0:
-            marks = run.group.gather_objects("the first batch", _mark(batch))
-            if len(set(marks)) == 1 and None not in marks:
-                self._warn("every rank has the same first batch, and each copy counts")
-                return
+        if self._batches == 0 and min(counts) > 0 and is_the_same_on_all(batch, run.group):
+            self._warn("every rank has the same first batch, and each copy counts")
+            return
         with contextlib.suppress(Exception):  # Not every batch can be cut into rows.
             for row in range(min(rows, _MOST_ROWS)):
                 self._marks.append(_mark(rule.cut(batch, rows, row, row + 1)))

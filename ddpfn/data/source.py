@@ -12,7 +12,7 @@ class Share(NamedTuple):
     batch: Any
     #: The rows that the sampler put into `batch`, where that is known.
     loaded: int | None
-    #: The rows of the global batch.
+    #: The rows of the global batch, or 0 if they are not known.
     total: int
     #: What a resume needs in order to go on with this batch, or to check that it does.
     bookmark: Any = None
@@ -29,8 +29,10 @@ class Share(NamedTuple):
     #: without them.
     padding: tuple[float, float] | None = None
     #: With a `collation`: this share again, cut from the global batch collated whole, as all later
-    #: ones then are. A collective.
-    in_order: Callable[[], "Share"] | None = None
+    #: ones then are. It gives None if that would lose a change of the user's. A collective.
+    in_order: Callable[[], "Share | None"] | None = None
+    #: As in `Call`, if the user's loop has had the batch already.
+    outline: Any = None
 
 
 class OtherData(NamedTuple):

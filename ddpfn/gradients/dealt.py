@@ -30,7 +30,7 @@ def form_of(job: Job) -> set[int]:
 def has_changed_its_batch(job: Job) -> bool:
     """Whether a step of the user's has worked on rows that `lengths` have chosen."""
     call = job.here.call
-    may_have = not call.is_built_in and call.places is not None and job.cut.order is None
+    may_have = call.outline is not None and call.places is not None and job.cut.order is None
     return may_have and not job.here.is_as_loaded(job.share)
 
 

@@ -16,6 +16,7 @@ from ddpfn.loss import graph
 from ddpfn.loss.counting import Root
 from ddpfn.loss.output import Output
 from ddpfn.loss.rules import Key
+from ddpfn.state import optim
 from ddpfn.state.replica import Replica
 from ddpfn.util import torch_private
 
@@ -89,8 +90,9 @@ class Engine:
         self.bits = {id(param): 1 << i for i, param in enumerate(self.params.values())}
         self.everything = (1 << len(self.params)) - 1
         self._sparse = declared_sparse(replica)
-        if isinstance(replica.optimizer, torch.optim.SparseAdam):
-            self._sparse = set(self.params)
+        for optimizer in replica.optimizers:
+            if isinstance(optimizer, torch.optim.SparseAdam):
+                self._sparse |= {replica.names[id(param)] for param in optim.params_of(optimizer)}
         self._buckets: dict[int, Buckets] = {}
         #: The parameters in the order that this rank's first backward reaches them, and the order
         #: of the buckets, which all ranks share.

@@ -152,7 +152,7 @@ def warn(missed: list[Place]) -> None:
     if missed:
         names = ", ".join(".".join(place) for place in missed[:5]) + ", ..." * (len(missed) > 5)
         warnings.warn(
-            f"run_distributed: {names} was changed in this process, and the change cannot be sent "
+            f"{names} was changed in this process, and the change cannot be sent "
             "to the ranks, which import that module afresh. Make the change inside a function "
             "that builds the state, with_state(function), which runs on every rank.",
             stacklevel=1,

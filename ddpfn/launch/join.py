@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from ddpfn.comm.distributed import polite_threads
 from ddpfn.comm.shelf import Shelf
-from ddpfn.launch import seats, startup
+from ddpfn.launch import child, seats, startup
 from ddpfn.launch.ending import Ending
 from ddpfn.launch.failure import lost_peer, timed_out
 from ddpfn.launch.options import Options
@@ -43,14 +43,20 @@ def size() -> int | None:
     return place[1] if (place := _place()) else None
 
 
-def warn_of_copies(wanted: int) -> None:
+def size_of_users_world() -> int:
+    """The size of torch's default group, if ddpfn has not made it. Otherwise 1."""
+    is_users = dist.is_available() and dist.is_initialized() and not child.inside
+    return dist.get_world_size() if is_users and dist.group.WORLD is not _own_group.made else 1
+
+
+def warn_of_copies(where: str, wanted: int) -> None:
     """Without an address to meet at, each task of `srun` would do the whole run by itself."""
     if wanted > 1 and os.environ.get("SLURM_STEP_NUM_TASKS") == str(wanted):
         warnings.warn(
-            f"run_distributed: srun has started {wanted} copies of this script, and each will "
+            f"{where}: srun has started {wanted} copies of this script, and each will "
             f"start {wanted} ranks of its own. To make the copies the ranks of one run, export "
             "MASTER_ADDR and MASTER_PORT.",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 
@@ -74,7 +80,7 @@ def _fresh(store: Any, rank: int, options: Options) -> Any:
 
     if rank:
         store.set(f"ddpfn/asks/{rank}", name)
-    startup.wait(unanswered if rank else answer, "to call run_distributed", options.timeout)
+    startup.wait(unanswered if rank else answer, f"to call {options.where}", options.timeout)
     if rank:
         name = store.get(f"ddpfn/told/{name}").decode()
         store.set(f"{name}/has/{rank}", "")
@@ -86,15 +92,18 @@ class _OwnGroup:
 
     #: A failed run may have left a collective on a device, and a tidy end would wait for it.
     unsound = False
+    made: Any = None
 
     def make(self, store: Any, rank: int, options: Options) -> None:
         # Each run gives a gloo group its own timeout.
         limit = None if options.torch_backend == "gloo" else options.limit
         with polite_threads():
             dist.init_process_group(options.torch_backend, None, limit, options.size, rank, store)
+        self.made = dist.group.WORLD
         atexit.register(self._end)
 
     def _end(self) -> None:
+        self.made = None
         if dist.is_initialized():
             torch_private.abort_process_groups() if self.unsound else dist.destroy_process_group()
 

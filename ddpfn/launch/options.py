@@ -10,11 +10,11 @@ import torch.distributed as dist
 
 from ddpfn.util import devices
 
-_WHERE = "run_distributed"
-
 
 @attrs.frozen
 class Options:
+    #: The function that the user has called, for messages.
+    where: str
     size: int
     #: The type of device, and the module that provides it, which a fresh process must import.
     kind: str
@@ -53,7 +53,7 @@ class Options:
         if found < needed:
             share = f' share one with device="{self.kind}:0",' * bool(found)
             raise ValueError(
-                f"{_WHERE}: {needed} {self.kind.upper()} devices are needed, and there are "
+                f"{self.where}: {needed} {self.kind.upper()} devices are needed, and there are "
                 f'{found}. Lower the world size,{share} or pass device="cpu".'
             )
 
@@ -69,13 +69,15 @@ class Options:
         if self.backend not in (None, *allowed):
             place = f"one {self.kind} device that ranks share" if shared else self.kind
             raise ValueError(
-                f"{_WHERE}: backend must be {' or '.join(map(repr, allowed))} on {place}, "
+                f"{self.where}: backend must be {' or '.join(map(repr, allowed))} on {place}, "
                 f"got {self.backend!r}."
             )
         return attrs.evolve(self, backend=self.backend or allowed[0])
 
 
-def choose(size: int, joined: bool, device: Any, backend: str | None, timeout: float) -> Options:
+def choose(
+    where: str, size: int, joined: bool, device: Any, backend: str | None, timeout: float
+) -> Options:
     """Ranks that a launcher has started settle their devices and backend once they have met."""
     if device is None:
         device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
@@ -84,10 +86,10 @@ def choose(size: int, joined: bool, device: Any, backend: str | None, timeout: f
         provider = torch.get_device_module(device.type).__name__
     except RuntimeError as error:
         raise ValueError(
-            f'{_WHERE}: torch cannot run on device={device!r}. Pass "cpu" or an accelerator such '
+            f'{where}: torch cannot run on device={device!r}. Pass "cpu" or an accelerator such '
             'as "cuda", after importing the package that provides it, if there is one.'
         ) from error
-    options = Options(size, device.type, provider, device.index, backend, timeout, joined)
+    options = Options(where, size, device.type, provider, device.index, backend, timeout, joined)
     if device.type == "cpu":
         return options.with_backend(shared=False)
     own = device.index is None

@@ -32,7 +32,7 @@ def take(store: Any, rank: int, options: Options) -> tuple[torch.device, Options
     crowd = max(seats.values(), key=len)
     if len(crowd) > 1 and options.index is None:
         raise ValueError(
-            f"run_distributed: {name_ranks(crowd)} would all take the same {options.kind} device. "
+            f"{options.where}: {name_ranks(crowd)} would all take the same {options.kind} device. "
             f'Give each a LOCAL_RANK of its own, or share one with device="{options.kind}:0".'
         )
     index = next(index for (_, index), ranks in seats.items() if rank in ranks)

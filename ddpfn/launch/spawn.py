@@ -48,7 +48,7 @@ def launch(
     most = min(_MOST_RANKS, (os.sysconf("SC_OPEN_MAX") % 2**31 - 64) // 2)
     if options.size > most:
         raise ValueError(
-            f"run_distributed: world_size must be at most {most} on one machine, got "
+            f"{options.where}: world_size must be at most {most} on one machine, got "
             f"{options.size}. The limit is {_MOST_RANKS}, or less if `ulimit -n` is low."
         )
     with contextlib.ExitStack() as stack:

@@ -58,7 +58,7 @@ class Twins:
             changed = any(now.get(key) != own[key] for key in apart)
             if changed or (apart and self._is_read_in_module(*place[:2])):
                 warnings.warn(
-                    f"run_distributed: a rank has two copies of {'.'.join(place)}, one in its "
+                    f"A rank has two copies of {'.'.join(place)}, one in its "
                     "module and one that came with the step. The run changed only one, so the "
                     "result may differ from that of one process. Keep values that change in a "
                     "global dict or dataclass, of which a rank has one copy.",

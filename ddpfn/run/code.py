@@ -20,6 +20,11 @@ class Code(NamedTuple):
         in_hooks = [one for hook in hooks for one in (hook.users_fn, hook.validates) if one]
         return cls(_opened([step]), _opened(in_hooks))
 
+    @classmethod
+    def of_function(cls, fn: Any) -> "Code":
+        """A loop of the user's runs between steps, as a hook does."""
+        return cls([], _opened([fn]))
+
     def holds(self, *kinds: type, only_step: bool = False) -> list[tuple[str, Any]]:
         """The objects of these kinds that it has captured, each with the name of its variable."""
         roots = self.in_step if only_step else [*self.in_step, *self.in_hooks]

@@ -17,7 +17,7 @@ from ddpfn.comm.group import Group, name_ranks
 from ddpfn.run import entries, originals
 from ddpfn.run.code import Code
 from ddpfn.state.snapshot import Samples
-from ddpfn.util import captured, dtensor, tree, unread
+from ddpfn.util import captured, dtensor, pickling, subclasses, tree, unread
 from ddpfn.util.exceptions import Drift
 
 #: By the name of a companion, some entries of its state.
@@ -83,6 +83,11 @@ class Companions:
                 found[name] = tree.map_tensors(lambda tensor: tensor.detach(), some)
                 self._sizes[name] = entries.size(now)
         return found
+
+    def to_hand_back(self) -> Entries:
+        """What the caller's own objects lack, where the ranks have copies of them."""
+        changes = tree.map_tensors(subclasses.on_host, self.changes())
+        return {name: one for name, one in changes.items() if pickling.pickles(one)}
 
     def load(self, saved: Entries) -> list[str]:
         """Returns the names of those that nothing has captured any more."""

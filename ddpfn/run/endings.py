@@ -34,8 +34,8 @@ _PATIENCE, _PATIENCE_TO_SAVE, _PATIENCE_FOR_THE_BUSY = 3.0, 30.0, 600.0
 
 @attrs.frozen
 class Outcome:
-    #: Only the ranks that have a caller have it.
-    result: Result | None
+    #: A `Result`, or the value of the user's function. Only the ranks that have a caller have it.
+    result: Any
     #: As `Stopping.cause`. It serves the processes that lack the error itself.
     cause: str | None
     #: A sentence on what the checkpoints have of the run.
@@ -44,27 +44,27 @@ class Outcome:
     captured: Entries
 
 
-def add_notes(error: BaseException, step: Step, run: Run, host: Host) -> None:
+def add_notes(error: BaseException, run: Run, host: Host) -> None:
     """Say where it was raised, once."""
     if hasattr(error, "ddpfn_rank"):
         return
     vars(error)["ddpfn_rank"] = run.world.rank
     when = f"in step {run.world.step}" if run.world.step else "before its first step"
-    kind = "virtual rank" if step.settings.virtual else "rank"
+    kind = "virtual rank" if host.is_virtual else "rank"
     error.add_note(f"Raised on {kind} {run.world.rank}, {when}.")
     lacks_something = isinstance(error, AttributeError | KeyError | NameError | ImportError)
     if lacks_something and host.fresh and run.world.step <= 1:
         error.add_note(
-            "A rank is a fresh process. If this needs something that was registered or "
-            "set up in yours, do it in with_state(function), which runs on every rank."
+            "A rank is a fresh process. If this needs something that was registered or set up in "
+            "yours, do it in with_state(function) or inside on_ranks, which run on every rank."
         )
 
 
 class Stopping:
     """One rank's part in ending a run early."""
 
-    def __init__(self, step: Step, run: Run, host: Host, held: Held) -> None:
-        self._step, self._run, self._host, self._held = step, run, host, held
+    def __init__(self, run: Run, host: Host, held: Held) -> None:
+        self._run, self._host, self._held = run, host, held
         #: Words for why all ranks have agreed to stop.
         self.cause: str | None = None
         self._own_error: str | None = None
@@ -77,7 +77,7 @@ class Stopping:
     def fail(self, error: BaseException) -> None:
         """Give the caller this error, and ask to stop at the next meeting."""
         if self._own_error is None:
-            add_notes(error, self._step, self._run, self._host)
+            add_notes(error, self._run, self._host)
             self._own_error = summary(error)
             self._host.stops.fail(error)
 
@@ -103,7 +103,7 @@ class Stopping:
         if self._held.go_back():
             self.fail(error)
             return True
-        add_notes(error, self._step, self._run, self._host)
+        add_notes(error, self._run, self._host)
         error.add_note(
             "The last steps are not kept, because the state may have been changed in place by the "
             "time of this error."
@@ -148,11 +148,25 @@ def concluded(outcome: Outcome, ending: Ending, step: Step) -> Result:
     if ending.error is None and outcome.cause is None:
         return result
     error = ConnectionError(outcome.cause) if ending.error is None else ending.error
-    name = "ddpfn_result" if hasattr(error, "result") else "result"
-    error.__dict__ = _WithAResult(vars(error), **{name: result})
-    steps = len(result.history)
+    name, steps = _attach(result, error), len(result.history)
     error.add_note(f"{outcome.saved}This error's `{name}` has the run up to step {steps}.")
     raise error
+
+
+def value_of(outcome: Outcome, ending: Ending, fn: Any) -> Any:
+    """As `concluded`, for the function of `on_ranks`."""
+    if outcome.captured:
+        Companions(Code.of_function(fn), None).load(outcome.captured)
+    if (error := ending.error) is None:
+        return outcome.result
+    error.add_note(f"This error's `{_attach(outcome.result, error)}` has what could be kept.")
+    raise error
+
+
+def _attach(result: Any, error: BaseException) -> str:
+    name = "ddpfn_result" if hasattr(error, "result") else "result"
+    error.__dict__ = _WithAResult(vars(error), **{name: result})
+    return name
 
 
 class _WithAResult(dict[str, Any]):

@@ -43,7 +43,7 @@ _WAYS_OUT = (
 
 class FreshCopy:
     def __init__(
-        self, step: Step, code: Code, source: Source, run: Run, companions: Companions
+        self, step: Step, code: Code, source: Source | None, run: Run, companions: Companions
     ) -> None:
         self._step, self._code, self._source, self._run = step, code, source, run
         self._companions = companions
@@ -100,7 +100,7 @@ class FreshCopy:
 
     def _check_counter(self, share: Share) -> None:
         assert self._counter is not None
-        if share.total < self._run.group.size:
+        if 0 < share.total < self._run.group.size:
             raise _stop([self._counter], "A rank without rows would now miss a call.")
         if any(worker.has_repeated_a_pass for worker in self._run.kept.all(Worker)):
             raise _stop([self._counter], "A batch has been run twice, to change the loss's plan.")
@@ -156,7 +156,8 @@ class FreshCopy:
     def _check_data(self, changes: list[Change], epoch: int, is_first: bool) -> None:
         """A hook may have set an attribute of the dataset, or the weights of its sampler."""
         here, source = Context(self._step.settings, self._run), self._source
-        if not (changes := [one for one in changes if id(one.holder) in self._in_data]):
+        changes = [one for one in changes if id(one.holder) in self._in_data]
+        if source is None or not changes:
             return
         try:
             now, again = (source.glimpse(here, epoch) for _ in range(2))

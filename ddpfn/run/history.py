@@ -60,6 +60,8 @@ class History:
         self._since = time.monotonic()
         self._most = 1
         self._resumed_at = len(values.history)
+        #: By step, what hooks have logged that is no number, until the sinks are given it.
+        self._media: dict[int, dict[str, Any]] | None = {} if settings.logging else None
 
     def add(self, mine: metrics.Metrics) -> None:
         self._pending.append(mine)
@@ -180,6 +182,14 @@ class History:
         if logged and self._run.group.rank == 0:
             self.values.history[-1] |= numbers(logged)
             self.values.logged_at.append(step)
+            if self._media is not None and self._run.world.rank == 0:
+                media = {key: logged[key] for key in logged if key not in self.values.history[-1]}
+                self._media.setdefault(step, {}).update(media)
+
+    def first_row(self) -> list[dict[str, Any]]:
+        """The log row of the validations that came before the first step, if there were any."""
+        initial = self.values.initial
+        return [{"step": 0, "epoch": 0} | initial | numbers(initial)] if initial else []
 
     def end_epoch(self, computed: dict[str, Any], step: int) -> None:
         values = self.values
@@ -200,7 +210,8 @@ class History:
     def rows(self, after: int, last: int, every: int) -> list[dict[str, Any]]:
         """A log row for each of those steps that is due, ended an epoch, or has a hook's values."""
         values, rows = self.values, []
-        for step, scalars in enumerate(values.history[after:last], after + 1):
+        for step, numeric in enumerate(values.history[after:last], after + 1):
+            named = numeric | (self._media or {}).pop(step, {})
             epoch = bisect.bisect_left(values.epoch_ends, step)
             ended = values.epoch_ends[epoch : epoch + 1] == [step]
             at = bisect.bisect_left(values.logged_at, step)
@@ -209,9 +220,9 @@ class History:
                 row = {"step": step, "epoch": epoch}
                 row |= {f"epoch_{k}": v for k, v in metrics.by_text(whole, "with_logging").items()}
                 # A checkpoint may have the name that ended its run, and that has been changed.
-                if step > self._resumed_at and (taken := row.keys() & scalars.keys()):
+                if step > self._resumed_at and (taken := row.keys() & named.keys()):
                     raise ValueError(
                         f"with_logging: {min(taken)!r} is a column of its own. Rename that metric."
                     )
-                rows.append({"step": step, "epoch": epoch} | scalars | row)
+                rows.append({"step": step, "epoch": epoch} | named | row)
         return rows

@@ -39,6 +39,15 @@ class Hooks:
     def best_state(self) -> Any:
         return self.memory.get(BEST, {}).get("state")
 
+    def at_start(self, held: Held) -> dict[str, Any]:
+        """What the hooks that run before the first step have logged."""
+        not_yet_called = set(self._not_yet_called)
+        first = [hook for hook in self.all if hook.at_start]
+        logged = self.call(first, held, Position(), {}, None, acting=False)[1] if first else {}
+        self._not_yet_called = not_yet_called
+        held.put(held.state)
+        return logged
+
     def owed_at_the_end(self, step: int, epoch_is_open: bool) -> tuple[list[Hook], list[Hook]]:
         """The hooks that have yet to see a run's last step: those that measure, and the others."""
         owed = [

@@ -19,7 +19,6 @@ from ddpfn.core.hook import BEST, Hook, is_due
 from ddpfn.data.source import total_steps
 from ddpfn.launch.process import Preempted
 from ddpfn.run import drift, endings, entries, preflight, result
-from ddpfn.run.companions import Entries
 from ddpfn.run.endings import Outcome
 from ddpfn.run.fresh_copy import FreshCopy
 from ddpfn.run.held import Held
@@ -31,7 +30,7 @@ from ddpfn.run.start import Host, Start, start
 from ddpfn.run.steps import Steps, evaluate, live_metrics
 from ddpfn.state import walks
 from ddpfn.step import Step
-from ddpfn.util import dtensor, frames, pickling, schedule, subclasses, tree
+from ddpfn.util import dtensor, frames, schedule, tree
 
 # A step may call `grad` only now and then, so an idle transform is refused only by this step.
 _CHECK_USAGE_AT = 100
@@ -45,7 +44,7 @@ def train(step: Step, run: Run, host: Host) -> Outcome:
         with outside_steps, contextlib.ExitStack() as stack:
             return _Loop(step, run, host, start(step, run, host, stack)).run()
     except BaseException as error:
-        endings.add_notes(error, step, run, host)
+        endings.add_notes(error, run, host)
         raise
 
 
@@ -71,7 +70,7 @@ class _Loop:
         self._saved = start.position.step, start.owed
         self._is_closed = False
         self._tells = run.world.rank == 0 and host.tell is not None
-        self._stopping = endings.Stopping(step, run, host, self._held)
+        self._stopping = endings.Stopping(run, host, self._held)
 
     def run(self) -> Outcome:
         run, host, stopping, problem = self._run, self._host, self._stopping, None
@@ -93,14 +92,9 @@ class _Loop:
         newest = self._store and self._store.newest
         saved = f"A rerun resumes from {newest}. " if newest else ""
         saved = f"Saving failed too: {problem}\n" if problem else saved
-        return Outcome(made, stopping.cause, saved, self._handed_back())
-
-    def _handed_back(self) -> Entries:
-        """What the caller's own objects lack. Only ranks that were launched have copies of them."""
-        if not (self._host.fresh and self._run.world.rank == 0):
-            return {}
-        changes = tree.map_tensors(subclasses.on_host, self._companions.changes())
-        return {name: one for name, one in changes.items() if pickling.pickles(one)}
+        has_copies = host.fresh and run.world.rank == 0
+        handed_back = self._companions.to_hand_back() if has_copies else {}
+        return Outcome(made, stopping.cause, saved, handed_back)
 
     def _prepare(self) -> None:
         if self._store is None:
@@ -116,6 +110,8 @@ class _Loop:
 
     def _train(self) -> None:
         steps, stopping = self._steps, self._stopping
+        if steps.position.step == 0:
+            self._history.values.initial.update(self._hooks.at_start(self._held))
         self._tell()
         steps.timer.begin_step()
         if steps.owed is Owed.HOOKS:
@@ -311,6 +307,8 @@ class _Loop:
             rows = self._history.rows(told, self._told, logging.every) if logging else []
             # A metric of the user's that has the name of a timing takes its column.
             rows = [row | steps.timer.to_log(row["step"]) | row for row in rows]
+            if logging and steps.position.step == 0:
+                rows = self._history.first_row()
             step, remarks = steps.position.step, self._run.remarks[:]
             self._run.remarks.clear()
             timing = steps.timer.to_show()

@@ -53,7 +53,15 @@ class Originals:
         self._in_use = {id(one) for one in self._watched if loads or id(one) in in_step}
         self._before = list(map(self._settings, self._watched))
 
-    def check(self, state: Any, who: str) -> None:
+    def check(self, state: Any, who: str, in_full: bool = True) -> None:
+        """Without `in_full` it looks only at the optimizers, which is quick."""
+        if not in_full:
+            pairs = zip(self._watched, self._before, strict=True)
+            optimizers = (pair for pair in pairs if isinstance(pair[0], Optimizer))
+            if all(
+                self._settings(one) == old or _has_options_of(one, state) for one, old in optimizers
+            ):
+                return
         for one in states_in(state):
             if name := next((n for n, p in params_of(one).items() if p.requires_grad), None):
                 raise RuntimeError(
@@ -68,10 +76,10 @@ class Originals:
             zip(self._watched, self._before, now, strict=True) if is_as_made else ()
         ):
             changed = [key for key in new if old.get(key, new[key]) != new[key]]
-            if changed and isinstance(held, nn.Module) and _has_values_of(held, state):
+            if changed and isinstance(held, nn.Module) and _has_loaded(held, changed, state):
                 self._in_use.add(id(held))
                 changed = [key for key in changed if key in self._settings(held)]
-            if changed:
+            if changed and not _has_options_of(held, state):
                 raise RuntimeError(
                     f"{who} changed {changed[0]} of your own {type(held).__name__}, which has no "
                     "effect: the run trains the copy that TrainState.create made. "
@@ -103,22 +111,37 @@ def _glimpse(tensor: Tensor) -> int | None:
     return None if dtensor.is_sharded(tensor) else tree.glimpse(tensor, _GLIMPSED)
 
 
-def _has_values_of(model: nn.Module, state: Any) -> bool:
-    """Whether its weights are now those of the state, or of an average in its extras."""
-    tables = [(params_of(one), one.extras) for one in states_in(state) if one.step]
+def _has_loaded(model: nn.Module, changed: list[str], state: Any) -> bool:
+    """Whether its weights have become those of the state, or of an average in its extras."""
+    has_new_weights = not dict(model.named_parameters()).keys().isdisjoint(changed)
+    tables = [(params_of(s), s.extras) for s in states_in(state) if s.step or has_new_weights]
     tensors = (leaf for _, leaf in tree.leaves(tables) if isinstance(leaf, Tensor))
     known = set(map(_glimpse, tensors))
     trained = [param for param in model.parameters() if param.requires_grad]
     return None in known or (bool(trained) and all(_glimpse(param) in known for param in trained))
 
 
+def _has_options_of(held: Any, state: Any) -> bool:
+    """Whether it is an optimizer whose options have been passed on to the state."""
+    if not isinstance(held, Optimizer):
+        return False
+
+    def options(group: Any) -> str:
+        # A scheduler that is made after the state adds this one.
+        return repr({k: v for k, v in optim.hyperparameters(group).items() if k != "initial_lr"})
+
+    saved = (one.opt_state for one in states_in(state))
+    known = {options(group) for one in saved if one for group in one["groups"]}
+    return known.issuperset(map(options, held.param_groups))
+
+
 def _remedy(what: str) -> str:
     if what.startswith("requires_grad"):
         return _FREEZING
     return (
-        "Return a changed state instead, from state.replace(...) or state.step_scheduler(). Set a "
-        "mode or a flag in the loss function, on the model that it is given. For a model to use in "
-        "a hook, call state.to_module()."
+        "Go on with a changed state instead, from state.with_hyperparameters(lr=...), "
+        "state.replace(...) or state.step_scheduler(). Set a mode or a flag in the loss function, "
+        "on the model that it is given. For a model to use between steps, call state.to_module()."
     )
 
 

@@ -5,18 +5,17 @@ from typing import Any
 
 from ddpfn.core.context import Context, Run
 from ddpfn.core.hook import BEST
+from ddpfn.core.settings import Settings
 from ddpfn.state import walks
 from ddpfn.state.replica import Replica
 from ddpfn.state.state import TrainState, sharded_like
-from ddpfn.step import Step
 from ddpfn.train.worker import Worker
 
 Memory = dict[str, dict[str, Any]]
 
 
-def placed(state: Any, memory: Memory, step: Step, run: Run) -> tuple[Any, Memory]:
+def placed(state: Any, memory: Memory, settings: Settings, run: Run) -> tuple[Any, Memory]:
     """Copies of the state and of the hooks' memory that are the run's own. A collective."""
-    settings = step.settings
     trained = [one for one in walks.states_in(state) if one.opt_state is not None]
     # Of several models, only the step knows which it will pass to the wrapper.
     if len(trained) == 1 and (settings.wrap or (run.mesh and run.mesh.shard)):

@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from ddpfn.checkpoint import logged
 from ddpfn.core.settings import Settings
+from ddpfn.util import arguments
 
 _LINE_EVERY = 30.0
 
@@ -25,6 +26,12 @@ class Progress(NamedTuple):
     remarks: list[str]
 
 
+def is_shown(where: str, progress: bool | None) -> bool:
+    if progress is None:
+        return "PYTEST_CURRENT_TEST" not in os.environ
+    return arguments.flag(where, "progress", progress)
+
+
 def _last_step(sink: Any, otherwise: int) -> int:
     try:
         return sink._last_step()
@@ -33,14 +40,14 @@ def _last_step(sink: Any, otherwise: int) -> int:
 
 
 class Reporter:
-    def __init__(self, settings: Settings, progress: bool | None) -> None:
+    def __init__(self, settings: Settings, shown: bool) -> None:
         logging, saves = settings.logging, settings.checkpoints
         self._sinks = logging.sinks if logging else ()
         self._folder = saves.folder if saves and logging else None
         self._take: Any = settings.outputs and settings.outputs.sink
         self._had: list[int] | None = None
         self._start: int | None = None
-        self._shown = "PYTEST_CURRENT_TEST" not in os.environ if progress is None else progress
+        self._shown = shown
         self._bar: Any = None
         self._first: Progress | None = None
         self._unprinted: Progress | None = None
@@ -93,9 +100,10 @@ class Reporter:
             self._had = self._rows_had()
         for row in rows:
             for number, sink in enumerate(self._sinks, 1):
-                if row["step"] > self._had[number - 1]:
+                # The row of step 0 comes only from a run that begins there, and is not marked.
+                if row["step"] > self._had[number - 1] or self._had[number - 1] == 0:
                     sink(dict(row))
-                    if self._folder is not None and row["step"] >= max(self._had):
+                    if self._folder is not None and row["step"] >= max(1, *self._had):
                         done = number if number < len(self._sinks) else logged.ALL
                         logged.write(self._folder, row["step"], done)
 

@@ -1,7 +1,7 @@
 """What a run returns."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import attrs
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from ddpfn.checkpoint.record import Values
 from ddpfn.comm import shelf
 from ddpfn.core.context import Run
+from ddpfn.run import drift
 from ddpfn.state import walks
 from ddpfn.state.state import TrainState
 from ddpfn.util import dtensor, pickling, subclasses, tree
@@ -26,6 +27,7 @@ class Result:
         epochs: The computed values of each epoch.
         history: The scalar values of each step.
         best_state: The state that `with_best_state` kept, or None.
+        initial: The values of the validations that have `at_start=True`, before the first step.
     """
 
     state: Any
@@ -33,6 +35,14 @@ class Result:
     epochs: list[dict[str, Any]]
     history: list[dict[str, Any]]
     best_state: Any = None
+    initial: dict[str, Any] = attrs.Factory(dict)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name == "initial":  # One that an earlier release has stored lacks it.
+                return {}
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __repr__(self) -> str:
         counts = f"{len(self.history)} steps, {len(self.epochs)} epochs"
@@ -92,7 +102,7 @@ def sendable(value: Any, path: str, fail: Callable[[Exception], object]) -> Any:
         if pickling.pickles(leaf):
             return leaf
         text = f"{at} cannot be sent to your process, because {pickling.culprit(leaf)}"
-        fail(TypeError(f"run_distributed: {text}. The result has its repr. Use plain data."))
+        fail(TypeError(f"{text}. The result has its repr. Use plain data."))
         return repr(leaf)
 
     return value if pickling.pickles(value) else tree.map_by_path(visit, value, path)
@@ -114,12 +124,59 @@ def gathered(
     """From the last and best states, the result for the ranks that have a caller. A collective."""
     wanted = run.world.rank == 0 or run.separate
     state, best = _whole(states, run, wanted, make_shelf, given) if make_shelf else (None, None)
-    kept = (values.epochs, values.history)
+    kept = (values.epochs, values.history, values.initial)
     if run.separate:
         mine = kept if run.world.rank == 0 else None
         kept = run.world.gather_objects("sending the result", mine)[0]
     run.world.exchange("the end of the run")
-    return Result(state, dict(kept[0][-1]) if kept[0] else {}, *kept, best) if wanted else None
+    epochs, history, initial = kept
+    last = dict(epochs[-1]) if epochs else {}
+    return Result(state, last, epochs, history, best, initial) if wanted else None
+
+
+def returned(value: Any, run: Run, make_shelf: Any) -> Any:
+    """Rank 0's `value`, whole and on the host, for the ranks that have a caller. A collective.
+
+    States that every rank returns are gathered as a run's are, and need not be sent.
+    """
+    world, wanted = run.world, run.world.rank == 0 or run.separate
+    shared = {at: leaf for at, leaf in tree.leaves(value, "value") if _is_of_all_ranks(leaf)}
+    if not world.agree("the states that are returned", [sorted(shared)]):
+        parts = [at for at, leaf in shared.items() if _is_a_part(leaf)] if world.rank == 0 else []
+        if parts:
+            raise RuntimeError(
+                f"on_ranks: {parts[0]} is sharded, and only some ranks have returned it. Return "
+                "it on every rank."
+            )
+        shared = {}
+    shared = dict(sorted(shared.items()))
+    drift.check(shared, world, world.step, "the returned ")
+    whole = _whole(shared, run, wanted, make_shelf, {})
+
+    def to_send(at: str, leaf: Any) -> Any:
+        return _Shared(at) if at in shared else walks.map_tensors(subclasses.on_host, leaf)
+
+    mine = tree.map_by_path(to_send, value, "value") if world.rank == 0 else None
+    if run.separate and world.size > 1:
+        theirs = world.gather_objects("sending rank 0's value", mine)[0]
+        mine = theirs if world.rank else mine
+    world.exchange("the end of the run")
+    return tree.map_leaves(lambda v: whole[v.path] if type(v) is _Shared else v, mine)
+
+
+@attrs.frozen
+class _Shared(tree.Leaf):
+    """Stands for a part of the value that each rank has."""
+
+    path: str
+
+
+def _is_of_all_ranks(leaf: Any) -> bool:
+    return isinstance(leaf, TrainState) or dtensor.is_sharded(leaf)
+
+
+def _is_a_part(leaf: Any) -> bool:
+    return not isinstance(leaf, TrainState) or walks.is_partial(leaf)
 
 
 def _whole(

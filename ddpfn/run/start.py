@@ -39,6 +39,8 @@ class Host:
     sends_result: bool = False
     #: The ranks are new processes, which lack what the caller has set up outside its modules.
     fresh: bool = False
+    #: The ranks are those of `with_virtual_ranks`.
+    is_virtual: bool = False
     #: Told of each tensor of the given state, once the run has its own copy.
     let_go: Callable[[Tensor], object] = lambda tensor: None
     #: From a size, where to put the large tensors of the result. None if no state is wanted.
@@ -84,7 +86,7 @@ def start(step: Step, run: Run, host: Host, stack: contextlib.ExitStack) -> Star
     run.wait_for_all()
     code = Code.of(step)
     companions = _companions(code, state, record, step, run)
-    placed, memory = placement.placed(state, record.memory, step, run)
+    placed, memory = placement.placed(state, record.memory, settings, run)
     # A launched rank that is a whole process has its own copy-on-write view of the given state.
     own = run.group is run.group.processes and (callable(given) or not run.separate)
     state = frozen.separated(placed, state, own, run.group)

@@ -1,7 +1,6 @@
 """Take a step through its data, for training and for evaluation alike."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Generator
 from typing import Any
 
@@ -9,23 +8,18 @@ import attrs
 
 from ddpfn import metrics
 from ddpfn.checkpoint.record import Owed, Position, Record
-from ddpfn.checks import scalars
-from ddpfn.core.context import Call, CollateWhole, Context, Run, Usage
-from ddpfn.core.rows import UnclearRows, to_device
+from ddpfn.core.context import Run, Usage
 from ddpfn.core.settings import Update
-from ddpfn.core.sizes import outline_of
 from ddpfn.data.source import Share
-from ddpfn.run import preflight
+from ddpfn.run import calling, preflight
 from ddpfn.run.held import Held
 from ddpfn.run.history import History
 from ddpfn.run.timing import Timer
 from ddpfn.state import walks
 from ddpfn.state.replica import Replica
 from ddpfn.state.state import in_mode
-from ddpfn.step import Step, StepFn, as_step, enter
-from ddpfn.util import memo, schedule, tree
-from ddpfn.util.devices import CPU
-from ddpfn.util.exceptions import SplitError
+from ddpfn.step import Step, StepFn, as_step
+from ddpfn.util import memo, tree
 
 
 class Steps:
@@ -50,12 +44,8 @@ class Steps:
         self.before_step: Callable[..., object] = lambda *_: None
         self._resume_from = start.bookmarks
         self._before_reading = self.position, self.bookmarks
-        example = functools.partial(self.source.few_rows, Context(step.settings, run), False)
-        rows = attrs.evolve(step.settings.rows, example=functools.cache(example))
-        self._settings = attrs.evolve(step.settings, rows=rows)
-        inside = step.innermost_settings()  # A closure of the user's may stand round with_no_sync.
-        for_data = attrs.evolve(self._settings, slicing=inside.slicing, compile=inside.compile)
-        self._read = self.source.reader(Context(for_data, run))
+        settings, self._read = calling.reading(step, self.source, run)
+        self._call = calling.Caller(step, settings, run, self.usage, step.fn, self.source.replicate)
         self.timer = Timer()
 
     def _move_to(self, position: Position) -> None:
@@ -78,12 +68,7 @@ class Steps:
             with self.timer.loading():
                 share = next(shares, None)
             if share is None:
-                text = next(one.text for one in self._step.transforms if one.key == preflight.DATA)
-                raise ValueError(
-                    f"{text} has no batches in epoch {epoch}"
-                    f"{f' after the {done} that are done' * (done > 0)}. Check "
-                    "that the data is not empty or used up, and is the same in each run."
-                )
+                raise preflight.no_batches(self._step, epoch, done)
             while share is not None and (again or not self.finished):
                 if not again:
                     self._run_step(share)
@@ -105,15 +90,10 @@ class Steps:
         run, held, (step, epoch, done, idle) = self._run, self._held, self.position
         is_built_in, clock = self._step.is_built_in, walks.clock(held.state)
         self.sampled_rows = self.sampled_rows or share.sample
-        self.before_step(held.state, share, step - self._first_step + 1, epoch, done == 0)
+        count = step - self._first_step + 1
+        self.before_step(held.state, share, count, epoch, done == 0)
         held.before_step(is_built_in)
-        while True:
-            try:
-                call, state, values = self._call(share, clock, idle)
-                break
-            except CollateWhole as request:
-                reason = str(request)
-            share = self._collated_whole(share, reason)
+        share, call, state, values = self._call(held.state, share, count, idle)
         if not is_built_in:
             if held.saves:  # A step may fail after its last collective, and on one rank.
                 run.world.exchange("the return of a step")
@@ -121,66 +101,12 @@ class Steps:
             for replica in run.kept.all(Replica):
                 replica.finish_update()
         self.history.add(metrics.own(values, call.ledger, run.group.rank, call.places))
-        if call.used_deal and not any(call.used_deal) and call.places is None:
-            share.decline()
         is_dealt = bool(call.used_deal) and all(call.used_deal)
         self.timer.note_batch(share.total, share.padding[not is_dealt] if share.padding else None)
         idle = idle + 1 if walks.clock(state) == clock else 0
         self._move_to(Position(step + 1, epoch, done + 1, idle))
         self._before_reading, self.owed = (self.position, self.bookmarks), Owed.BATCH
         held.put(state)
-
-    def _call(self, share: Share, clock: int, idle: int) -> tuple[Call, Any, metrics.Metrics]:
-        step, run = self._step, self._run
-        call = Call(
-            batch=share.batch if run.device == CPU else to_device(share.batch, run.device),
-            loaded=share.loaded,
-            total=share.total,
-            replicated=self.source.replicate,
-            is_built_in=step.is_built_in,
-            clock=clock,
-            idle=idle,
-            usage=self.usage,
-            collation=share.collation,
-            collated_whole=share.collated_whole,
-            deal=share.deal,
-            outline=outline_of(share.batch) if share.deal and not step.is_built_in else None,
-            longest=share.longest,
-            owner=step.fn,
-        )
-        here = Context(self._settings, run, call)
-        if step.is_built_in or not schedule.is_due(self.position.step - self._first_step + 1):
-            return call, *enter(step, here, self._held.state)
-        # Such a step may be run again, and may return scalars of its own.
-        watch = scalars.Watch(here)
-        with memo.restored(step.fn, only_after=CollateWhole):
-            return call, *enter(
-                attrs.evolve(step, fn=watch.around(step.fn)), here, self._held.state
-            )
-
-    def _collated_whole(self, share: Share, reason: str) -> Share:
-        """The share for a second try of this step. A collective."""
-        assert share.in_order is not None
-        ways_out = "To let each rank collate its own rows, add ddpfn.with_local_statistics()."
-        if any(map(walks.is_spent, walks.states_in(self._held.state))):
-            raise SplitError(
-                f"{reason} Pass collate_first=True to with_sharded_sampler. {ways_out}"
-            )
-        for replica in self._run.kept.all(Replica):
-            replica.finish_update()
-        try:
-            share = share.in_order()
-        except UnclearRows as error:
-            raise SplitError(
-                f"{reason} To be exact, the global batch would be collated whole and then cut. "
-                f"{error} {ways_out}"
-            ) from None
-        if reason and self._run.first_time(reason):
-            self._run.remarks.append(
-                f"{reason} So every rank loads and collates the whole global batch, and cuts its "
-                "share from that. For less work, mask padding, and draw at random in the dataset."
-            )
-        return share
 
 
 def evaluate(run: Run, timed: bool, step: StepFn, state: Any) -> dict[str, Any]:

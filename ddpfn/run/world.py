@@ -1,5 +1,6 @@
-"""Make a real rank's groups, and run the loop on them."""
+"""Make a real rank's groups, and run a program on them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -12,19 +13,26 @@ from ddpfn.comm.distributed import DistributedGroup, polite_threads
 from ddpfn.comm.group import Group
 from ddpfn.comm.shelf import Shelf
 from ddpfn.core.context import Context, OnMesh, Run
-from ddpfn.core.settings import Mesh
+from ddpfn.core.settings import Mesh, Settings
 from ddpfn.launch.process import Process, own_gloo
 from ddpfn.run.endings import Outcome
-from ddpfn.run.loop import train
 from ddpfn.run.start import Host
-from ddpfn.step import Step
 from ddpfn.util import cores, pickling, torch_private
+
+#: What each rank runs: the built-in loop on a step, or a function of the user's.
+Program = Callable[[Run, Host], Outcome]
 
 
 def run_rank(
-    step: Step, random: tuple[Any, ...], return_state: bool, heard: bool, process: Process
+    program: Program,
+    settings: Settings,
+    random: tuple[Any, ...],
+    return_state: bool,
+    heard: bool,
+    process: Process,
 ) -> Outcome:
-    settings, options, watchdog = step.settings, process.options, process.watchdog
+    """Of `settings`, it reads only how the ranks are laid out."""
+    options, watchdog = process.options, process.watchdog
     world = _group(process.messages, dist.group.WORLD, process)
     process.stack.enter_context(torch_private.gloo_timeouts(options.limit))
     group, mesh = _on_mesh(settings.mesh, world, process) if settings.mesh else (world, None)
@@ -37,12 +45,13 @@ def run_rank(
     tell = process.tell if heard else None
     sends, shelves = not options.joined or options.size > 1, shelf if return_state else None
     host = Host(tell, random, process.stops, sends_result=sends, shelf=shelves)
+    host = attrs.evolve(host, is_virtual=settings.virtual is not None)
     if not options.joined:  # The state then lies in a file that the ranks share.
         host = attrs.evolve(host, fresh=True, let_go=pickling.let_go)
 
     def loop(one: Run) -> Outcome:
         watchdog.stepping = one.world
-        return train(step, one, host)
+        return program(one, host)
 
     return virtual.run_hosted(settings.virtual, run, loop) if settings.virtual else loop(run)
 

@@ -1,8 +1,11 @@
-"""Move the changing part of an optimizer and its scheduler in and out of a plain dict.
+"""Move the changing part of optimizers and their schedulers in and out of a plain dict.
 
 The dict has `slots` (each parameter's state, by name), `groups` (hyperparameters), `shared`
 (state under no parameter), `attributes` (a subclass's own) and `schedulers` (their attributes).
 For an optimizer with `train()` and `eval()` it may have `mode`; without one it is in training.
+
+Several optimizers have one such dict. Their groups are listed in turn, and each key of `shared` and
+`attributes` begins with its optimizer's number.
 """
 
 import inspect
@@ -16,6 +19,8 @@ from torch import Tensor
 from ddpfn.util import arguments, torch_private, tree, unread
 
 OptState = dict[str, Any]
+#: A model, its optimizers and their schedulers.
+Parts = tuple[torch.nn.Module, list[Any], list[Any]]
 #: The optimizers that update each number by itself, so that a parameter can be cut anywhere.
 ELEMENTWISE = tuple(
     getattr(torch.optim, name)
@@ -31,7 +36,9 @@ ELEMENTWISE = tuple(
         "Adagrad",
     )
 )
-#: Their slots that hold one number for a whole parameter.
+#: Those and the others of torch's whose step runs no code of the user's and draws nothing.
+KNOWN = (*ELEMENTWISE, torch.optim.Muon)
+#: The slots that hold one number for a whole parameter.
 COUNTERS = ("step", "mu_product")
 _DATA = (numbers.Number, str, Tensor, type(None))
 
@@ -58,9 +65,27 @@ def _is_data(leaf: Any) -> bool:
     return isinstance(leaf, _DATA) and not isinstance(leaf, torch.nn.Parameter)
 
 
-def schedulers(scheduler: Any) -> list[Any]:
-    """A scheduler, and the schedulers and callable objects inside it, which have state too."""
-    found = [] if scheduler is None else [scheduler]
+def listed(given: Any) -> list[Any]:
+    """From none, one, or a list of them."""
+    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+
+
+def groups_of(optimizers: list[Any]) -> list[dict[str, Any]]:
+    return [group for optimizer in optimizers for group in optimizer.param_groups]
+
+
+def params_of(optimizer: Any) -> list[Any]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def has_modes(kind: type) -> bool:
+    """Whether it evaluates other weights than it trains, as schedulefree's optimizers do."""
+    return hasattr(kind, "eval") and hasattr(kind, "train")
+
+
+def chain_of(schedulers: list[Any]) -> list[Any]:
+    """Schedulers, and the schedulers and callable objects inside them, which have state too."""
+    found = list(schedulers)
     for outer in found:
         for _, leaf in tree.leaves(vars(outer)):
             inner = hasattr(leaf, "optimizer") and hasattr(leaf, "step")
@@ -102,30 +127,49 @@ def _like(old: Any, new: Any, name: str) -> Any:
     return new
 
 
-def read(optimizer: Any, holder: Any, chain: list[Any], names: Mapping[int, str]) -> OptState:
-    """`holder` keeps the slots: `optimizer` itself, or the part of a sharded one on this rank."""
-    state = holder.state.items()
+def _prefixes(optimizers: list[Any]) -> list[str]:
+    return [""] if len(optimizers) == 1 else [f"{n}." for n in range(len(optimizers))]
+
+
+def _under(prefix: str, table: Mapping[str, Any]) -> dict[str, Any]:
+    return {key[len(prefix) :]: value for key, value in table.items() if key.startswith(prefix)}
+
+
+def read(
+    optimizers: list[Any], holders: list[Any], chain: list[Any], names: Mapping[int, str]
+) -> OptState:
+    """A holder keeps the slots: an optimizer itself, or the part of a sharded one on this rank."""
+    slots, shared, attributes = {}, {}, {}
+    for prefix, optimizer, holder in zip(_prefixes(optimizers), optimizers, holders, strict=True):
+        state = holder.state.items()
+        slots.update({names[id(p)]: dict(own) for p, own in state if id(p) in names and own})
+        shared.update({prefix + key: value for key, value in state if isinstance(key, str)})
+        attributes.update({prefix + key: value for key, value in _data(optimizer).items()})
     return {
-        "slots": {names[id(p)]: dict(slots) for p, slots in state if id(p) in names and slots},
-        "groups": [hyperparameters(group) for group in optimizer.param_groups],
-        "shared": {key: value for key, value in state if isinstance(key, str)},
-        "attributes": _data(optimizer),
+        "slots": slots,
+        "groups": list(map(hyperparameters, groups_of(optimizers))),
+        "shared": shared,
+        "attributes": attributes,
         "schedulers": [_but_the_model(one, _data(one)) for one in chain],
     }
 
 
 def write(
-    saved: OptState, optimizer: Any, holder: Any, chain: list[Any], names: Mapping[int, str]
+    saved: OptState,
+    optimizers: list[Any],
+    holders: list[Any],
+    chain: list[Any],
+    names: Mapping[int, str],
 ) -> None:
-    holder.state.clear()
-    holder.state.update(saved["shared"])
-    for group in holder.param_groups:
-        for param in group["params"]:
+    for prefix, optimizer, holder in zip(_prefixes(optimizers), optimizers, holders, strict=True):
+        holder.state.clear()
+        holder.state.update(_under(prefix, saved["shared"]))
+        for param in params_of(holder):
             if names[id(param)] in saved["slots"]:
                 holder.state[param] = dict(saved["slots"][names[id(param)]])
-    for group, values in zip(optimizer.param_groups, saved["groups"], strict=True):
+        vars(optimizer).update(_under(prefix, saved["attributes"]))
+    for group, values in zip(groups_of(optimizers), saved["groups"], strict=True):
         group.update(values)
-    vars(optimizer).update(saved["attributes"])
     write_schedulers(saved, chain)
 
 
@@ -135,24 +179,25 @@ def write_schedulers(saved: OptState, chain: list[Any]) -> None:
 
 
 def switched(
-    saved: OptState, params: Mapping[str, Tensor], parts: tuple[Any, Any, Any], mode: str
+    saved: OptState, params: Mapping[str, Tensor], parts: Parts, mode: str
 ) -> tuple[dict[str, Tensor], OptState]:
     """Copies of both, after the optimizer's `train()` or `eval()`. `parts` are a template's."""
-    model, optimizer, scheduler = parts
+    model, optimizers, schedulers = parts
     names = {id(param): name for name, param in model.named_parameters()}
     # A parameter that was frozen in mid-run still has its slots, and is switched too.
     moving = saved["slots"].keys() | {n for n, p in model.named_parameters() if p.requires_grad}
     new = {
         name: params[name].clone() if name in moving else params[name] for name in names.values()
     }
-    for group in optimizer.param_groups:
+    for group in groups_of(optimizers):
         group["params"] = [new[names[id(param)]] for param in group["params"]]
-    names, chain = {id(tensor): name for name, tensor in new.items()}, schedulers(scheduler)
-    write(copied(saved, new, None), optimizer, optimizer, chain, names)
-    getattr(optimizer, mode)()
-    return new, read(optimizer, optimizer, chain, names) | (
-        {} if mode == "train" else {"mode": mode}
-    )
+    names, chain = {id(tensor): name for name, tensor in new.items()}, chain_of(schedulers)
+    write(copied(saved, new, None), optimizers, optimizers, chain, names)
+    for optimizer in optimizers:
+        if has_modes(type(optimizer)):
+            getattr(optimizer, mode)()
+    saved = read(optimizers, optimizers, chain, names)
+    return new, saved if mode == "train" else saved | {"mode": mode}
 
 
 def laid_out_like(param: Tensor, tensor: Any) -> Any:

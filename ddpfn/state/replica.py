@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ddpfn.core import context
+from ddpfn.state import optim
 from ddpfn.state.staging import Staging
 from ddpfn.state.stepper import Stepper
 from ddpfn.state.template import Template
@@ -32,14 +33,14 @@ def _place(model: nn.Module, name: str) -> Place:
 class Replica:
     def __init__(self, template: Template) -> None:
         self.template = template
-        self.model, self.optimizer, scheduler = template.build()
+        self.model, self.optimizers, schedulers = template.build()
         self._modes = [(module, module.training) for module in self.model.modules()]
         plain = all(type(module).train is nn.Module.train for module, _ in self._modes)
         self._eval_writes = False if plain else None
         self.places = {name: _place(self.model, name) for name, _ in self.model.named_parameters()}
         self.names: dict[int, str] = {}
         self._note_params()
-        self.stepper = Stepper(self.optimizer, scheduler, self.names)
+        self.stepper = Stepper(self.optimizers, schedulers, self.names)
         self.buffers = dict(self.model.named_buffers())
         #: Under all their names, where a tensor is tied.
         self.all_places = [
@@ -137,7 +138,7 @@ class Replica:
                 "TrainState.create. For BatchNorm use with_sync_batchnorm(), for precision "
                 "with_autocast(), and for sharding fully_shard."
             )
-        for group in getattr(self.optimizer, "param_groups", ()):
+        for group in optim.groups_of(self.optimizers):
             # A sharded optimizer may have put flat parts of its own in their place.
             group["params"][:] = [live.get(self.names.get(id(p), ""), p) for p in group["params"]]
         self._note_params()
@@ -192,7 +193,7 @@ class Replica:
 
     def forget_edits(self) -> None:
         """As `forget`, but a wrapper's parameters keep their values, which are slow to copy in."""
-        self.bound = self.bound if self.wrapper_owns_params else None
+        self.bound, self._buffers_from = self.bound if self.wrapper_owns_params else None, {}
         self.stepper.forget()
 
     def bind_params(self, params: Tensors, trusted: bool = False) -> None:

@@ -2,12 +2,12 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import attrs
-import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ddpfn import metrics
 from ddpfn.core import context
@@ -56,7 +56,7 @@ class TrainState(tree.Leaf):
     def create(
         cls,
         model: nn.Module,
-        optimizer: torch.optim.Optimizer | None = None,
+        optimizer: Optimizer | Sequence[Optimizer] | None = None,
         scheduler: Any = None,
         *,
         seed: int = 0,
@@ -66,9 +66,13 @@ class TrainState(tree.Leaf):
         """Snapshot ordinary torch objects, which ddpfn never touches again.
 
         Parameter groups, tied and frozen weights, each tensor's class and attributes, and each
-        layer's train or eval mode are kept.
+        layer's train or eval mode are kept. Inside `on_ranks`, every rank must make the call, and
+        gets rank 0's weights.
 
         Args:
+            optimizer: One, or a list in which each has parameters of its own. An update steps
+                those of the list that it has a gradient for.
+            scheduler: One, or a list. Each steps when its optimizer does.
             seed: It, not `torch.manual_seed`, decides dropout and whatever else a step draws.
             weights: A safetensors file, or a folder of them, to take the model's values from. Each
                 tensor is read when a rank needs it, so the model may be on the meta device. A
@@ -76,7 +80,8 @@ class TrainState(tree.Leaf):
             init: A function as for `model.apply`, for the meta tensors that `weights` lacks.
         """
         seed = arguments.whole("TrainState.create", "seed", seed, least=0)
-        template = Template(model, optimizer, scheduler)
+        optimizers, schedulers = optim.listed(optimizer), optim.listed(scheduler)
+        template = Template(model, optimizers, schedulers)
         tensors, later = tensors_of(model), filling.filled(model, weights, init, seed)
         # The snapshot of a model on one device stays on the host, where a run wants it anyway.
         home, *others = {t.device for t in tensors.values() if not t.is_meta} or {devices.CPU}
@@ -87,14 +92,14 @@ class TrainState(tree.Leaf):
         params = {name: copies[name] for name, _ in model.named_parameters()}
         buffers = {name: copies[name] for name, _ in model.named_buffers()}
         saved = None
-        if optimizer is not None:
+        if optimizers:
             names = {id(p): name for name, p in model.named_parameters()}
-            live = optim.read(optimizer, optimizer, optim.schedulers(scheduler), names)
+            live = optim.read(optimizers, optimizers, optim.chain_of(schedulers), names)
             saved = optim.copied(live, params, rest) | (
                 {"mode": None} if template.has_modes else {}
             )
         waits = later or (home != devices.CPU and not others)
-        return cls(
+        state = cls(
             params=params,
             buffers=buffers,
             opt_state=saved,
@@ -102,6 +107,8 @@ class TrainState(tree.Leaf):
             template=template,
             lease=Lease(bound_for=home if waits else None),
         )
+        loop = context.current().loop
+        return state if loop is None else loop.created(state, [model, *optimizers])
 
     def _make_readable(self) -> None:
         self._check_not_donated()
@@ -117,7 +124,14 @@ class TrainState(tree.Leaf):
     def __reduce_ex__(self, protocol: Any) -> Any:
         if self._lease.bound_for or self._lease.finish:  # A stored state must stand alone.
             self._make_readable()
-        self._lease.weights_were_read = True
+        is_a_part = self._partial or any(map(dtensor.is_sharded, self._params.values()))
+        if is_a_part and context.current().loop is not None:
+            raise RuntimeError(
+                "A wrapper has sharded this state, so a copy would have only this rank's part. "
+                "Return it from the function of on_ranks, which makes it whole, and save it then. "
+                "Or use run_distributed and with_checkpoints."
+            )
+        self._lease.weights_were_read = self._lease.was_opened = True
         return object.__reduce_ex__(self, protocol)
 
     def _check_not_donated(self) -> None:
@@ -132,7 +146,7 @@ class TrainState(tree.Leaf):
     def params(self) -> dict[str, Tensor]:
         """All parameters, by the bare model's names. Tied weights have their first name."""
         self._make_readable()
-        self._lease.weights_were_read = True
+        self._lease.weights_were_read = self._lease.was_opened = True
         return self._params
 
     @property
@@ -145,6 +159,7 @@ class TrainState(tree.Leaf):
     def opt_state(self) -> optim.OptState | None:
         """The optimizer's `"slots"` by parameter name, and its `"groups"` of hyperparameters."""
         self._make_readable()
+        self._lease.was_opened = True
         return self._opt_state
 
     def replace(self, **fields: Any) -> Self:
@@ -171,14 +186,15 @@ class TrainState(tree.Leaf):
         """A copy whose optimizer has these options, such as `lr`. It shares this one's tensors.
 
         Args:
-            group: The number of one of the optimizer's parameter groups. By default each option is
-                set in every group that has it.
+            group: The number of a parameter group, counted through all the optimizers. By default
+                each option is set in every group that has it.
 
         Examples:
             >>> state.with_hyperparameters(lr=0.5).opt_state["groups"][0]["lr"]
             0.5
         """
-        if (saved := self.opt_state) is None:
+        self._make_readable()
+        if (saved := self._opt_state) is None:
             raise ValueError("with_hyperparameters: this state has no optimizer.")
         groups = optim.with_options(saved["groups"], options, group)
         return attrs.evolve(self, opt_state=saved | {"groups": groups})
@@ -189,6 +205,8 @@ class TrainState(tree.Leaf):
         A parameter that is absent from `grads` does not move.
         """
         here = context.current()
+        if here.loop is not None:
+            return here.loop.updated(self, lambda state: state.apply_gradients(grads))
         replica = self._replica(here, "apply_gradients")
         here.note("update")
         wraps = here.settings.update_wraps
@@ -241,7 +259,9 @@ class TrainState(tree.Leaf):
                 'ReduceLROnPlateau needs a metric. Name one, as in with_schedule("val_loss").'
             )
         args = [metric] if self._template.needs_metric and metric is not None else []
-        saved = self._opt_state | replica.stepper.step_scheduler(self._opt_state, *args)
+        saved = self._opt_state | replica.stepper.scheduled(
+            self._opt_state, replica.optimizers, *args
+        )
         return attrs.evolve(self, opt_state=saved, partial=replica.stepper.partitions_slots)
 
     def _replica(self, here: context.Context, where: str) -> Replica:
@@ -267,7 +287,7 @@ class TrainState(tree.Leaf):
         return model
 
     def __repr__(self) -> str:
-        optimizer = getattr(self._template.optimizer_class, "__name__", None)
+        optimizer = self._template.optimizer_names
         donated = ", donated" if self._lease.spent else ""
         return f"TrainState({self._template.name}, {optimizer}, step={self.step}{donated})"
 
@@ -286,12 +306,7 @@ def _drawing_alike(
 ) -> contextlib.AbstractContextManager[Any]:
     """An optimizer that rounds at random must draw alike on all ranks that update a weight."""
     stepper = replica.stepper
-    if (
-        stepper.is_plain
-        or not here.run.active
-        or replica.wrapper_owns_params
-        or stepper.owner is not None
-    ):
+    if stepper.is_plain or not here.run.active or replica.wrapper_owns_params or stepper.owners:
         return contextlib.nullcontext()
     return rng.seeded("update", state.seed, here.call.clock, state.step, state._template.name)
 

@@ -1,6 +1,6 @@
-"""A working copy of the optimizer and its scheduler, onto which a state's slots are bound."""
+"""A working copy of the optimizers and their schedulers, onto which a state's slots are bound."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -13,21 +13,33 @@ from ddpfn.util import captured, dtensor, schedule, torch_private, tree
 _ADAMS = (torch.optim.Adam, torch.optim.AdamW)
 
 
+def communicates_itself(optimizer: str) -> str:
+    """The way out for an optimizer that shares its work out over the ranks."""
+    return (
+        f"{optimizer} shares its work and its state out over the ranks by itself, so no rank "
+        "would have a whole state to save or return. Use its version for one process, such as "
+        "torch.optim.Muon or SingleDeviceMuon: ddpfn gives it the summed gradient. To spread an "
+        "optimizer's state, use ZeroRedundancyOptimizer in wrap_with."
+    )
+
+
 class Stepper:
-    def __init__(self, optimizer: Any, scheduler: Any, names: Mapping[int, str]) -> None:
+    def __init__(self, optimizers: list[Any], schedulers: list[Any], names: Mapping[int, str]):
         """`names` has the model's parameters by id. Its owner keeps it up to date."""
-        self.optimizer, self.scheduler, self._names = optimizer, scheduler, names
-        self.is_adam = type(optimizer) in _ADAMS
-        self.schedulers = optim.schedulers(scheduler)
+        self.optimizers, self.schedulers, self._names = optimizers, schedulers, names
+        self.is_adam = all(type(one) in _ADAMS for one in optimizers)
+        self.chain = optim.chain_of(schedulers)
         #: A scheduler holds the model or a layer, and may set its attributes.
-        self.schedules_the_model = any(isinstance(one, torch.nn.Module) for one in self.schedulers)
-        bare = type(optimizer) in optim.ELEMENTWISE and not torch_private.has_step_hooks(optimizer)
-        #: The scheduler and the update cannot tell which of them comes first.
-        self.schedules_apart = bare and _sees_no_tensor(self.schedulers)
-        groups = getattr(optimizer, "param_groups", ())
+        self.schedules_the_model = any(isinstance(one, torch.nn.Module) for one in self.chain)
+        is_known = bool(optimizers) and all(type(one) in optim.KNOWN for one in optimizers)
+        #: The schedulers and the update cannot tell which of them comes first.
+        self.schedules_apart = is_known and not self._has_hooks and _sees_no_tensor(self.chain)
+        groups = optim.groups_of(optimizers)
         self.groups = [[names[id(param)] for param in group["params"]] for group in groups]
-        #: The optimizer that a wrapper supplied, and what to call in place of its `step`.
-        self.owner: Any = None
+        self._params_of = [{names[id(p)] for p in optim.params_of(one)} for one in optimizers]
+        #: The optimizers that a wrapper has supplied in their place, and what to call in place of
+        #: their `step`.
+        self.owners: list[Any] = []
         self.owner_step: Callable[[], Any] | None = None
         self._steps = 0
         self._bound: optim.OptState | None = None
@@ -35,57 +47,73 @@ class Stepper:
         self.accepted_grads: list[Any] = []
 
     @property
-    def _holder(self) -> Any:
-        return self.optimizer if self.owner is None else getattr(self.owner, "optim", self.owner)
+    def _holders(self) -> list[Any]:
+        return [getattr(owner, "optim", owner) for owner in self.owners] or self.optimizers
+
+    @property
+    def _has_hooks(self) -> bool:
+        return any(map(torch_private.has_step_hooks, self.optimizers))
 
     @property
     def partitions_slots(self) -> bool:
-        return self.owner is not None and hasattr(self.owner, "optim")
+        return bool(self.owners) and any(hasattr(owner, "optim") for owner in self.owners)
 
     @property
     def updated_here(self) -> set[str]:
-        """The parameters that this rank's part of the optimizer steps."""
-        groups, names = getattr(self._holder, "param_groups", ()), self._names
-        return {names[id(param)] for group in groups for param in group["params"]}
+        """The parameters that this rank's part of the optimizers steps."""
+        return {self._names[id(p)] for holder in self._holders for p in optim.params_of(holder)}
 
     @property
     def is_plain(self) -> bool:
-        """Whether it is element-wise, and shows its weights and slots to no code of the user's."""
-        return self.schedules_apart and not torch_private.has_step_hooks(self.optimizer)
+        """Whether it shows its weights and slots to no code of the user's."""
+        return self.schedules_apart and not self._has_hooks
+
+    def due(self, grads: Iterable[str]) -> list[Any]:
+        """The optimizers that an update steps: the only one, or those that have a gradient."""
+        if len(self.optimizers) == 1:
+            return self.optimizers
+        pairs = zip(self.optimizers, self._params_of, strict=True)
+        return [optimizer for optimizer, names in pairs if not names.isdisjoint(grads)]
 
     def forget(self) -> None:
         self._bound = None
 
     def let_go(self) -> None:
-        if self.optimizer is not None:
-            self._holder.state.clear()
+        for holder in self._holders:
+            holder.state.clear()
         self.forget()
 
     def bind(self, saved: optim.OptState) -> None:
         if saved is not self._bound:
-            optim.write(saved, self.optimizer, self._holder, self.schedulers, self._names)
+            optim.write(saved, self.optimizers, self._holders, self.chain, self._names)
         self._bound = None
 
     def read(self) -> optim.OptState:
-        self._bound = optim.read(self.optimizer, self._holder, self.schedulers, self._names)
+        self._bound = optim.read(self.optimizers, self._holders, self.chain, self._names)
         return self._bound
 
-    def step(self) -> None:
+    def step(self, due: list[Any]) -> None:
         """On the bound slots, and the gradients that the parameters have."""
-        groups = () if self.is_plain else self.optimizer.param_groups
-        params = [param for group in groups for param in group["params"]]
-        shards = list(filter(dtensor.is_sharded, params))
         self._steps += 1
+        for number, optimizer in enumerate(self.optimizers):
+            if optimizer in due:
+                self._step_checked(optimizer, self.owners[number] if self.owners else None)
+        if self.owner_step is not None:
+            self.owner_step()
+
+    def _step_checked(self, optimizer: Any, owner: Any) -> None:
+        params = [] if self.is_plain else optim.params_of(optimizer)
+        shards = list(filter(dtensor.is_sharded, params))
         # Looking reads whole tensors, so it is done ever more seldom. A wrapper has its own marks.
-        watched = params if schedule.is_due(self._steps) and self.owner is None else []
+        watched = params if schedule.is_due(self._steps) and owner is None else []
         marks = self._attributes(watched)
         # Assigning to a DTensor's `data` replaces only its empty storage, and the values are lost.
         before = [shard.untyped_storage() for shard in shards]
-        self._step()
+        self._step(optimizer, owner)
         for shard, storage in zip(shards, before, strict=True):
             if shard.untyped_storage() is not storage:
                 raise RuntimeError(
-                    f"{type(self.optimizer).__name__} assigned to the data of the sharded "
+                    f"{type(optimizer).__name__} assigned to the data of the sharded "
                     f"parameter {self._names[id(shard)]!r}, which torch ignores. Write "
                     "param.data.copy_(new) instead of param.data = new, or do not shard the model."
                 )
@@ -111,23 +139,34 @@ class Stepper:
             if isinstance(value, Tensor | int | float) and id(value) not in self._names
         }
 
-    def _step(self) -> None:
-        if self.owner is None:
-            self.optimizer.step()
-            return
-        source = {id(p): group for group in self.optimizer.param_groups for p in group["params"]}
-        for group in self.owner.param_groups:
-            group.update(optim.hyperparameters(source[id(group["params"][0])]))
-        (self.owner_step or self.owner.step)()
+    def _step(self, optimizer: Any, owner: Any) -> None:
+        if owner is not None and owner is not optimizer:
+            source = {id(p): group for group in optimizer.param_groups for p in group["params"]}
+            for group in owner.param_groups:
+                group.update(optim.hyperparameters(source[id(group["params"][0])]))
+        try:
+            if self.owner_step is None:
+                (optimizer if owner is None else owner).step()
+        except ValueError as error:
+            if "process group has not been initialized" not in str(error):
+                raise
+            raise ValueError(communicates_itself(type(optimizer).__name__)) from error
 
-    def step_scheduler(self, saved: optim.OptState, *metric: float) -> optim.OptState:
+    def step_schedulers(self, due: list[Any], *metric: float) -> None:
+        """Those of the optimizers that are `due`, on what is bound."""
+        for scheduler in self.schedulers:
+            if scheduler.optimizer in due:
+                scheduler.step(*metric)
+
+    def scheduled(self, saved: optim.OptState, due: list[Any], *metric: float) -> optim.OptState:
+        """`saved` after `step_schedulers`."""
         self.bind({**optim.copied({**saved, "slots": {}}, {}, None), "slots": saved["slots"]})
-        self.scheduler.step(*metric)
+        self.step_schedulers(due, *metric)
         return self.read()
 
-    def next_schedule(self, saved: optim.OptState) -> optim.OptState:
-        """What a step of the scheduler changes in `saved`, if it `schedules_apart`."""
-        after = self.step_scheduler({**saved, "slots": {}})
+    def next_schedule(self, saved: optim.OptState, due: list[Any]) -> optim.OptState:
+        """What a step of the schedulers changes in `saved`, if it `schedules_apart`."""
+        after = self.scheduled({**saved, "slots": {}}, due)
         return {key: after[key] for key in ("groups", "schedulers")}
 
 

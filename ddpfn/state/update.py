@@ -6,7 +6,9 @@
   once. Before such a step, the run clones whatever a hook has kept: see `Held.before_step`.
 - In any other step of a run, the update is put off until its result is read, the model is used
   again, or the step returns. What is still held by then is cloned.
-- In a direct call, and where `_can_wait` says no, it runs at once on clones of everything.
+- Inside `on_ranks` the user's loop holds the state, so the update of any step is put off, and
+  beyond the step's return.
+- In any other direct call, and where `_can_wait` says no, it runs at once on clones of everything.
 
 Putting an update off is what spares the copy. While a step runs, it holds its old state. Once it
 has returned, that state is usually gone.
@@ -39,19 +41,23 @@ class Lease:
     private = False
     #: The present step has asked a state for the weights, or has supplied them.
     weights_were_read = True
+    #: Some code has ever been given the tensors, and so may hold one without any of the states.
+    was_opened = True
     #: An update has overwritten the tensors, so reading any of those states is an error.
     spent = False
     #: The tensors are unread or on the host, and go to this device when they are first asked for.
     bound_for: torch.device | None = None
     #: It must be called before they are read, and makes the update that has been put off.
     finish: Callable[[], None] | None = None
+    #: A token of the own loop that has put the tensors on its device, equal on all its ranks.
+    placed_by: object = None
 
     def __init__(self, private: bool = False, bound_for: torch.device | None = None) -> None:
         self.private, self.bound_for = private, bound_for
 
     def expose(self) -> None:
         """Call it before code that might keep the tensors gets them."""
-        self.private, self.weights_were_read = False, True
+        self.private, self.weights_were_read, self.was_opened = False, True, True
 
     def __getstate__(self) -> Any:
         return {"spent": self.spent}  # Whoever unpickles a state may keep it.
@@ -63,17 +69,19 @@ def updated(
     """The parameters, optimizer state and lease that follow those given."""
     stepper, is_built_in = replica.stepper, here.call.is_built_in
     scheduled_by_a_hook = replica.template.needs_metric or here.settings.schedule
-    steps_scheduler = stepper.scheduler is not None and not scheduled_by_a_hook
+    steps_scheduler = bool(stepper.schedulers) and not scheduled_by_a_hook
     next_schedule: OptState = {}
     if steps_scheduler and stepper.schedules_apart:
         # It may raise, or call a lambda of the user's, so it never waits with the update.
-        next_schedule, steps_scheduler = stepper.next_schedule(saved), False
+        next_schedule, steps_scheduler = stepper.next_schedule(saved, stepper.due(grads)), False
 
-    donated = here.run.active and (is_built_in or here.settings.donation)
+    donated = here.run.active and (
+        here.settings.donation or (is_built_in and not here.call.is_direct)
+    )
     new = Lease(private=donated)
-    new.weights_were_read = False
+    new.weights_were_read = new.was_opened = False
     if here.run.active and not donated and _can_wait(replica, params, grads):
-        return *_put_off(replica, params, saved, grads, next_schedule, old, new), new
+        return *_put_off(replica, params, saved, grads, next_schedule, old, new, is_built_in), new
 
     in_place = donated and old.private
     if not is_built_in:  # The step may have edited the dicts that the working copy was last given.
@@ -121,6 +129,7 @@ def _put_off(
     next_schedule: OptState,
     old: Lease,
     new: Lease,
+    is_built_in: bool,
 ) -> tuple[Params, OptState]:
     """Empty dicts, which are filled when either lease or the working copy finishes the update.
 
@@ -128,14 +137,21 @@ def _put_off(
     """
     results: tuple[Params, OptState] = {}, {}
     claim = Claim(params, saved, params.keys() - replica.trainable.keys())
-    claim.guard(old.weights_were_read)
-    # In a list, so that they are freed as soon as the update is made. The step may change `grads`.
-    inputs = [(claim, {name: torch_private.snapshot(grad) for name, grad in grads.items()})]
+    # Where only states can hold the tensors, it is enough to see later whether any is left.
+    only_states_hold = is_built_in and not old.was_opened
+    if not only_states_hold:
+        claim.take()
+        claim.guard(old.weights_were_read)
+    if not is_built_in:  # The step may change them.
+        grads = {name: torch_private.snapshot(grad) for name, grad in grads.items()}
+    inputs = [(claim, grads)]  # In a list, so that they are freed as soon as the update is made.
     old_lease = weakref.ref(old)
 
     def make(claim: Claim, grads: Tensors) -> None:
-        replica.let_go()
-        claim.clone_shared()
+        if not only_states_hold or old_lease() is not None:
+            replica.let_go()
+            claim.take()
+            claim.clone_shared()
         made = _step(replica, claim.params, claim.saved, grads, in_place=True)
         results[0].update(made[0])
         results[1].update(made[1], **next_schedule)
@@ -156,8 +172,9 @@ def _put_off(
                     lease.finish = None
 
     replica.unfinished, new.finish = finish, functools.partial(_on_reading, finish)
-    # Off the CPU there is no copy-on-write, so reading the old state must finish the update first.
-    old.finish = None if all(weight.is_cpu for weight in params.values()) else new.finish
+    # Without copy-on-write, which only the CPU has, reading the old state must finish the update.
+    is_lazy = not only_states_hold and all(weight.is_cpu for weight in params.values())
+    old.finish = None if is_lazy else new.finish
     return results
 
 
@@ -183,15 +200,20 @@ def _on_reading(finish: Callable[[], None]) -> None:
 class Claim:
     """A hold on a state's trained tensors, which outlasts that state.
 
-    After `clone_shared`, writing to them affects no other holder. Until then each is a lazy copy
-    where torch can make one, which is only on the CPU, and else a second name for the same memory.
+    After `take`, each is a lazy copy where torch can make one, which is only on the CPU, and else a
+    second name for the same memory. After `clone_shared`, writing to them affects no other holder.
     """
 
     def __init__(self, params: Params, saved: OptState, frozen: Set[str]) -> None:
-        self._trained = params.keys() - frozen
+        self.params, self.saved, self._trained = params, saved, params.keys() - frozen
         self._versions: list[tuple[weakref.ref[Tensor], int]] = []
-        self.params = {name: t if name in frozen else self._hold(t) for name, t in params.items()}
-        self.saved = optim.copied(saved, params, None, self._hold)
+        self._is_taken = False
+
+    def take(self) -> None:
+        if not self._is_taken:
+            params, self._is_taken = self.params, True
+            self.params = {n: self._hold(t) if n in self._trained else t for n, t in params.items()}
+            self.saved = optim.copied(self.saved, params, None, self._hold)
 
     def _hold(self, tensor: Tensor, _: object = None) -> Tensor:
         if (held := torch_private.lazy_copy(tensor)) is not None:
@@ -266,7 +288,7 @@ def _step(
 
     With `steps_scheduler`, that steps too, and finds the new weights and slots in its optimizer.
     """
-    stepper = replica.stepper
+    stepper, due = replica.stepper, replica.stepper.due(grads)
     replica.bind_params(params, trusted=True)
     stepper.bind(saved)
     before = [(param, param.grad) for param in replica.trainable.values()]
@@ -276,12 +298,12 @@ def _step(
             param.grad = grad.detach().clone() if copies_grads and grad is not None else grad
         replica.bound = None
         with profiling.named("update"):
-            stepper.step()
+            stepper.step(due)
     finally:
         for param, grad in before:
             param.grad = grad
     if steps_scheduler:
-        stepper.scheduler.step()
+        stepper.step_schedulers(due)
     replica.bound = params = _new_params(replica, params, in_place)
     return params, stepper.read()
 

@@ -95,6 +95,11 @@ def at_rest(value: Any) -> Any:
     return map_states(visit, value) if states_in(value) else value
 
 
+def bound_like(state: TrainState, like: TrainState) -> TrainState:
+    """The reverse of `at_rest`: `state`, whose tensors go where those of `like` will."""
+    return attrs.evolve(state, lease=Lease(bound_for=like._lease.bound_for))
+
+
 def device_of(value: Any) -> torch.device:
     """Where a direct call computes: with the first parameter or other tensor of its state."""
     for _, leaf in tree.leaves(value):
@@ -143,6 +148,25 @@ def is_spent(state: TrainState) -> bool:
     return state._lease.spent
 
 
+def placed_by(state: TrainState) -> object:
+    return state._lease.placed_by
+
+
+def mark_placed(value: Any, token: object) -> None:
+    for state in states_in(value):
+        state._lease.placed_by = token
+
+
+def is_partial(state: TrainState) -> bool:
+    """Whether other ranks hold some of it."""
+    return state._partial or is_sharded(state)
+
+
+def was_read(state: TrainState) -> bool:
+    """Whether it has been trained, and code has since asked for its weights, or has stored it."""
+    return state.step > 0 and state._lease.weights_were_read
+
+
 def begin_step(state: TrainState) -> None:
     state._lease.weights_were_read = False
 
@@ -160,6 +184,7 @@ def reclaimed(take: Callable[[], Any], let_go: Callable[[], object]) -> Any:
         if state._lease.private or state.opt_state is None:
             return state
         claims.append(claim := Claim(state.params, state.opt_state, state._template.frozen()))
+        claim.take()
         return attrs.evolve(state, params=claim.params, opt_state=claim.saved, lease=Lease(True))
 
     value = map_states(claimed, take())
@@ -215,10 +240,12 @@ def with_all_slots(value: Any, group: Group, lend: Callable[[Tensor], Any] = lam
 
 
 def _joined(pieces: list[dict[str, Any]], param: Tensor) -> dict[str, Any]:
-    """A parameter for which several ranks have slots is flattened and cut among them, in order."""
-    return {
-        key: value
-        if len(pieces) == 1 or key in optim.COUNTERS or value.shape == param.shape
-        else torch.cat([piece[key] for piece in pieces]).view(param.shape)
-        for key, value in pieces[0].items()
-    }
+    """Where several ranks have slots for a parameter, each has them whole, or has a flat piece."""
+
+    def joined(key: str, value: Any) -> Any:
+        is_flat = getattr(value, "ndim", 0) == 1 and key not in optim.COUNTERS
+        if is_flat and len(pieces) > 1 and sum(len(one[key]) for one in pieces) == param.numel():
+            return torch.cat([piece[key] for piece in pieces]).view(param.shape)
+        return value
+
+    return {key: joined(key, value) for key, value in pieces[0].items()}

@@ -54,7 +54,7 @@ def _observed_call(step: StepFn, state: Any, batch: Any) -> dict[str, Any]:
     marks = {path: tree.checksum(leaf) for path, leaf in before.items()}
     copies = {path: _copy(leaf) for path, leaf in before.items()}
     random = rng.save()
-    with rng.preserved():
+    with rng.preserved(), context.Context(run=context.Run(is_a_test=True)):
         new, values = unpack(step(state, batch))
         drawn = [_marks(a) != _marks(b) for a, b in zip(random, rng.save(), strict=True)]
     after = {path: tree.checksum(leaf) for path, leaf in watched().items()}

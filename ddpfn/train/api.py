@@ -50,6 +50,10 @@ def grad(
 
     def gradient(state: TrainState, batch: Any) -> tuple[TrainState, Grads, Metrics]:
         here = context.current()
+        if here.loop is not None:
+            (state, grads), metrics = here.loop.call(as_a_step, state, batch)
+            return state, grads, metrics
+        here.check_is_alone("grad")
         here.note("grad", "model")
         worker = Worker.of(state, here, "grad")
         state = in_mode(state, "train")
@@ -67,6 +71,11 @@ def grad(
             if random is not None:
                 rng.restore(random)
 
+    def with_grads(state: TrainState, batch: Any) -> tuple[Any, Metrics]:
+        state, grads, metrics = gradient(state, batch)
+        return (state, grads), metrics
+
+    as_a_step = Step(with_grads, (f"grad({name_of(loss_fn)})",), trains=True)
     return gradient
 
 

@@ -130,7 +130,7 @@ def _run_on(state: TrainState, job: Job, worker: Worker, plan: Plan) -> Outcome:
     if replica.buffers:
         replica.bind_buffers(state.buffers, trusted=here.call.is_built_in)
     if replica.stepper.schedules_the_model and state.opt_state is not None:
-        optim.write_schedulers(state.opt_state, replica.stepper.schedulers)
+        optim.write_schedulers(state.opt_state, replica.stepper.chain)
     worker.statistics.before_pass(here, job.train)
     replica.restore_modes()
     why_apart = limits.why_ranks_cannot_meet(here, plan, job.engine.lockstep)

@@ -72,13 +72,17 @@ def _check_is_state(new: Any, old: Any, text: str) -> None:
         )
 
 
-def with_validation(step: StepFn, *, every: int | str = "epoch", prefix: str = "val_") -> Transform:
+def with_validation(
+    step: StepFn, *, every: int | str = "epoch", prefix: str = "val_", at_start: bool = False
+) -> Transform:
     """Evaluate the state during training, and log the global values as `"val_loss"` and so on.
 
     Args:
         step: An evaluation step with its own data, and no state.
         every: A number of steps, or `"epoch"`.
         prefix: Put before each metric's name. Two validations need two prefixes.
+        at_start: Also evaluate before the first step, for `Result.initial` and a log row of step
+            0. No hook acts on those values.
     """
     inner = as_step(step, "with_validation")
     preflight.check_evaluation(inner, "with_validation")
@@ -90,7 +94,8 @@ def with_validation(step: StepFn, *, every: int | str = "epoch", prefix: str = "
     every = arguments.period("with_validation", every)
     text = f"with_validation({inner!r}, prefix={prefix!r})"
     key = f"with_validation {prefix}"
-    return _adding(Hook(validate, key, text, every, measures=True, validates=inner))
+    first = arguments.flag("with_validation", "at_start", at_start)
+    return _adding(Hook(validate, key, text, every, measures=True, validates=inner, at_start=first))
 
 
 def _improves(where: str, metric: str, mode: str | None, least: float) -> Callable[[Moment], bool]:

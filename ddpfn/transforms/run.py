@@ -102,10 +102,11 @@ def with_mesh(
 def with_logging(
     *sinks: Callable[[dict[str, Any]], Any], every: int = 1, optimizer: bool = False
 ) -> Transform:
-    """Give each step's global scalars to `sinks`, once, in the process that started the run.
+    """Give each step's global values to `sinks`, once, in the process that started the run.
 
-    A row has `"step"`, `"epoch"`, the step's values and any validation. The last row of an epoch
-    also has the epoch's values, as `"epoch_loss"` and so on. A resume repeats no rows.
+    A row has `"step"`, `"epoch"`, the step's numbers, and whatever a validation or a hook has
+    logged, be it an image or text. The last row of an epoch also has the epoch's numbers, as
+    `"epoch_loss"` and so on. A resume repeats no rows.
 
     Args:
         *sinks: Functions of a dict, such as `print`, `wandb.log` and those in `ddpfn.logs`.

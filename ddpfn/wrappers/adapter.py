@@ -9,12 +9,17 @@ from torch import Tensor, nn
 
 from ddpfn.core import context
 from ddpfn.core.settings import Wrap
+from ddpfn.state import optim
 from ddpfn.state.replica import Replica, Tensors
 from ddpfn.step import name_of
 from ddpfn.util import torch_private, tree
 from ddpfn.wrappers import zero_stages
 
 _SMALL = 1 << 20
+_GIVEN_A_LIST = (
+    "The state has several optimizers, so the wrapper's `optimizer` is a list. Return a list with "
+    "one for each. DeepSpeed takes only one optimizer."
+)
 
 
 class Shell(nn.Module):
@@ -47,7 +52,12 @@ class Wrapper:
         keywords = _offers(wrap, replica, run) | dict(wrap.keywords)
 
         def build() -> Any:
-            return zero_stages.checked(wrap.wrapper(self.shell, **keywords), run)
+            try:
+                return zero_stages.checked(wrap.wrapper(self.shell, **keywords), run)
+            except Exception as error:
+                if type(keywords.get("optimizer")) is list:
+                    error.add_note(_GIVEN_A_LIST)
+                raise
 
         made = replica.rewire(build, "wrap_with", params, run.device)
         self.module, optimizer = made[:2] if isinstance(made, tuple) else (made, None)
@@ -69,10 +79,10 @@ class Wrapper:
         self._may_hold_whole = (
             sum(p.numel() * p.itemsize for p in replica.trainable.values()) <= _SMALL
         )
-        if optimizer is not None:
+        if owners := optim.listed(optimizer):
             if optimizer is not self.module:
-                self._check_is_the_states(replica, optimizer)
-            replica.stepper.owner, replica.stepper.owner_step = optimizer, self.offers("step")
+                self._check_are_the_states(replica, owners)
+            replica.stepper.owners, replica.stepper.owner_step = owners, self.offers("step")
             replica.wrapper_owns_params = True
 
     def offers(self, method: str) -> Any:
@@ -82,14 +92,23 @@ class Wrapper:
         found = getattr(self.module, method, None)
         return None if getattr(found, "__self__", None) is vars(self.shell)["_model"] else found
 
-    def _check_is_the_states(self, replica: Replica, optimizer: Any) -> None:
-        plain, inner = replica.optimizer, getattr(optimizer, "optim", optimizer)
-        if replica.template.has_modes and inner is not optimizer:
+    def _check_are_the_states(self, replica: Replica, owners: list[Any]) -> None:
+        if len(owners) != len(replica.optimizers):
+            raise ValueError(
+                f"wrap_with: the state has {len(replica.optimizers)} optimizers, and {self.name} "
+                f"returned {len(owners)}. Return one for each, in their order."
+            )
+        for plain, owner in zip(replica.optimizers, owners, strict=True):
+            self._check_is_like(plain, owner)
+
+    def _check_is_like(self, plain: Any, optimizer: Any) -> None:
+        inner = getattr(optimizer, "optim", optimizer)
+        if optim.has_modes(type(plain)) and inner is not optimizer:
             raise ValueError(
                 f"wrap_with: {type(plain).__name__} needs all of its state to give the weights for "
                 f"evaluation, which {type(optimizer).__name__} spreads out. Use fully_shard."
             )
-        ours = [{id(p) for p in group["params"]} for group in getattr(plain, "param_groups", ())]
+        ours = [{id(p) for p in group["params"]} for group in plain.param_groups]
         theirs = [{id(p) for p in group["params"]} for group in optimizer.param_groups]
         if type(inner) is not type(plain) or sorted(map(sorted, ours)) != sorted(
             map(sorted, theirs)
@@ -135,7 +154,10 @@ def _cast_as_the_root_would(model: nn.Module, inputs: Any, outputs: Any) -> None
 def _offers(wrap: Wrap, replica: Replica, run: context.Run) -> dict[str, Any]:
     """The arguments that ddpfn supplies to a wrapper that names them."""
     wanted = inspect.signature(wrap.wrapper).parameters
-    offers = {"optimizer": replica.optimizer}
+    optimizers = replica.optimizers
+    offers: dict[str, Any] = {
+        "optimizer": list(optimizers) if len(optimizers) > 1 else next(iter(optimizers), None)
+    }
     if (mesh := run.mesh) is not None:
         groups = {"process_group": mesh.process_group, "group": mesh.process_group}
         if mesh.data_mesh is not None:

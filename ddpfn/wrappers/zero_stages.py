@@ -100,12 +100,13 @@ class Zero:
         self._engine.set_gradient_accumulation_boundary(True)
 
     def _check(self, replica: Replica) -> None:
-        plain, inner = replica.optimizer, getattr(self._zero, "optimizer", None)
+        plain = replica.optimizers[0] if len(replica.optimizers) == 1 else None
+        inner = getattr(self._zero, "optimizer", None)
         theirs, ours = (list(map(id, getattr(o, "param_groups", ()))) for o in (inner, plain))
         if type(inner) is not type(plain) or theirs != ours:
             raise ValueError(
-                f"{_WHERE} must step the state's optimizer. Take an argument named `optimizer`, "
-                "pass it to deepspeed.initialize, and name none in the config."
+                f"{_WHERE} must step the state's one optimizer. Take an argument named "
+                "`optimizer`, pass it to deepspeed.initialize, and name none in the config."
             )
         if type(plain) not in optim.ELEMENTWISE:
             raise ValueError(

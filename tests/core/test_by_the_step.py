@@ -132,3 +132,34 @@ def test_a_layer_sees_the_step_when_only_its_calls_are_split():
         return root(model, batch)
 
     assert_matches(result.state, plain(model, batches, counting))
+
+
+@pytest.mark.vision
+def test_timms_scheduler_is_refused_and_works_in_a_loop_of_ones_own():
+    from timm.scheduler import CosineLRScheduler
+
+    def cosine(optimizer):
+        return CosineLRScheduler(optimizer, 4, warmup_t=2, warmup_lr_init=0.01)
+
+    model, batch = mlp(), rows(6)[:]
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with pytest.raises(TypeError, match="with_hyperparameters"):
+        ddpfn.TrainState.create(model, optimizer, cosine(optimizer))
+
+    def main():
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        state, scheduler = ddpfn.TrainState.create(model, optimizer), cosine(optimizer)
+        for epoch in range(4):
+            scheduler.step(epoch)
+            state = state.with_hyperparameters(lr=optimizer.param_groups[0]["lr"])
+            state, _ = ddpfn.train_step(mse)(state, [one[ddpfn.rank() :: 2] for one in batch])
+        return state
+
+    state = ddpfn.on_ranks(main, 2, device="cpu")
+    scheduler = cosine(optimizer := torch.optim.SGD(model.parameters(), lr=0.1))
+    for epoch in range(4):
+        scheduler.step(epoch)
+        optimizer.zero_grad()
+        mse(model, batch).backward()
+        optimizer.step()
+    assert_matches(state, model)

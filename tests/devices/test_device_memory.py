@@ -122,3 +122,20 @@ def test_the_callers_snapshot_of_a_model_on_the_device_is_on_the_host():
     result = run(step, 1)
     assert MODULE.memory_allocated() - before < WEIGHTS / 100
     assert all(param.is_cpu for param in result.state.params.values())
+
+
+@pytest.mark.parametrize("transforms", [[], [ddpfn.with_no_sync(2)]])
+def test_a_loop_of_ones_own(transforms):
+    data = ddpfn.with_sharded_sampler(DATA, 8, epochs=3)
+    train = ddpfn.compose(ddpfn.train_step(loss, max_grad_norm=0.1), data, *transforms)
+
+    def main():
+        state = state_of(network())
+        for batch in ddpfn.batches(train):
+            assert batch.device.type == KIND
+            ddpfn.eval_step(loss)(state, DATA)
+            state, _ = train(state.with_hyperparameters(lr=0.01), batch)
+        return state, torch.get_device_module(KIND).max_memory_allocated() / WEIGHTS
+
+    state, most = ddpfn.on_ranks(main, 2, device=f"{KIND}:0")
+    assert 4 <= most <= 5.5 and all(param.is_cpu for param in state.params.values())
