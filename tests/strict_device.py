@@ -16,7 +16,9 @@ import functools
 import math
 import os
 import sys
+import threading
 import traceback
+import types
 import warnings
 import weakref
 
@@ -31,8 +33,11 @@ aten = torch.ops.aten
 
 #: For each line of code outside torch, how often it has waited for the device.
 waits = collections.Counter()
-#: The collectives so far. A test may add marks of its own, to see what came first.
+#: The collectives and the waits so far. A test may add marks of its own, to see what came first.
 events = []
+#: Each thread that has queried an event, and the device that it had selected.
+askers = set()
+_selected = threading.local()
 #: Set it to False to refuse float64, as Apple's GPUs do.
 has_float64 = True
 #: Set it to True to make events unfinished, as they are behind a collective that waits for a rank.
@@ -67,7 +72,9 @@ def current_device():
 
 
 def set_device(device):
-    os.environ["STRICT_DEVICE"] = str(getattr(device, "index", device))
+    _selected.index = getattr(device, "index", device)
+    if threading.current_thread() is threading.main_thread():
+        os.environ["STRICT_DEVICE"] = str(_selected.index)
 
 
 def claimed():
@@ -114,9 +121,13 @@ class Event:
     def __init__(self, *args, **kwargs):
         pass
 
-    record = wait = synchronize = __init__
+    record = wait = __init__
+
+    def synchronize(self):
+        _wait()
 
     def query(self):
+        askers.add((threading.current_thread().name, getattr(_selected, "index", None)))
         return not stalled
 
 
@@ -144,6 +155,7 @@ def _wait():
         if frame.f_globals.get("__name__", "").split(".")[0] not in ("torch", __name__)
     )
     waits[next(outside, "")] += 1
+    events.append("a wait")
 
 
 class _Block:
@@ -272,9 +284,14 @@ def _compute(op, *args, **kwargs):
     return pytree.tree_map(take_back, result)
 
 
+_is_queued = types.SimpleNamespace(on=False)
+
+
 def _copy(source, target, non_blocking=False):
     source = torch.as_tensor(source)
-    if not _is_here(target):
+    # CUDA stages a copy from pageable memory, and first waits for the stream unless it is small.
+    is_pageable = not _is_here(source) and not getattr(source, "is_staged", False)
+    if (is_pageable and source.nbytes >= 64 << 10) if _is_here(target) else not _is_queued.on:
         _wait()
     _before_write(target)
     ends = (_to_host(one) if _is_here(one) else one for one in (target, source))
@@ -320,7 +337,7 @@ _VIEWS = "as_strided view _reshape_alias unfold view_as_real view_as_complex is_
 _SETS = "set_.source_Storage_storage_offset set_.source_Storage set_.source_Tensor"
 _COLLECTIVES = """allreduce_ allreduce_coalesced_ broadcast_ scatter_ barrier allgather_
     _allgather_base_ allgather_into_tensor_coalesced_ _reduce_scatter_base_
-    reduce_scatter_tensor_coalesced_"""
+    reduce_scatter_tensor_coalesced_ alltoall_base_"""
 #: The optimizers' kernels. torch would turn each into a loop of ordinary operators.
 _FOREACH = """_foreach_add_.List _foreach_add_.Scalar _foreach_mul_.Scalar _foreach_lerp_.Scalar
     _foreach_addcmul_.Scalar _foreach_addcdiv_.ScalarList"""
@@ -384,6 +401,26 @@ def _deep_copy(plain, tensor, memo):
         return plain(tensor, memo)
     copy = tensor.detach().clone().requires_grad_(tensor.requires_grad)
     return memo.setdefault(id(tensor), copy)
+
+
+@_patch(Tensor, "pin_memory")
+def _pin_memory(plain, tensor):
+    (pinned := tensor.clone()).is_staged = True
+    return pinned
+
+
+def _to(tensor, *args, _plain=Tensor.to, **kwargs):
+    """torch would want real pinned memory for a copy to the host that does not block."""
+    if not (_is_here(tensor) and args == (torch.device("cpu"),) and kwargs.get("non_blocking")):
+        return _plain(tensor, *args, **kwargs)
+    _is_queued.on = True
+    try:
+        return _plain(tensor, *args)
+    finally:
+        _is_queued.on = False
+
+
+Tensor.to = _to
 
 
 def _set_data(tensor, new):

@@ -202,7 +202,9 @@ def after_pass(plan: Plan, outcome: Outcome, on_mesh: bool, collated_apart: bool
         padded = ((key[0], _PADDED) for key, n in steps.items() if n >= _STEPS_WITHOUT_A_MASK)
         plan = (_faulted if collated_apart else _in_doubt)(plan, padded)
     if obstacle := plan.evidence.obstacle:
-        plan = _in_doubt(plan, [(LOSS, f"Its audit failed with {obstacle.rstrip('.')}.")])
+        # The ranks' buffers are averaged, which is far off for one that has a value for each row.
+        fault = LOSS, f"Its audit failed with {obstacle.rstrip('.')}."
+        plan = (_faulted if outcome.written else _in_doubt)(plan, [fault])
     plan = _faulted(plan, _unlike_slices(terms))
     if len(total.layouts) > 1 or not total.layouts <= plan.evidence.together:
         plan = _with_branches(plan, total.layouts)

@@ -106,11 +106,11 @@ class _Sampling(Engine):
                     hooks.enter_context(param.register_post_accumulate_grad_hook(take))
             super().backward_from(found, tensors, seeds, used)
 
-    def finish(self, used: int) -> Grads:
+    def finish(self, used: int, first: int) -> Grads:
         taken = self._samples
         # A parameter that was reached and has no gradient would be given one of zeros, in full.
         self._reached &= ~self.used_by(self.params[name] for name in taken)
-        return super().finish(used) | taken
+        return super().finish(used, first) | taken
 
 
 class Scratch:

@@ -14,7 +14,12 @@ from torch import Tensor
 from ddpfn.util import frames, pickling, tree
 
 Wait = Callable[[], object]
+#: From the messages of some neighbouring ranks, fewer that tell as much. It is told whether they
+#: are on their way to rank 0.
+Shorten = Callable[[list[bytes], bool], list[bytes]]
 _NARROW_TERMS = 8
+#: A message begins with the 8 bytes of its call's stamp, and one that says whether it asks to meet.
+_HEAD = 9
 #: No stamp of a call is so high.
 _BREAK, _INTERRUPT = b"\xff" * 8, b"\xfe" * 8
 
@@ -44,6 +49,28 @@ class Stalled(TimeoutError):
 
 def done() -> None:
     """The `Wait` of an operation that has already finished."""
+
+
+def as_they_are(messages: list[bytes], are_for_rank_0: bool) -> list[bytes]:
+    return messages
+
+
+def distinct(messages: list[bytes], are_for_rank_0: bool) -> list[bytes]:
+    return list(dict.fromkeys(messages))
+
+
+def for_rank_0(messages: list[bytes], are_for_rank_0: bool) -> list[bytes]:
+    """The other ranks are sure of only the first."""
+    return messages if are_for_rank_0 else messages[:1]
+
+
+def _keeping_heads(
+    stamp: bytes, shorten: Shorten, messages: list[bytes], are_for_rank_0: bool
+) -> list[bytes]:
+    if len(messages) < 2 or not all(message.startswith(stamp) for message in messages):
+        return messages
+    head = max(message[:_HEAD] for message in messages)
+    return [head + one for one in shorten([one[_HEAD:] for one in messages], are_for_rank_0)]
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -77,7 +104,8 @@ class Group:
     A transport sets `rank` and `size`, implements `swap` and `start_sum`, and sets `since` while
     it waits in a sum. `swap` is safe whatever the others send, so each operation starts with one,
     in `exchange`, to confirm that all ranks are making the same call. `start_sum` is unchecked,
-    and may only follow an exchange that fixed its size and dtype.
+    so it follows an exchange that has fixed its size and dtype. Where it `overlaps`, that exchange
+    may come later, but before the wait. If that then fails, `drop_sums` puts the ranks in step.
     """
 
     rank = 0
@@ -94,6 +122,12 @@ class Group:
     broken = False
     #: Whether an error has kept this rank from a sum that the others have begun.
     has_missed_a_sum = False
+    #: Whether an error has left sums of this rank's that nothing will wait for.
+    has_left_sums = False
+    #: Whether this rank wants the loop to hold a meeting. Every exchange carries the answer.
+    asks_to_meet: Callable[[], bool] = staticmethod(bool)
+    #: Whether any rank has asked, and how many exchanges have been made. The loop resets them.
+    is_asked_to_meet, exchanges = False, 0
 
     def place(self) -> tuple[int, int]:
         return self.rank, self.size
@@ -114,13 +148,22 @@ class Group:
         It is told whether that rank is the first, and whether it is the last.
         """
 
-    def swap(self, message: bytes) -> list[bytes]:
-        """Every rank's message, in rank order."""
+    def swap(self, message: bytes, shorten: Shorten = as_they_are) -> list[bytes]:
+        """Every rank's message, in rank order. A transport may `shorten` any stretch of them."""
         return [message]
 
     def start_sum(self, flat: Tensor) -> Wait:
         """Start to replace a contiguous 1-D tensor with its sum, bit-identical on all ranks."""
         return done
+
+    @property
+    def unfinished_sums(self) -> int:
+        """Those that this rank has started, and not waited for."""
+        return 0
+
+    def drop_sums(self) -> None:
+        """Leave none unfinished, though ranks may have started different numbers. A collective."""
+        self.has_left_sums = False
 
     def start_wide_sum(self, flat: Tensor) -> Wait:
         """As `start_sum`, but in float32 where half precision would lose the later terms."""
@@ -129,25 +172,16 @@ class Group:
         wait = self.start_sum(wide := flat.float())
         return lambda: (wait(), flat.copy_(wide))
 
-    def sum_in_order(self, sums: list[tuple[Tensor, ...]]) -> None:
-        """In each sum, replace this rank's terms with all ranks', added one by one in order."""
-        for flats in sums:
-            self._pass_round(flats)
+    def sum_in_order(self, sums: list[tuple[Tensor, ...]], counts: list[int]) -> None:
+        """In each sum, replace this rank's terms with all ranks', added one by one in order.
 
-    def _pass_round(self, flats: tuple[Tensor, ...]) -> None:
-        total = flats[0]
-        # The running total passes from rank to rank. Adding -0.0 changes no bit of it.
-        nothing = complex(-0.0, -0.0) if total.is_complex() else -0.0
-        total = total if self.rank == 0 else torch.full_like(total, nothing)
-        for turn in range(self.size):
-            if turn == self.rank:
-                for flat in flats[self.rank == 0 :]:
-                    total.add_(flat)
-            elif turn:
-                total.fill_(nothing)
-            self.start_sum(total)()
-        for flat in flats[self.rank == 0 :]:
-            flat.copy_(total)
+        `counts` says how many terms each rank has in a sum.
+        """
+        for total, *others in sums:
+            for flat in others:
+                total.add_(flat)
+            for flat in others:
+                flat.copy_(total)
 
     def waiting_since(self) -> float | None:
         """For the stall report, which reads it from another thread."""
@@ -170,6 +204,7 @@ class Group:
         """
         self.broken = True
         self.swap(_BREAK)
+        self.drop_sums()
 
     @contextlib.contextmanager
     def owing_a_sum(self) -> Iterator[None]:
@@ -185,29 +220,49 @@ class Group:
         self.call, self.since = "an interruption", time.monotonic()
         messages = self.swap(_INTERRUPT + message)
         self.since = None
-        self._check_for_a_break(messages)
+        self._get_in_step(messages)
         return Interrupted(messages)
 
-    def _check_for_a_break(self, messages: list[bytes]) -> None:
+    def _get_in_step(self, messages: list[bytes]) -> None:
+        """After a swap in which some rank has not made the call that the others have."""
+        self.drop_sums()
         if _BREAK in messages:
             self.broken = True
             raise PeerFailed
 
-    def exchange(self, call: str, payload: bytes = b"") -> list[bytes]:
-        """Every rank's payload, or an error on every rank if they are not all making `call`."""
+    def exchange(
+        self,
+        call: str,
+        payload: bytes = b"",
+        shorten: Shorten = as_they_are,
+        amid_sums: bool = False,
+    ) -> list[bytes]:
+        """Every rank's payload, or an error on every rank if they are not all making `call`.
+
+        With `amid_sums`, ranks may have come more or less far in one series of sums.
+        """
         if self.size == 1:
             return [payload]
-        self.call = call
-        self.since = time.monotonic()
+        if self.has_left_sums:
+            call = f"{call}, after an error in backward"
+        elif not amid_sums and self.unfinished_sums:
+            call = f"{call}, during gradient sum number {self.unfinished_sums}"
+        self.call, self.since = call, time.monotonic()
         stamp = (_digest(call) + self.step).to_bytes(8)
-        messages = self.swap(stamp + payload)
+        asking = stamp + b"\1"
+        head = asking if self.asks_to_meet() else stamp + b"\0"
+        messages = self.swap(head + payload, functools.partial(_keeping_heads, stamp, shorten))
         self.since = None
-        payloads = [message[8:] for message in messages if message.startswith(stamp)]
-        if len(payloads) < self.size:
-            self._check_for_a_break(messages)
+        payloads = [message[_HEAD:] for message in messages if message.startswith(stamp)]
+        if len(payloads) < len(messages):
+            self._get_in_step(messages)
             if (interrupted := Interrupted(messages)).messages:
                 raise interrupted
             raise Disagreement(self._disagreement(call))
+        if self.has_left_sums:
+            self.drop_sums()
+        self.exchanges += 1
+        self.is_asked_to_meet |= max(messages).startswith(asking)
         return payloads
 
     def _disagreement(self, call: str) -> str:
@@ -231,11 +286,11 @@ class Group:
         return [pickle.loads(message) for message in self.exchange(call, payload)]
 
     def any(self, call: str, flag: bool) -> bool:
-        return b"\1" in self.exchange(call, bytes([flag]))
+        return b"\1" in self.exchange(call, bytes([flag]), distinct)
 
     def agree(self, call: str, value: Any) -> bool:
         """Whether every rank's value is true, and has the same `repr`."""
-        return len(set(self.exchange(call, repr(value).encode()))) == 1 and bool(value)
+        return len(set(self.exchange(call, repr(value).encode(), distinct))) == 1 and bool(value)
 
     def gather_rows(self, call: str, rows: Tensor) -> tuple[Tensor, int]:
         """All ranks' rows joined, and where this rank's rows begin."""
@@ -243,9 +298,16 @@ class Group:
         sizes = [int.from_bytes(size) for size in self.exchange(call, len(rows).to_bytes(8))]
         start = sum(sizes[: self.rank])
         with self.owing_a_sum():
-            joined = rows.new_zeros((sum(sizes), *rows.shape[1:]))
-            joined[start : start + len(rows)] = rows
+            joined = rows.new_empty((sum(sizes), *rows.shape[1:]))
             if joined.numel():
-                # Adding zero bytes copies values of any dtype exactly.
-                self.start_sum(tree.raw_bytes(joined))()
+                joined[start : start + len(rows)] = rows
+                row = joined.nbytes // len(joined)
+                self._fill(tree.raw_bytes(joined), [size * row for size in sizes])
         return joined, start
+
+    def _fill(self, joined: Tensor, sizes: list[int]) -> None:
+        """`joined` has so many bytes for each rank, and so far holds only this rank's."""
+        start = sum(sizes[: self.rank])
+        joined[:start].zero_()
+        joined[start + sizes[self.rank] :].zero_()
+        self.start_sum(joined)()  # Adding zero bytes copies values of any dtype exactly.

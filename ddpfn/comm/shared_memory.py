@@ -24,7 +24,17 @@ import torch
 from torch import Tensor
 
 from ddpfn.comm.distributed import DistributedGroup
-from ddpfn.comm.group import Group, PeerFailed, PeerLost, Stalled, Wait, done, met_a_sum
+from ddpfn.comm.group import (
+    Group,
+    PeerFailed,
+    PeerLost,
+    Shorten,
+    Stalled,
+    Wait,
+    as_they_are,
+    done,
+    met_a_sum,
+)
 from ddpfn.util import frames
 from ddpfn.util.cuts import even_parts
 
@@ -171,7 +181,7 @@ class SharedMemoryGroup(Group):
             return False
         return True
 
-    def swap(self, message: bytes) -> list[bytes]:
+    def swap(self, message: bytes, shorten: Shorten = as_they_are) -> list[bytes]:
         self._round = self._round % (_ROUNDS - 1) + 1
         tag = self._round * _LONGEST
         room, slots = self._slot - 8, self._post(tag, message, 0)
@@ -205,14 +215,14 @@ class SharedMemoryGroup(Group):
                 self._sum_in_parts(chunk)
         return done
 
-    def sum_in_order(self, sums: list[tuple[Tensor, ...]]) -> None:
+    def sum_in_order(self, sums: list[tuple[Tensor, ...]], counts: list[int]) -> None:
         """A pipeline: in each round a rank adds to the chunk that the rank before it just left.
 
         A chunk's running total stays in one slot, and the chunks take the slots of both banks in
         turn. So it ends with a barrier, after which no rank still reads either bank.
         """
         if not all(flats[0].is_cpu for flats in sums):
-            return self._base.sum_in_order(sums)
+            return self._base.sum_in_order(sums, counts)
         chunks = [chunk for flats in sums for chunk in self._chunks(flats)]
         slots = (n % (2 * self.size) for n in itertools.count(self._bank * self.size))
         totals = [self._view(next(slots), first.dtype, first.numel()) for first, *_ in chunks]

@@ -16,7 +16,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from ddpfn.comm.group import Group, PeerFailed, Wait, met_a_sum
+from ddpfn.comm.group import Group, PeerFailed, Shorten, Wait, as_they_are, met_a_sum
 from ddpfn.util import devices, rng, torch_private
 from ddpfn.util.cuts import even_parts
 
@@ -77,8 +77,8 @@ class ThreadGroup(Group):
         if self is self._hub.first and self is not self._hub.last:
             self._hub.end_turn = make()
 
-    def swap(self, message: bytes) -> list[bytes]:
-        _refuse_inside_functional_call()  # A sum always follows a message.
+    def swap(self, message: bytes, shorten: Shorten = as_they_are) -> list[bytes]:
+        _refuse_inside_functional_call()  # No sum is waited for without a message.
         return self._hub.meet(self, message, self._hub.swap)
 
     def break_off(self, patience: float) -> None:
@@ -88,11 +88,20 @@ class ThreadGroup(Group):
 
     def forget(self) -> None:
         """Drop what was under way when a rank broke off."""
-        self.broken, self._unsummed = True, []
+        self.broken = True
+        self.drop_sums()
 
     def start_sum(self, flat: Tensor) -> Wait:
         self._unsummed.append(flat)
         return self._finish_sums
+
+    @property
+    def unfinished_sums(self) -> int:
+        return len(self._unsummed)
+
+    def drop_sums(self) -> None:
+        super().drop_sums()
+        self._unsummed = []
 
     def _finish_sums(self) -> None:
         """All that have been started, in one turn, since each change of thread takes time."""
@@ -106,7 +115,8 @@ class Hub:
 
     def __init__(self, size: int, outer: Group, log: list[Collective] | None = None) -> None:
         self.size, self.log, self.outer = size, log, outer
-        block = range(*even_parts(size, outer.size)[outer.rank])
+        blocks = [range(*bounds) for bounds in even_parts(size, outer.size)]
+        block, self._counts = blocks[outer.rank], list(map(len, blocks))
         self._groups = [ThreadGroup(self, rank) for rank in block]
         self.first, self.last = self._groups[0], self._groups[-1]
         self.common: dict[Any, Any] | None = {} if len(block) > 1 else None
@@ -221,7 +231,7 @@ class Hub:
         return combine([member.mail for member in self._groups])
 
     def sum(self, by_rank: list[list[Tensor]]) -> None:
-        self.outer.sum_in_order(list(zip(*by_rank, strict=True)))
+        self.outer.sum_in_order(list(zip(*by_rank, strict=True)), self._counts)
 
     def swap(self, messages: list[bytes]) -> list[bytes]:
         blocks = self.outer.exchange("a call of virtual ranks", pickle.dumps(messages))

@@ -213,6 +213,9 @@ class OwnLoop(Protocol):
     def updated(self, state: T, update: Callable[[T], T]) -> T:
         """An update that is made outside any step."""
 
+    def check_use(self, used: Any) -> None:
+        """Refuse a part of the user's own model or optimizer that training has left behind."""
+
 
 @attrs.frozen(eq=False, slots=False)
 class Context:

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import PackedSequence
 
-from ddpfn.util import tree
+from ddpfn.util import devices, tree
 from ddpfn.util.cuts import even_parts
 
 _HOOK = "Say what a row is with ddpfn.with_rows(count, cut)."
@@ -115,7 +115,7 @@ class Rows:
 def to_device(batch: Any, device: torch.device) -> Any:
     def move(node: Any) -> Any:
         if isinstance(node, Tensor):
-            return node.to(device, non_blocking=True)
+            return devices.uploaded(node, device)
         if isinstance(node, PackedSequence):  # It keeps its sizes on the host.
             return node.to(device)  # type: ignore[arg-type]
         if (pairs := tree.children(node)) is not None:

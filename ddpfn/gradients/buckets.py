@@ -145,13 +145,16 @@ class Buckets:
         """Drop what a backward had sent before it failed."""
         self._sent = []
 
+    def send_the_rest(self) -> None:
+        aliases.separate(self._unpacked)
+        while len(self._sent) < len(self._buckets):
+            self._send_next()
+
     def finish(self) -> dict[str, Tensor]:
         """The sums."""
         self._group.call = "the gradient sum"
         self._group.record("gradients", self._bytes)
-        aliases.separate(self._unpacked)
-        while len(self._sent) < len(self._buckets):
-            self._send_next()
+        self.send_the_rest()
         sent, self._sent = self._sent, []
         grads: dict[str, Tensor] = {}
         for sums, wait in sent:

@@ -38,19 +38,41 @@ class Denominators(NamedTuple):
 
     @property
     def count_anything(self) -> bool:
-        return all(self.by_key.values()) or any(self.by_key[key] for key in self._of_the_loss())
+        return all(self.by_key.values()) or any(self.by_key[key] for key in self.of_the_loss())
+
+    @property
+    def only_key(self) -> Key | None:
+        """That of the loss's denominator, if it has just one."""
+        return next(iter(keys)) if len(keys := self.of_the_loss()) == 1 else None
+
+    def rounded(self, rows: int) -> "Denominators":
+        """With a loss's only denominator as `rows` times a power of two.
+
+        Dividing by a power of two is exact. So gradients that were divided by any such number, and
+        are corrected after their sum, have the same bits, whatever it was guessed from.
+        """
+        if (key := self.only_key) is None or Rule.SUM in self.total.tallies[key].rules:
+            return self
+        return self.scaled(key, math.ldexp(rows, math.frexp(0.75 * self.of(key) / rows)[1]))
+
+    def scaled(self, key: Key, value: float) -> "Denominators":
+        """In the same proportions, but with `value` for `key`, unless that counts nothing."""
+        if not (old := self.by_key.get(key)):
+            return self
+        by_key = {other: count * value / old for other, count in self.by_key.items()}
+        return Denominators(by_key | {key: value}, self.total)
 
     def for_terms(self, keys: Iterable[Key]) -> dict[Key, float]:
         return {key: self.of(key) for key in keys}
 
     def correction(self, estimates: Mapping[Key, float]) -> float | None:
         """The one factor that turns these estimates into the true ones, if there is one."""
-        wanted = self._of_the_loss() & estimates.keys()
+        wanted = self.of_the_loss() & estimates.keys()
         ratios = [estimates[key] / n for key, n in self.by_key.items() if n and key in wanted]
         first, *others = ratios or [1.0]
         return first if all(math.isclose(one, first, rel_tol=1e-12) for one in others) else None
 
-    def _of_the_loss(self) -> set[Key]:
+    def of_the_loss(self) -> set[Key]:
         """The keys of the denominators that the loss's terms are divided by."""
         tallies = self.total.tallies
         terms = {key: tally for key, tally in tallies.items() if key[0] == LOSS and len(key) > 1}

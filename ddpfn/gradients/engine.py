@@ -169,14 +169,16 @@ class Engine:
 
     def backward(self, forward: Forward | None, factor: Factor, used: int | None) -> None:
         """With `used`, this is the last backward, and reduction may start during it."""
-        if forward is None or not forward.roots or not self.params:
-            return
-        tensors = [root.tensor for root in forward.roots]
-        seeds = [seed(root, factor) for root in forward.roots]
-        with self.keeping_gradients(forward.graph):
-            self.backward_from(forward.graph, tensors, seeds, used)
-        if used is None:  # The next slice may add to them.
-            aliases.separate(self.params.values())
+        if forward is not None and forward.roots and self.params:
+            tensors = [root.tensor for root in forward.roots]
+            seeds = [seed(root, factor) for root in forward.roots]
+            with self.keeping_gradients(forward.graph):
+                self.backward_from(forward.graph, tensors, seeds, used)
+            if used is None:  # The next slice may add to them.
+                aliases.separate(self.params.values())
+        if used is not None and self.group.overlaps:  # The rest need not wait for an exchange.
+            self._started = self._started or self._buckets_for(used)
+            self._started.send_the_rest()
 
     def keeping_gradients(self, found: graph.Graph) -> contextlib.AbstractContextManager[Any]:
         """Autograd keeps a leaf's first gradient without a copy, even if a CUDA graph owns it."""
@@ -205,11 +207,16 @@ class Engine:
         """The parameters that this rank's backwards did reach."""
         return self._reached | self.used_by(p for p in self.params.values() if p.grad is not None)
 
-    def finish(self, used: int) -> Grads:
-        """The sum over ranks of the gradients of the `used` parameters."""
+    def finish(self, used: int, first: int) -> Grads:
+        """The sum over ranks of the gradients of the `used` parameters.
+
+        Some rank may have begun to sum those of `first`, which were expected to be the same.
+        """
         if self.group.size > 1:
-            sums = (self._started or self._buckets_for(used)).finish()
-            grads = {name: sums[name] for name in self.params if name in sums}
+            sums = (self._started or self._buckets_for(first)).finish()
+            sums |= self._buckets_for(used & ~first).finish() if used & ~first else {}
+            wanted = (name for name, param in self.params.items() if self.bits[id(param)] & used)
+            grads = {name: sums[name] for name in wanted if name in sums}
         else:
             for name, param in self.params.items():
                 if param.grad is None and self.bits[id(param)] & self._reached:
@@ -219,14 +226,6 @@ class Engine:
             grads = {n: full_gradient(p) for n, p in self.params.items() if p.grad is not None}
         self.begin()
         return grads
-
-    def give_up(self, owed_sum: int | None) -> None:
-        """Drop this pass's gradients. The other ranks may be summing those of `owed_sum`."""
-        if owed_sum is not None and self.group.size > 1:
-            for param in self.params.values():
-                param.grad = None
-            self.finish(owed_sum)
-        self.begin()
 
     def _buckets_for(self, used: int) -> Buckets:
         if used not in self._buckets:

@@ -8,6 +8,7 @@ from ddpfn.core.context import Context
 from ddpfn.core.settings import LossFn
 from ddpfn.gradients.cut import Cut
 from ddpfn.gradients.engine import Engine, Grads
+from ddpfn.gradients.forecast import Forecast
 from ddpfn.gradients.notes import Note
 from ddpfn.loss.output import Output
 from ddpfn.loss.shortcut import Shortcut
@@ -36,6 +37,8 @@ class Job(NamedTuple):
     shortcut: Shortcut
     #: The plan is Dealt, so this rank's rows, or another's, may be out of the dataset's order.
     deals: bool = False
+    #: With one, the last backward may come before the count.
+    forecast: Forecast | None = None
     #: If one rank runs out of memory, all leave the pass together: see `shortage.py`.
     shares_shortages: bool = False
     #: A bit for each buffer that the forwards have changed.
@@ -64,3 +67,5 @@ class Outcome(NamedTuple):
     was_split: bool
     #: The buffers, other than BatchNorm's, that some rank's forward has written to.
     written: frozenset[str] = frozenset()
+    #: For the next pass of this loss.
+    forecast: Forecast | None = None

@@ -2,8 +2,6 @@
 
 import enum
 import functools
-import itertools
-import operator
 import pickle
 from typing import Any, NamedTuple
 
@@ -39,88 +37,125 @@ class Saw(enum.StrEnum):
     CHANGED_BATCH = enum.auto()
 
 
-class Note(NamedTuple):
-    """One rank's account of its slices so far, or the total of all the ranks' accounts."""
+class Early(NamedTuple):
+    """What a rank has assumed, in order to run its last backward before the count."""
 
-    kind: int
-    #: The rank's slices and rows, and the rows that its loss function has been given so far.
+    #: The loss's one denominator, and the number that stood for it.
+    key: Key
+    divisor: float
+    #: The parameters whose gradients it has begun to sum.
+    used: int
+
+
+class Note(NamedTuple):
+    """One rank's account of its slices so far, or the total of several ranks' accounts.
+
+    A total is no larger than its parts, so what ranks send does not grow with their number.
+    """
+
+    #: Each kind of loss, and each `Engine.footprint`, with the first rank that has it.
+    kinds: dict[int, int]
+    footprints: dict[int, int]
+    #: The slices and rows, and the rows that the loss function has been given so far.
     slices: int
     rows: int
     rows_run: int
+    #: The rows that the sampler has put into the global batch, or 0 if that is not known.
+    loaded: int
+    #: The most and the fewest slices of a rank, and the first rank that has any.
+    most_slices: int
+    fewest_slices: int
+    lender: int | None
     tallies: Tallies
     #: For each slice, the keys of its terms.
     layouts: set[frozenset[Key]]
-    #: For each rank that has run a backward before the count, what it has divided each term by.
-    estimates: tuple[dict[Key, float], ...]
-    #: What its traced calls of the loss have done: see `loss/form.py`.
+    #: Where a rank has run a backward before the count: in what proportions it divided its terms.
+    estimates: frozenset[tuple[tuple[Key, float], ...]]
+    early: frozenset[Early]
+    #: Some rank has its last backward still to run.
+    backward_follows: bool
+    #: What the traced calls of the loss have done: see `loss/form.py`.
     form: frozenset[int]
     #: Hashes of the shape of a row and of its fields, if the rank has collated its own.
     widths: tuple[int, int] | None
-    #: What must be equal on all ranks for a backward to be safe.
-    footprint: int
     #: The parameters that it used and the buffers that it changed, with one bit for each.
     used: int
     changed: int
     saw: frozenset[str]
 
+    @property
+    def kind(self) -> int:
+        return max(self.kinds)
+
+    def merged(self, later: "Note") -> "Note":
+        tallies = dict(self.tallies)
+        for key, tally in later.tallies.items():
+            add_to(tallies, key, tally)
+        pairs = zip((_RAGGED, OTHER_FIELDS), self.widths or (), later.widths or (), strict=False)
+        return Note(
+            kinds=later.kinds | self.kinds,
+            footprints=later.footprints | self.footprints,
+            slices=self.slices + later.slices,
+            rows=self.rows + later.rows,
+            rows_run=self.rows_run + later.rows_run,
+            loaded=max(self.loaded, later.loaded),
+            most_slices=max(self.most_slices, later.most_slices),
+            fewest_slices=min(self.fewest_slices, later.fewest_slices),
+            lender=later.lender if self.lender is None else self.lender,
+            tallies={key: tally.shortened() for key, tally in tallies.items()},
+            layouts=self.layouts | later.layouts,
+            estimates=self.estimates | later.estimates,
+            early=self.early | later.early,
+            backward_follows=self.backward_follows or later.backward_follows,
+            form=self.form.union(later.form, (mark for mark, a, b in pairs if a != b)),
+            widths=self.widths or later.widths,
+            used=self.used | later.used,
+            changed=self.changed | later.changed,
+            saw=self.saw | later.saw,
+        )
+
     def packed(self) -> bytes:
         # As plain tuples, which pickle several times faster than named ones.
         tallies = {key: (*map(int, t.rules), None, *t[1:]) for key, t in self.tallies.items()}
-        saw = frozenset(map(str, self.saw))
-        return pickle.dumps((*self[:4], tallies, *self[5:-1], saw))
+        early, saw = frozenset(map(tuple, self.early)), frozenset(map(str, self.saw))
+        plain: dict[str, Any] = {"tallies": tallies, "early": early, "saw": saw}
+        return pickle.dumps(tuple(self._replace(**plain)))
 
 
-class Notes(list[Note]):
-    """Every rank's note."""
-
-    @functools.cached_property
-    def total(self) -> Note:
-        """It refuses ranks whose losses do not go together."""
-        if len(self) == 1:
-            return self[0]
-        kinds, slices, rows, run, tallies, layouts, estimates, forms, widths, footprints, *sets = (
-            zip(*self, strict=True)
-        )
-        if len(set(kinds) - {Kind.NONE}) > 1:
-            sides = {kind: f"{Kind(kind)} on rank {n}" for n, kind in enumerate(kinds) if kind}
-            raise TypeError(mixed_kinds(*list(sides.values())[:2]))
-        if odd := [rank for rank, mark in enumerate(footprints) if mark != footprints[0]]:
-            raise RuntimeError(
-                f"wrap_with: the loss on {name_ranks(odd)} uses other sharded parts of the model "
-                "than on rank 0, which FSDP cannot reduce. Use them on every rank, or shard them "
-                "as one."
-            )
-        together: Tallies = {}
-        for key, tally in (pair for one in tallies for pair in one.items()):
-            add_to(together, key, tally)
-        sums = sum(slices), sum(rows), sum(run), together, set().union(*layouts)
-        all_estimates = tuple(itertools.chain(*estimates))
-        kinds_of_row = zip(
-            (_RAGGED, OTHER_FIELDS), zip(*filter(None, widths), strict=True), strict=False
-        )
-        form = frozenset(mark for mark, found in kinds_of_row if len(set(found)) > 1).union(*forms)
-        unions = (functools.reduce(operator.or_, one) for one in sets)
-        return Note(max(kinds), *sums, all_estimates, form, None, 0, *unions)
+def _unpacked(message: bytes) -> Note:
+    note = Note._make(pickle.loads(message))
+    plain: dict[Key, Any] = note.tallies
+    for key, fields in plain.items():
+        end = fields.index(None)
+        note.tallies[key] = Tally(frozenset(map(Rule, fields[:end])), *fields[end + 1 :])
+    return note._replace(early=frozenset(map(Early._make, note.early)))
 
 
-def exchanged(mine: Note, group: Group, call: str) -> Notes:
-    """Every rank's note. A collective."""
+@functools.lru_cache(maxsize=32)  # Most steps bring the same notes as the one before.
+def _total(*messages: bytes) -> Note:
+    return functools.reduce(Note.merged, map(_unpacked, messages))
+
+
+def _as_one(messages: list[bytes], are_for_rank_0: bool) -> list[bytes]:
+    return [_total(*messages).packed()]
+
+
+def exchanged(mine: Note, group: Group, call: str) -> Note:
+    """The total of all ranks' notes, unless their losses do not go together. A collective."""
     if group.size == 1:
-        return Notes([mine])
+        return mine
     packed = mine.packed()
     group.record("control", len(packed))
-    return _unpacked(*group.exchange(call, packed))
-
-
-@functools.lru_cache(maxsize=8)  # Most steps bring the same notes as the one before.
-def _unpacked(*messages: bytes) -> Notes:
-    notes = Notes(Note._make(pickle.loads(message)) for message in messages)
-    for note in notes:
-        plain: dict[Key, Any] = note.tallies
-        for key, fields in plain.items():
-            end = fields.index(None)
-            note.tallies[key] = Tally(frozenset(map(Rule, fields[:end])), *fields[end + 1 :])
-    return notes
+    total = _total(*group.exchange(call, packed, _as_one, amid_sums=True))
+    if len(kinds := sorted((rank, kind) for kind, rank in total.kinds.items() if kind)) > 1:
+        raise TypeError(mixed_kinds(*(f"{Kind(kind)} on rank {rank}" for rank, kind in kinds[:2])))
+    if odd := sorted(total.footprints.values())[1:]:
+        raise RuntimeError(
+            f"wrap_with: the loss on {name_ranks(odd)} uses other sharded parts of the model "
+            "than on rank 0, which FSDP cannot reduce. Use them on every rank, or shard them "
+            "as one."
+        )
+    return total
 
 
 def mixed_kinds(first: str, second: str) -> str:

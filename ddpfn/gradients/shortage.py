@@ -1,8 +1,7 @@
 """When one rank runs out of memory in a pass, bring all ranks out of that pass, in step.
 
-The rank interrupts the next exchange of the others. If they have gone on to sum gradients, it first
-joins that sum with whatever it has, and they all discard the result. The same serves a loss
-that fails on a dealt slice, which may be too narrow for it.
+The rank interrupts the next exchange of the others, and all drop the sums that they have begun. The
+same serves a loss that fails on a dealt slice, which may be too narrow for it.
 """
 
 import pickle
@@ -35,9 +34,8 @@ class Shortage(BaseException):
 class OwnShortage(BaseException):
     """Takes this rank's error out of the pass, whose frames hold the memory."""
 
-    def __init__(self, error: BaseException, owed_sum: int | None) -> None:
-        #: The parameters whose gradients the other ranks are summing before their next exchange.
-        self.error, self.owed_sum = error, owed_sum
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
 
 
 def share(cause: OwnShortage | Interrupted, job: Job, group_size: int) -> NoReturn:
@@ -47,9 +45,9 @@ def share(cause: OwnShortage | Interrupted, job: Job, group_size: int) -> NoRetu
         own = cause.error
         own.add_note(f"In the pass:\n{''.join(traceback.format_tb(own.__traceback__)).rstrip()}")
         own.__traceback__ = own.__context__ = own.__cause__ = None
-        job.engine.give_up(cause.owed_sum)
+        job.engine.begin()
         sizes = (bulk(batch, rows) for batch, rows in job.cut.slices if rows > group_size)
         report = Report(group.rank, summary(own), is_out_of_memory(own), max(sizes, default=0))
         cause = group.interrupt(pickle.dumps(report))
-    job.engine.give_up(None)
+    job.engine.begin()
     raise Shortage(list(map(pickle.loads, cause.messages)), own) from None

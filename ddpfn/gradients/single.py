@@ -11,10 +11,10 @@ def run(plan: Plan, job: Job) -> Outcome:
         with this.slice(0, last=True):
             # Run the loss on this rank's rows, and take it apart into terms.
             forward = this.forward(0)
-            # Learn each term's count over all ranks, such as the global batch's tokens.
-            forward, total = this.count(forward, 0)
-            # Weight each term by this rank's part of that count.
-            this.backward(forward, total)
+            # Guess the global count, such as the batch's tokens, from the last pass.
+            this.dividing.follow_the_forecast(this.own_note)
+            # Weight each term by this rank's part of that count, and learn the true one.
+            total = this.last_backward_and_count(forward, 0)
             del forward
-        # The weights are right already, so gradients are summed and never averaged.
+        # Gradients are summed, never averaged, and then corrected if the guess was off.
         return this.sum(total)

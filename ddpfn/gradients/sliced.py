@@ -1,7 +1,7 @@
 """The pass under `with_no_sync`, in which each rank runs its share as several slices.
 
 A slice's backward comes before the next slice's forward, and so before all counts are known. So
-each rank estimates the denominators from its first slice, and corrects its gradient before the sum.
+each rank estimates the denominators, from the last pass or from its first slice: see `dividing.py`.
 Ranks count once, and as late as they can, since a count makes the quicker ones wait.
 
 Where terms would need different corrections, or the loss makes a collective, the slices are first
@@ -37,14 +37,13 @@ def run(plan: Plan, job: Job) -> Outcome:
                 last = this.stand_ins.is_last(index)  # That forward may have asked for more turns.
                 # A wrapper adds up the ranks' gradients as they are, so they need one estimate.
                 meets = not last and (engine.sharded or (engine.lockstep and index == 0))
-                so_far = this.exchange(forward).total if meets else None
+                so_far = this.exchange(forward) if meets else None
                 if index == 0 and not (engine.lockstep and last):
-                    this.estimates = _estimates(this, so_far, rehearsed, replay)
-                if last and final is None and this.counts_before_last_backward:
-                    final = this.count(forward, index)[1]
-                this.backward(forward, final if last and this.counts_before_last_backward else None)
+                    _estimate(this, so_far, rehearsed, replay)
                 if last and final is None:
-                    final = this.count(forward, index)[1]
+                    final = this.last_backward_and_count(forward, index)
+                else:
+                    this.backward(forward, final if last else None)
                 del forward
             written.end_slice(slices[index][1] if index < len(slices) else 0, last)
             if last:
@@ -55,17 +54,19 @@ def run(plan: Plan, job: Job) -> Outcome:
         return this.sum(final, discards=Saw.COLLECTIVE in final.saw and not replay.in_use)
 
 
-def _estimates(
-    this: Pass, first: Note | None, rehearsed: Note | None, replay: Replay
-) -> Denominators:
-    """What to divide by in backward, so that gradients have about their right size."""
-    estimates = Denominators.estimated(first or this.own_note_for_all())
-    if rehearsed is None:
-        return estimates
-    # Estimates are kept where they serve, so that a rehearsal does not change the last bits.
-    true = this.true_denominators(rehearsed)
-    serves = true.correction(estimates.for_terms(true.by_key))
-    return estimates if serves and not replay.in_use else true
+def _estimate(this: Pass, first: Note | None, rehearsed: Note | None, replay: Replay) -> None:
+    """Choose what to divide by in backward, so that gradients have about their right size."""
+    dividing = this.dividing
+    dividing.follow_the_forecast(this.own_note_for_all)
+    if dividing.early is not None:
+        return
+    estimates = dividing.rounded(Denominators.estimated(first or this.own_note_for_all()))
+    if rehearsed is not None:
+        # Estimates are kept where they serve, so that a rehearsal does not change the last bits.
+        true = dividing.true(rehearsed)
+        serves = true.correction(estimates.for_terms(true.by_key))
+        estimates = estimates if serves and not replay.in_use else true
+    dividing.estimates = estimates
 
 
 def _rehearse(this: Pass, job: Job, replay: Replay, written: BySlice) -> Note:
@@ -77,9 +78,9 @@ def _rehearse(this: Pass, job: Job, replay: Replay, written: BySlice) -> Note:
             for index in range(max(len(job.cut.slices), this.stand_ins.slices_on_every_rank or 0)):
                 _rehearse_slice(this, job, replay, index, denominators)
                 written.end_slice(0, last=False)
-        total = this.exchange(final=True).total
+        total = this.exchange(final=True)
         this.forget_slices()
-        before, denominators = denominators, this.true_denominators(total).by_key
+        before, denominators = denominators, this.dividing.true(total).by_key
         if replay.end_round(ranks, before == denominators):
             return total
 

@@ -3,19 +3,21 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from torch import Tensor
 
 from ddpfn import metrics
+from ddpfn.comm.group import distinct
 from ddpfn.core.context import Context, Slice
 from ddpfn.core.rows import UnclearRows, own_dicts
 from ddpfn.gradients import buffers, dealt, mistakes, notes, shortage
-from ddpfn.gradients.denominators import Denominators
-from ddpfn.gradients.engine import Forward, Grads
+from ddpfn.gradients.dividing import Dividing
+from ddpfn.gradients.engine import Forward
+from ddpfn.gradients.forecast import ORDINARY, Forecast
 from ddpfn.gradients.job import Job, Outcome
-from ddpfn.gradients.notes import Note, Notes, Saw
+from ddpfn.gradients.notes import Note, Saw
 from ddpfn.gradients.replay import Answers
 from ddpfn.gradients.stand_ins import StandIns
 from ddpfn.loss import tally
@@ -24,7 +26,7 @@ from ddpfn.loss.form import form_of
 from ddpfn.loss.graph import Graph
 from ddpfn.loss.output import Kind, Output, read_output
 from ddpfn.loss.plan import Plan
-from ddpfn.loss.rules import LOSS
+from ddpfn.loss.rules import LOSS, Key
 from ddpfn.loss.terms import Scalars
 from ddpfn.loss.trace import Glance, Trace, traced
 from ddpfn.util import devices, dtensor, profiling, rng, torch_private, tree
@@ -47,13 +49,12 @@ class Pass:
         self._form: set[int] = set()
         self._is_reordered = dealt.is_reordered(job)
         self._has_many_shapes = self._is_reordered or job.simulated_rank is not None
-        self._in_backward = False
-        #: As in `OwnShortage`, and whether the ranks will exchange anything more in this pass.
-        self._owed_sum: int | None = None
+        self._in_backward = self._backward_failed = False
+        #: Whether the ranks will exchange anything more in this pass.
         self._will_meet = job.shares_shortages
-        #: What backward divides by, unless the true denominators are known in time for all of it.
-        self.estimates: Denominators | None = None
-        self._counted_first = self._failed_on_a_deal = False
+        self.dividing = Dividing(job)
+        self._used_estimates: dict[Key, float] = {}
+        self._failed_on_a_deal = False
         self.forget_slices()
 
     def __enter__(self) -> Self:
@@ -67,12 +68,18 @@ class Pass:
         others_may_be_stuck = self._group.has_missed_a_sum or Saw.TORCH_DISTRIBUTED in self._saw
         can_meet = self._will_meet and not others_may_be_stuck
         if error is not None and can_meet and (is_out_of_memory(error) or self._failed_on_a_deal):
-            raise shortage.OwnShortage(error, self._owed_sum) from None
+            raise shortage.OwnShortage(error) from None
+        # The step may catch the error, and call again.
+        is_left = self._backward_failed and isinstance(error, Exception)
+        self._group.has_left_sums |= is_left and self._group.overlaps and not self._engine.lockstep
 
     def forget_slices(self) -> None:
         cut = self._job.cut
         unsplit = self._group.size == cut.most == 1 or self._job.answer is not None
-        self._counts = Counts(self._plan, cut.rows, unsplit)
+        #: Each term's count is then the whole batch's, so backward needs no denominators.
+        self._is_alone = unsplit and self._group.size == 1 and not self._engine.lockstep
+        self._counts = Counts(self._plan, cut.rows, unsplit, self._is_alone)
+        self._read_tallies: Callable[[], tally.Tallies] | None = None
         self._metrics: dict[Any, Any] = {}
         self._kind, self._rows_run, self._used = Kind.NONE, 0, 0
 
@@ -221,63 +228,110 @@ class Pass:
 
     # Count.
 
-    @property
-    def counts_before_last_backward(self) -> bool:
-        """A sum that starts during that backward needs the counts by then."""
-        return self._engine.lockstep or self._group.overlaps
+    def last_backward_and_count(self, forward: Forward | None, index: int) -> Note:
+        """The total of all ranks' notes. Where it can, backward comes first, without a wait."""
+        if forward is not None and self._may_count_late():
+            self._read_tallies = tally.start_reading(self._counts.tallies)
+            self.backward(forward, None, last=True)
+            return self._count(forward, index, backward_follows=False)[1]
+        self.dividing.early = None
+        forward, total = self._count(forward, index, backward_follows=self._job.train)
+        self.backward(forward, total, last=True)
+        return total
 
-    def count(self, forward: Forward | None, index: int) -> tuple[Forward | None, Note]:
-        """The total of all ranks' notes, after `forward`, which a stand-in may now replace."""
-        total = self._total_unless_asked(forward)
+    def _may_count_late(self) -> bool:
+        """A sum that starts during backward needs an estimate that all ranks share."""
+        dividing = self.dividing
+        if dividing.early is not None:
+            is_as_forecast = list(dividing.used_estimates(self.own_note())) == [dividing.early.key]
+            if is_as_forecast and self._saw <= ORDINARY and not self._used & ~dividing.early.used:
+                return True
+            dividing.early = None
+        sums_later = not (self._engine.lockstep or self._group.overlaps)
+        return self._is_alone or (sums_later and dividing.estimates is not None)
+
+    def _count(
+        self, forward: Forward | None, index: int, backward_follows: bool
+    ) -> tuple[Forward | None, Note]:
+        """If another rank asks for one, a stand-in takes the place of a missing `forward`."""
+        total = self._total_unless_asked(forward, backward_follows and forward is not None)
         if total is None:
             forward = forward or self.forward(index)
-            total = self.exchange(forward, final=True).total
+            total = self.exchange(forward, final=True, backward_follows=backward_follows)
         return forward, total
 
     def count_if_idle(self) -> Note | None:
-        """As `count`, on a rank that has no slice to run, unless it is then asked to stand in."""
+        """The total, on a rank that has no slice to run, unless it is then asked to stand in."""
         is_idle = not (self._slices or self.stand_ins.slices_on_every_rank or self._engine.lockstep)
-        return self._total_unless_asked(None) if is_idle else None
+        return self._total_unless_asked(None, backward_follows=False) if is_idle else None
 
-    def _total_unless_asked(self, forward: Forward | None) -> Note | None:
-        by_rank = self.exchange(forward, final=True)
-        if not any(Saw.NEED_FOR_STAND_INS in note.saw for note in by_rank):
-            return by_rank.total
-        self.stand_ins.keep_in_step(by_rank)  # Another rank is waiting in its loss.
+    def _total_unless_asked(self, forward: Forward | None, backward_follows: bool) -> Note | None:
+        total = self.exchange(forward, final=True, backward_follows=backward_follows)
+        if Saw.NEED_FOR_STAND_INS not in total.saw:
+            return total
+        self.stand_ins.keep_in_step(total)  # Another rank is waiting in its loss.
         return None
 
     def exchange(
-        self, forward: Forward | None = None, *, asking: bool = False, final: bool = False
-    ) -> Notes:
-        """Every rank's note. Only the `final` one waits for a device."""
-        return notes.exchanged(self._note(forward, asking, final), self._group, self._job.name)
+        self,
+        forward: Forward | None = None,
+        *,
+        asking: bool = False,
+        final: bool = False,
+        backward_follows: bool = False,
+    ) -> Note:
+        """The total of all ranks' notes. Only the `final` one waits for a device."""
+        mine = self._final_note(forward, backward_follows) if final else self.own_note(forward)
+        if asking:
+            mine = mine._replace(saw=mine.saw | {Saw.NEED_FOR_STAND_INS})
+        return notes.exchanged(mine, self._group, self._job.name)
 
     def own_note_for_all(self) -> Note:
         """This rank's note so far, as if it had the whole batch's rows."""
         call, rows = self._here.call, self._job.cut.rows
         is_loaded = rows == call.loaded and not call.replicated
         every = call.total if is_loaded and call.total else rows * self._group.size
-        return self._note(None, asking=False, final=False)._replace(rows=every)
+        return self.own_note()._replace(rows=every)
 
-    def _note(self, forward: Forward | None, asking: bool, final: bool) -> Note:
-        counts, estimates = self._counts, self.estimates
-        if final:
-            counts.tallies = tally.read(counts.tallies)
-            self._note_the_deal()
+    def own_note(self, forward: Forward | None = None, read: tally.Tallies | None = None) -> Note:
+        """Unless its tallies have been `read`, it lacks the numbers that may be on a device."""
+        rank, slices, counts = self._group.rank, len(self._slices), self._counts
         return Note(
-            kind=int(self._kind),
-            slices=len(self._slices),
+            kinds={int(self._kind): rank},
+            footprints={self._engine.footprint(forward): rank},
+            slices=slices,
             rows=self._job.cut.rows,
             rows_run=self._rows_run,
-            tallies=counts.tallies if final else tally.without_device_numbers(counts.tallies),
+            loaded=self._here.call.total or 0,
+            most_slices=slices,
+            fewest_slices=slices,
+            lender=rank if slices else None,
+            tallies=tally.without_device_numbers(counts.tallies) if read is None else read,
             layouts=counts.layouts,
-            estimates=(estimates.for_terms(counts.tallies),) if estimates and final else (),
+            estimates=frozenset(),
+            early=frozenset(),
+            backward_follows=False,
             form=frozenset(self._form),
-            widths=dealt.kind_of_row(self._job) if final else None,
-            footprint=self._engine.footprint(forward),
+            widths=None,
             used=self._used,
-            changed=self._job.changed_buffers() if final and self._slices else 0,
-            saw=frozenset({*self._saw, Saw.NEED_FOR_STAND_INS} if asking else self._saw),
+            changed=0,
+            saw=frozenset(self._saw),
+        )
+
+    def _final_note(self, forward: Forward | None, backward_follows: bool) -> Note:
+        counts, early = self._counts, self.dividing.early
+        counts.tallies = (self._read_tallies or tally.start_reading(counts.tallies))()
+        self._read_tallies = None
+        self._note_the_deal()
+        own = self.own_note(forward, counts.tallies)
+        used = self._used_estimates = self.dividing.used_estimates(own)
+        first = next(iter(used.values()), 1)
+        return own._replace(
+            estimates=frozenset([tuple((key, value / first) for key, value in used.items())]),
+            early=frozenset([early] if early else ()),
+            backward_follows=backward_follows,
+            widths=dealt.kind_of_row(self._job),
+            changed=self._job.changed_buffers() if self._slices else 0,
         )
 
     def _note_the_deal(self) -> None:
@@ -294,87 +348,56 @@ class Pass:
         if self._is_reordered and not dealt.can_be_put_in_order(values, rows, self._plan):
             self._saw.add(Saw.METRIC_IN_ORDER)
 
-    def true_denominators(self, total: Note) -> Denominators:
-        return Denominators.true(total, self._copies(total))
-
-    def _copies(self, total: Note) -> int:
-        """How many times the ranks together have run each row."""
-        all_ran_all = self._here.call.replicated and total.rows_run == total.rows
-        return self._group.size if all_ran_all else 1
-
     # Backward.
 
-    def backward(self, forward: Forward | None, total: Note | None) -> None:
-        """With the ranks' final `total`, this is the last backward."""
-        if self._job.scale is None:
+    def backward(self, forward: Forward | None, total: Note | None, last: bool = False) -> None:
+        """`total` is the ranks' final one, if they have counted."""
+        if (scale := self._job.scale) is None:
             return
-        self._in_backward, self._counted_first = True, total is not None
+        dividing, summed = self.dividing, None
+        denominators = dividing.estimates
         if total is not None:
-            self._correct(total)
-            # The sum may start now, unless this backward may make a collective of its own, which
-            # could fall between different buckets on two ranks.
-            if total.saw <= {Saw.COMPILED_LOSS} and self.counts_before_last_backward:
-                self._owed_sum = total.used
-        denominators = self.estimates or self.true_denominators(total)  # type: ignore[arg-type]
-        factor = functools.partial(denominators.factor, self._job.scale)
+            dividing.correct(total, self._used_estimates)
+            denominators = denominators or dividing.common(total)
+            summed = _first_summed(total) if total.saw <= ORDINARY else None
+        elif last and dividing.early is not None:
+            summed = dividing.early.used
+        factor = functools.partial(denominators.factor, scale) if denominators else lambda _: scale
+        self._in_backward = self._backward_failed = True
         with self.inside_loss, self._kernels(), profiling.named("backward"):
-            self._engine.backward(forward, factor, self._owed_sum)
-
-    def _correct(self, total: Note) -> float | None:
-        """Have the engine correct this rank's estimates. Returns what its sum must be scaled by.
-
-        That is None if some rank's terms would need different corrections.
-        """
-        if self.estimates is None:
-            return 1.0
-        true, engine = self.true_denominators(total), self._engine
-        mine = true.correction(
-            self.estimates.for_terms(true.by_key if engine.lockstep else self._counts.tallies)
-        )
-        if engine.lockstep or self._group.size == 1:
-            return mine
-        engine.correction = mine or 1.0
-        return None if None in map(true.correction, total.estimates) else 1.0
+            self._engine.backward(forward, factor, summed)
+        self._backward_failed = False
 
     # Sum.
 
     def sum(self, total: Note, discards: bool = False) -> Outcome:
         """The ranks' gradients, added up."""
-        scale, engine, copies = self._job.scale, self._engine, self._copies(total)
-        # Ranks that have counted after their last backward know that all came through it.
-        self._will_meet &= self._counted_first or self._group.size == 1
+        scale, engine, copies = self._job.scale, self._engine, self.dividing.copies(total)
+        # Ranks that have all counted after their last backward know that all came through it.
+        self._will_meet &= total.backward_follows or self._group.size == 1
         values = self._own_metrics(total, copies)
         if scale is None:
             engine.release()
             return Outcome(total, {}, values, total.slices > copies)
-        correction, counts_anything = (
-            self._correct(total),
-            self.true_denominators(total).count_anything,
+        true, correction = (
+            self.dividing.true(total),
+            self.dividing.correct(total, self._used_estimates),
         )
         if Saw.HIDDEN_BACKWARD in total.saw:
             self._used = engine.touched(self._used) if self._slices else 0
-            total = total._replace(used=self.exchange().total.used)
-        grads = self._summed(total.used)
+            total = total._replace(used=self.exchange().used)
+        meets, self._will_meet = self._will_meet, False
+        if meets:  # So that a rank whose backward has run out of memory can say so.
+            call = f"{self._job.name}, after its backward"
+            self._group.exchange(call, shorten=distinct, amid_sums=True)
+        with profiling.named("sum"):
+            grads = engine.finish(total.used, _first_summed(total))
         if correction is None or discards:
             return Outcome(total, None, values, total.slices > copies)
         if correction != scale:
             dtensor.scale_(grads.values(), correction / scale)
-        return Outcome(total, grads if counts_anything else {}, values, total.slices > copies)
-
-    def _summed(self, used: int) -> Grads:
-        """The ranks may meet once more, so that one whose backward ran out of memory can say so.
-
-        No exchange may come between two buckets, so where those may have started, it follows them.
-        """
-        meets, self._will_meet = self._will_meet, False
-        call = f"{self._job.name}, after its backward"
-        if meets and self._owed_sum is None:
-            self._group.exchange(call)
-        with profiling.named("sum"):
-            grads = self._engine.finish(used)
-        if meets and self._owed_sum is not None:
-            self._group.exchange(call)
-        return grads
+        grads, forecast = grads if true.count_anything else {}, Forecast.after(total, true)
+        return Outcome(total, grads, values, total.slices > copies, forecast=forecast)
 
     def _own_metrics(self, total: Note, copies: int) -> metrics.Metrics:
         values: metrics.Metrics = {}
@@ -399,3 +422,8 @@ class Pass:
             )
         parts = self._group.gather_objects("the metrics of a scattering wrapper", values, "metrics")
         return metrics.merge_ranks(parts, replicated=False)
+
+
+def _first_summed(total: Note) -> int:
+    """The parameters whose gradients are summed first. Some rank may have begun with those."""
+    return min((early.used for early in total.early), default=total.used)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ddpfn.core.context import Run
 from ddpfn.core.rows import to_device
 from ddpfn.gradients.cut import Cut
-from ddpfn.gradients.notes import Notes
+from ddpfn.gradients.notes import Note
 
 
 class Turn(NamedTuple):
@@ -36,12 +36,10 @@ class StandIns:
     def is_last(self, index: int) -> bool:
         return index + 1 >= max(len(self._slices), self.slices_on_every_rank or 0)
 
-    def keep_in_step(self, by_rank: Notes) -> None:
+    def keep_in_step(self, total: Note) -> None:
         """Agree on the number of slices, and lend one to the ranks that have none. A collective."""
-        group = self._run.group
-        self.slices_on_every_rank = max(note.slices for note in by_rank)
-        lenders = [rank for rank, note in enumerate(by_rank) if note.slices]
-        if 0 < len(lenders) < len(by_rank):
-            mine = self._spare if group.rank == lenders[0] else None
-            lent = group.gather_objects("lending a slice", mine)[lenders[0]]
+        group, self.slices_on_every_rank = self._run.group, total.most_slices
+        if total.lender is not None and not total.fewest_slices:
+            mine = self._spare if group.rank == total.lender else None
+            lent = group.gather_objects("lending a slice", mine)[total.lender]
             self._spare = self._spare or to_device(lent, self._run.device)

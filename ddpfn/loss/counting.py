@@ -12,7 +12,7 @@ from ddpfn.loss.tally import DIVISOR, SIDE, WIDTH, Tallies, Tally, add_to
 from ddpfn.loss.terms import Number, Term
 from ddpfn.metrics import Mean
 from ddpfn.metrics.values import wide
-from ddpfn.util import tree
+from ddpfn.util import devices, tree
 
 # A Mean whose count is 0 drops its total. This weight keeps it, and is lost in any true count.
 _NEXT_TO_NOTHING = 2.0**-100
@@ -38,9 +38,9 @@ class Root(NamedTuple):
 class Counts:
     """One rank's terms in one pass, from which it reports its scalars at the end."""
 
-    def __init__(self, plan: Plan, share_rows: int, alone: bool) -> None:
-        """`alone` says that the loss is given the whole global batch at once."""
-        self._plan, self._share_rows, self._alone = plan, share_rows, alone
+    def __init__(self, plan: Plan, share_rows: int, unsplit: bool, alone: bool) -> None:
+        """`unsplit`: the loss is given the global batch at once. `alone`: on one rank only."""
+        self._plan, self._share_rows, self._unsplit, self._alone = plan, share_rows, unsplit, alone
         self.tallies: Tallies = {}
         #: For each slice, the keys of the terms that it has.
         self.layouts: set[frozenset[Key]] = set()
@@ -55,9 +55,13 @@ class Counts:
             add_to(
                 self.tallies, (LOSS,), Tally(_ONLY[rule], count, rows, had_zero_count=count == 0)
             )
+            if self._alone:
+                return [Root(total, torch.where(count == 0, 0.0, 1 / _as_float(count)), None)]
             return [Root(total, count != 0, (LOSS,))]
         add_to(self.tallies, (LOSS,), Tally(_ONLY[rule], count, count))
-        return [Root(total, 1, (LOSS,))] if count else []
+        if not count:
+            return []
+        return [Root(total, 1 / count, None) if self._alone else Root(total, 1, (LOSS,))]
 
     def _on_host_if_planned(self, count: Number) -> Number:
         return (
@@ -80,10 +84,10 @@ class Counts:
                     continue
                 layout.append(key)
                 mine += self._add_term(key, term, value, given)
-            if name == LOSS:
-                roots = (
-                    [Root(scalar, rows, (LOSS,))] if self._stays_whole(mine, terms, rows) else mine
-                )
+            if name == LOSS and self._stays_whole(mine, terms, rows):
+                roots = [Root(scalar, 1, None) if self._alone else Root(scalar, rows, (LOSS,))]
+            elif name == LOSS:
+                roots = mine
         self.layouts.add(frozenset(layout))
         return roots
 
@@ -91,7 +95,7 @@ class Counts:
         """Whether all terms get one weight, so that backward can start from the loss itself."""
         if len(roots) != len(terms) or not roots:
             return False
-        unsplit = self._alone and rows == self._share_rows
+        unsplit = self._unsplit and rows == self._share_rows
         # A count that is still on a device may be zero, and the loss itself then NaN.
         sure = not any(isinstance(root.weight, Tensor) for root in roots)
         return (unsplit and sure) or all(root.key == (LOSS,) for root in roots)
@@ -126,7 +130,10 @@ class Counts:
             return []
         over = key[:1] if rule is Rule.ROWS else key
         self._totals[over] = self._totals.get(over, 0.0) + total
-        return [Root(term.value, weight, over)]
+        if not self._alone:
+            return [Root(term.value, weight, over)]
+        counts = _as_float(size != 0) if isinstance(size, Tensor) else 1
+        return [Root(term.value, term.factor * counts, None)]
 
     def metric(self, name: Any, everyone: Tallies, copies: int) -> Mean:
         """This rank's part of a scalar. The ranks' parts merge to the whole batch's value."""
@@ -150,6 +157,10 @@ class Counts:
             mine = mine or _NEXT_TO_NOTHING * self.tallies[name,].count
             weight = weight or _NEXT_TO_NOTHING * everyone[name,].count
         return weight, mine
+
+
+def _as_float(number: Tensor) -> Tensor:
+    return number.to(devices.widest_float(number.device))
 
 
 def _alike(rule: Rule, term: Term, size: Number, given: Given) -> tuple[tuple[int, Number], ...]:

@@ -1,7 +1,8 @@
 """What slices know of one term of a scalar, in a form that ranks exchange and add up."""
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -45,6 +46,14 @@ class Tally(NamedTuple):
     def differs_in(self, what: int) -> bool:
         return len({n for kind, n in self.alike if kind == what and not math.isnan(n)}) > 1
 
+    def shortened(self) -> "Tally":
+        """With no more of `alike` than `differs_in` needs."""
+        if len(self.alike) < 2:
+            return self
+        pairs = sorted({pair for pair in self.alike if not math.isnan(pair[1])})
+        by_kind = itertools.groupby(pairs, key=lambda pair: pair[0])
+        return self._replace(alike=tuple(pair for _, same in by_kind for pair in list(same)[:2]))
+
     def __add__(self, other: Any) -> "Tally":
         return Tally(
             rules=self.rules | other.rules,
@@ -80,13 +89,21 @@ def _numbers(tally: Tally) -> Iterator[Number]:
     yield from (number for _, number in tally.alike)
 
 
-def read(tallies: Tallies) -> Tallies:
-    """The tallies with their numbers on the host, after one wait for the device at most."""
+def start_reading(tallies: Tallies) -> Callable[[], Tallies]:
+    """A function that gives them with their numbers on the host.
+
+    It waits only for the work that the device has been given by now.
+    """
     tensors = [n for tally in tallies.values() for n in _numbers(tally) if type(n) is Tensor]
     if not tensors:
-        return tallies
+        return lambda: tallies
     widest = devices.widest_float(tensors[0].device)
-    values, found = iter(torch.stack([t.to(widest) for t in tensors]).tolist()), {}
+    fetched = devices.start_fetching(torch.stack([t.to(widest) for t in tensors]))
+    return lambda: _with_numbers(tallies, iter(fetched().tolist()))
+
+
+def _with_numbers(tallies: Tallies, values: Iterator[float]) -> Tallies:
+    found = {}
     for key, tally in tallies.items():
         count, length, live, had_zero_count, *rest = (
             next(values) if type(n) is Tensor else n for n in _numbers(tally)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ddpfn.comm.group import Group, name_ranks
+from ddpfn.comm.group import Group, distinct, name_ranks
 from ddpfn.state import optim, walks
 from ddpfn.state.state import TrainState
 from ddpfn.state.stepper import communicates_itself
@@ -21,7 +21,7 @@ def _differences(value: Any, world: Group, path: str) -> dict[str, list[int]]:
         return {}
     sums = {at: tree.fingerprint(leaf) for at, leaf in walks.replicated_leaves(value, path)}
     digest = hashlib.blake2b(repr(sorted(sums.items())).encode(), digest_size=8).digest()
-    if len(set(world.exchange("comparing replicas", digest))) == 1:
+    if len(set(world.exchange("comparing replicas", digest, distinct))) == 1:
         return {}
     ranks = world.gather_objects("comparing replicas in full", sums)
     odd = {

@@ -1,16 +1,18 @@
 """How ranks agree to end a run early, and what its caller is then given.
 
-Each step ends with a meeting at which any rank can ask to stop. A rank that has an error cannot get
-there, so it breaks off: the others' next collective raises `PeerFailed`, and they all meet instead.
+Every exchange says whether its rank asks to stop. If one does, the step ends with a meeting, at
+which all learn why. A rank that has an error cannot get there, so it breaks off: the others' next
+collective raises `PeerFailed`, and they all meet instead.
 """
 
 import concurrent.futures
 import time
+from collections.abc import Callable
 from typing import Any
 
 import attrs
 
-from ddpfn.comm.group import PeerFailed, PeerLost
+from ddpfn.comm.group import PeerFailed, PeerLost, distinct
 from ddpfn.core.context import Run
 from ddpfn.launch import failure
 from ddpfn.launch.ending import Ending
@@ -63,15 +65,17 @@ def add_notes(error: BaseException, run: Run, host: Host) -> None:
 class Stopping:
     """One rank's part in ending a run early."""
 
-    def __init__(self, run: Run, host: Host, held: Held) -> None:
+    def __init__(self, run: Run, host: Host, held: Held, has_news: Callable[[], bool]) -> None:
+        """`has_news` says whether this rank has another reason to meet."""
         self._run, self._host, self._held = run, host, held
         #: Words for why all ranks have agreed to stop.
         self.cause: str | None = None
         self._own_error: str | None = None
         self._step_began, self._step_seconds = time.monotonic(), 0.0
+        run.world.asks_to_meet = lambda: bool(self._request() or has_news())
 
     def end_step(self) -> None:
-        now = time.monotonic()
+        now, self._run.world.exchanges = time.monotonic(), 0
         self._step_began, self._step_seconds = now, now - self._step_began
 
     def fail(self, error: BaseException) -> None:
@@ -81,13 +85,22 @@ class Stopping:
             self._own_error = summary(error)
             self._host.stops.fail(error)
 
+    def _request(self) -> str:
+        stops = self._host.stops
+        if error := self._own_error or stops.request():
+            return f"Rank {self._run.world.processes.rank} failed first, with {error}"
+        return SIGTERM if stops.terminated() else ""
+
+    def needs_to_meet(self, must_listen: bool) -> bool:
+        """After a step. With `must_listen`, a request may not wait for the next one."""
+        world = self._run.world
+        return world.is_asked_to_meet or (must_listen and not world.exchanges)
+
     def meet(self) -> None:
         """Learn whether any rank asks to stop. A collective."""
-        stops, world = self._host.stops, self._run.world
-        mine = SIGTERM if stops.terminated() else ""
-        if error := self._own_error or stops.request():
-            mine = f"Rank {world.processes.rank} failed first, with {error}"
-        requests = world.exchange("asking whether to stop", mine.encode(errors="replace"))
+        mine = self._request().encode(errors="replace")
+        requests = self._run.world.exchange("asking whether to stop", mine, distinct)
+        self._run.world.is_asked_to_meet = False
         self.cause = self.cause or next((text.decode() for text in requests if text), None)
 
     def holds_back(self, error: BaseException) -> bool:

@@ -8,6 +8,9 @@ import itertools
 from collections.abc import Generator, Iterator
 from typing import Any
 
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
 from ddpfn.core import context
 from ddpfn.core.context import Context, Run
 from ddpfn.core.rows import to_device
@@ -52,7 +55,10 @@ class Feed:
         self.settings = step.settings
         #: The latest share, whose batch the loop has been given.
         self.share: Share | None = None
-        self.is_open = False
+        self.is_open = self.is_used = False
+        #: A loop may read ahead. So each share that no step has had is kept, without its batch, for
+        #: as long as the loop holds that batch's first tensor.
+        self.earlier = WeakIdKeyDictionary()
 
     def batches(self, start: int) -> Generator[Any, None, None]:
         self.is_open = True
@@ -63,7 +69,10 @@ class Feed:
                     with rng.preserved(), Context(run=self._run):
                         if (share := next(shares, None)) is None:
                             return
-                    self.share = self._placed(share)
+                    if self.share and not self.is_used:
+                        for key in _first_tensor(self.share.batch):
+                            self.earlier[key] = self.share._replace(batch=None, in_order=None)
+                    self.share, self.is_used = self._placed(share), False
                     yield self.share.batch
         finally:
             self.is_open = False
@@ -117,20 +126,33 @@ class Feeds:
     def add(self, feed: Feed) -> None:
         # A loop may build a new evaluation each time, so only a few that have ended are kept.
         ended = [one for one in self._feeds if not one.is_open and one.source is not feed.source]
-        self._feeds = [one for one in self._feeds if one.is_open or one in ended[-4:]] + [feed]
+        self._feeds = [
+            one for one in self._feeds if one.is_open or one.earlier or one in ended[-4:]
+        ] + [feed]
 
     def share_of(self, step: Step, batch: Any) -> tuple[Feed | None, Share]:
         """A loop may have changed its batch, which then counts as changed by the step."""
         feeds = [(feed, feed.share) for feed in reversed(self._feeds) if feed.share is not None]
         for feed, share in feeds:
             if batch is share.batch or _has_the_parts_of(batch, share.batch):
-                checked = feed.unless_changed(share)
+                checked, feed.is_used = feed.unless_changed(share), True
                 return feed, checked if batch is share.batch else _recast(checked, batch)
+        for (feed, _), key in itertools.product(feeds, _first_tensor(batch)):
+            if earlier := feed.earlier.get(key):
+                is_as_loaded = earlier.outline == outline_of(batch)
+                return feed, _recast(earlier, batch) if is_as_loaded else earlier._replace(
+                    batch=batch
+                )
         for feed, share in feeds:
             is_alike = feed.is_open and feed.only_evaluates == (step.trains is False)
             if step.settings.data is feed.source or (step.settings.data is None and is_alike):
                 return feed, share._replace(batch=batch, loaded=None, total=0, in_order=None)
         return None, Share(batch, None, 0)
+
+
+def _first_tensor(batch: Any) -> list[Tensor]:
+    tensors = (leaf for _, leaf in tree.leaves(batch) if isinstance(leaf, Tensor))
+    return list(itertools.islice(tensors, 1))
 
 
 def _has_the_parts_of(batch: Any, loaded: Any) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 
 from ddpfn import metrics
 from ddpfn.checkpoint.record import Values
+from ddpfn.comm.group import for_rank_0
 from ddpfn.core.context import Run
 from ddpfn.core.settings import Settings
 from ddpfn.util import pickling
@@ -18,6 +19,8 @@ from ddpfn.util import pickling
 _MOST_STEPS = 256
 #: The seconds between merges. Metrics that nothing shows may wait longer, if a step's are small.
 _SECONDS, _UNSHOWN_SECONDS, _SMALL = 0.5, 10.0, 4096
+#: Rank 0 reads every rank's metrics while the others wait, so more ranks merge less often.
+_SECONDS_A_RANK = 1 / 64
 
 
 def numbers(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -83,10 +86,11 @@ class History:
         mine = pending
         payload = _pickled(mine, errors) if group.rank else most.to_bytes(8)
         group.record("metrics", len(payload))
-        first, *others = group.exchange("merging the metrics", payload)
+        first, *others = group.exchange("merging the metrics", payload, for_rank_0)
         if group.rank == 0:
             small = others and max(map(len, others)) < _SMALL * len(pending)
-            self._seconds = _UNSHOWN_SECONDS if small and not self._shown else _SECONDS
+            seconds = _UNSHOWN_SECONDS if small and not self._shown else _SECONDS
+            self._seconds = max(seconds, group.size * _SECONDS_A_RANK * self._timed)
             if self._run.device.type != "cpu":  # The other ranks' tensors arrive on the CPU.
                 mine = pickle.loads(_pickled(mine, errors))
             self._merge([mine, *map(pickle.loads, others)], errors)

@@ -70,7 +70,7 @@ class _Loop:
         self._saved = start.position.step, start.owed
         self._is_closed = False
         self._tells = run.world.rank == 0 and host.tell is not None
-        self._stopping = endings.Stopping(run, host, self._held)
+        self._stopping = endings.Stopping(run, host, self._held, lambda: False)
 
     def run(self) -> Outcome:
         run, host, stopping, problem = self._run, self._host, self._stopping, None
@@ -137,7 +137,8 @@ class _Loop:
         step = steps.position.step
         saving = where is not None and is_due(where.every, step, ended)
         due = [hook for hook in self._hooks.all if is_due(hook.every, step, ended)]
-        if flushing := history.full or ended or bool(due) or saving or steps.finished:
+        is_routine = not (ended or due or saving or steps.finished)
+        if flushing := history.full or not is_routine:
             history.flush()
         if self._tells:
             steps.timer.end_step(step, is_logged=self._settings.logging is not None)
@@ -149,7 +150,9 @@ class _Loop:
             drift.check(self._held.state, self._run.world, step)
             self._save(self._held.state, self._record_to_save())
         # Under a mesh ranks flush at different steps, so they meet at all of them.
-        self._finish_step(due, ended, where is not None or flushing or self._run.mesh is not None)
+        meeting = not is_routine or self._run.mesh is not None
+        meeting = meeting or self._stopping.needs_to_meet(where is not None or flushing)
+        self._finish_step(due, ended, meeting)
         if stopping := self._stopping.cause is not None:
             history.flush()
         self._check_and_save(saving or (stopping and where is not None))

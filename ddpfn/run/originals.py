@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from ddpfn.run.code import Code
 from ddpfn.state import optim
-from ddpfn.state.walks import params_of, states_in, template_of
+from ddpfn.state.walks import opt_state_of, params_of, states_in, template_of
 from ddpfn.util import captured, dtensor, tree
 
 _FREEZING = (
@@ -18,6 +18,8 @@ _FREEZING = (
 #: A hook that calls one of these may be using the model with the state's values.
 _LOADS = {"load_state_dict", "load_weights", "copy_to", "vector_to_parameters", "functional_call"}
 _GLIMPSED = 256
+#: By id, the settings and a few values of models and optimizers.
+Noted = dict[int, dict[str, Any]]
 
 
 def is_original(held: Any, state: Any) -> bool:
@@ -41,7 +43,10 @@ def held_by(code: Code, state: Any) -> list[Any]:
 class Originals:
     """Watches the models and optimizers that a state was made from, where code can reach them."""
 
-    def __init__(self, code: Code, state: Any, is_built_in: bool) -> None:
+    def __init__(
+        self, code: Code, state: Any, is_built_in: bool, since: Noted | None = None
+    ) -> None:
+        """With `since`, they must be as they were then, whatever the code may use them for."""
         self._templates = [template_of(one) for one in states_in(state)]
         self._watched = held_by(Code([] if is_built_in else code.in_step, code.in_hooks), state)
         in_step = set(map(id, held_by(Code(code.in_step, []), state)))
@@ -51,7 +56,8 @@ class Originals:
         loads = any(not _LOADS.isdisjoint(captured.names_in(f.__code__)) for f in functions)
         #: The ids of the models that the run does use: as a teacher, or to hold the state's values.
         self._in_use = {id(one) for one in self._watched if loads or id(one) in in_step}
-        self._before = list(map(self._settings, self._watched))
+        self._in_use = self._in_use if since is None else set()
+        self._before = [(since or {}).get(id(one)) or self._settings(one) for one in self._watched]
 
     def check(self, state: Any, who: str, in_full: bool = True) -> None:
         """Without `in_full` it looks only at the optimizers, which is quick."""
@@ -83,31 +89,38 @@ class Originals:
                 raise RuntimeError(
                     f"{who} changed {changed[0]} of your own {type(held).__name__}, which has no "
                     "effect: the run trains the copy that TrainState.create made. "
-                    + _remedy(changed[0])
+                    + _remedy(changed[0], held)
                 )
         self._templates, self._before = templates, now
 
     def _settings(self, held: Any) -> dict[str, Any]:
-        if isinstance(held, nn.Parameter):
-            return {"requires_grad": held.requires_grad, "the values": _glimpse(held)}
-        if isinstance(held, Optimizer):
-            groups = enumerate(map(optim.hyperparameters, held.param_groups))
-            return {f"{k!r} in group {n}": repr(v) for n, one in groups for k, v in one.items()}
-        params = dict(held.named_parameters())
-        found: dict[str, Any] = {
-            f"requires_grad of {n!r}": p.requires_grad for n, p in params.items()
-        }
-        if id(held) in self._in_use:
-            return found
-        found |= {name: _glimpse(t) for name, t in (*params.items(), *held.named_buffers())}
-        for path, module in held.named_modules():
-            for key, value in vars(module).items():
-                if type(value) in (int, float, bool, str):
-                    found[f"{path}.{key}".lstrip(".")] = repr(value)
+        return _settings(held, with_values=id(held) not in self._in_use)
+
+
+def noted(code: Code) -> Noted:
+    """For `since`, before any state is known."""
+    return {id(one): _settings(one, True) for _, one in code.holds(nn.Module, Optimizer)}
+
+
+def _settings(held: Any, with_values: bool) -> dict[str, Any]:
+    if isinstance(held, nn.Parameter):
+        return {"requires_grad": held.requires_grad, "the values": glimpse(held)}
+    if isinstance(held, Optimizer):
+        groups = enumerate(map(optim.hyperparameters, held.param_groups))
+        return {f"{k!r} in group {n}": repr(v) for n, one in groups for k, v in one.items()}
+    params = dict(held.named_parameters())
+    found: dict[str, Any] = {f"requires_grad of {n!r}": p.requires_grad for n, p in params.items()}
+    if not with_values:
         return found
+    found |= {name: glimpse(t) for name, t in (*params.items(), *held.named_buffers())}
+    for path, module in held.named_modules():
+        for key, value in vars(module).items():
+            if type(value) in (int, float, bool, str):
+                found[f"{path}.{key}".lstrip(".")] = repr(value)
+    return found
 
 
-def _glimpse(tensor: Tensor) -> int | None:
+def glimpse(tensor: Tensor) -> int | None:
     return None if dtensor.is_sharded(tensor) else tree.glimpse(tensor, _GLIMPSED)
 
 
@@ -116,9 +129,9 @@ def _has_loaded(model: nn.Module, changed: list[str], state: Any) -> bool:
     has_new_weights = not dict(model.named_parameters()).keys().isdisjoint(changed)
     tables = [(params_of(s), s.extras) for s in states_in(state) if s.step or has_new_weights]
     tensors = (leaf for _, leaf in tree.leaves(tables) if isinstance(leaf, Tensor))
-    known = set(map(_glimpse, tensors))
+    known = set(map(glimpse, tensors))
     trained = [param for param in model.parameters() if param.requires_grad]
-    return None in known or (bool(trained) and all(_glimpse(param) in known for param in trained))
+    return None in known or (bool(trained) and all(glimpse(param) in known for param in trained))
 
 
 def _has_options_of(held: Any, state: Any) -> bool:
@@ -126,22 +139,31 @@ def _has_options_of(held: Any, state: Any) -> bool:
     if not isinstance(held, Optimizer):
         return False
 
-    def options(group: Any) -> str:
-        # A scheduler that is made after the state adds this one.
-        return repr({k: v for k, v in optim.hyperparameters(group).items() if k != "initial_lr"})
+    def is_like(group: Any, known: dict[str, Any]) -> bool:
+        # A scheduler that is made after the state adds options of its own.
+        return all(repr(group[key]) == repr(known[key]) for key in known.keys() & group.keys())
 
-    saved = (one.opt_state for one in states_in(state))
-    known = {options(group) for one in saved if one for group in one["groups"]}
-    return known.issuperset(map(options, held.param_groups))
+    groups, count = held.param_groups, len(held.param_groups)
+    lists = (saved["groups"] for one in states_in(state) if (saved := opt_state_of(one)))
+    stretches = (
+        one[start : start + count] for one in lists for start in range(len(one) - count + 1)
+    )
+    return any(all(map(is_like, groups, stretch)) for stretch in stretches)
 
 
-def _remedy(what: str) -> str:
+def _remedy(what: str, held: Any) -> str:
+    if isinstance(held, Optimizer):
+        return (
+            "Go on with state.with_hyperparameters(like=optimizer), which takes over the options "
+            "of all its groups, or with state.with_hyperparameters(lr=...). A scheduler that the "
+            "state has steps by itself, so do not step yours too."
+        )
     if what.startswith("requires_grad"):
         return _FREEZING
     return (
-        "Go on with a changed state instead, from state.with_hyperparameters(lr=...), "
-        "state.replace(...) or state.step_scheduler(). Set a mode or a flag in the loss function, "
-        "on the model that it is given. For a model to use between steps, call state.to_module()."
+        "Load weights before TrainState.create, and later go on with state.replace(...). Set a "
+        "mode or a flag in the loss function, on the model that it is given. For a model to use "
+        "between steps, call state.to_module()."
     )
 
 

@@ -11,13 +11,14 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import attrs
-from torch import Tensor
+import torch
 
-from ddpfn.comm.group import Disagreement
-from ddpfn.core.context import NO_SETTINGS, Call, Context, Run, Usage
+from ddpfn.comm.group import Disagreement, PeerFailed, PeerLost
+from ddpfn.core.context import Call, Context, Run, Usage
 from ddpfn.data.overlap import is_the_same_on_all
 from ddpfn.data.source import Share
-from ddpfn.run import drift, endings, following, frozen, placement, preflight, result
+from ddpfn.launch import failure
+from ddpfn.run import drift, endings, following, preflight, result
 from ddpfn.run.calling import Caller
 from ddpfn.run.code import Code
 from ddpfn.run.companions import Companions
@@ -25,17 +26,19 @@ from ddpfn.run.endings import Outcome
 from ddpfn.run.feeding import Feed, Feeds
 from ddpfn.run.fresh_copy import FreshCopy
 from ddpfn.run.own_model import OwnModel
+from ddpfn.run.placement import Placer
 from ddpfn.run.start import Host
 from ddpfn.run.turns import Turns
 from ddpfn.state import walks
 from ddpfn.state.replica import Replica, replica_for
-from ddpfn.state.state import TrainState
 from ddpfn.step import Step
-from ddpfn.util import frames, rng, schedule, tree
+from ddpfn.util import frames, rng, schedule
 
 T = TypeVar("T")
 #: After so many steps that print alike, the loop is taken to build that step anew for each batch.
 _MOST_ALIKE = 4
+#: The seconds that a rank with an error waits for the others to come to their next collective.
+_PATIENCE = 5.0
 _SAME_BATCH = (
     "on_ranks: every rank has the same first batch, and each copy counts. A step takes this rank's "
     "rows: read them from ddpfn.batches(step), or choose them by ddpfn.rank()."
@@ -43,7 +46,7 @@ _SAME_BATCH = (
 _TOGETHER = (
     "Inside on_ranks every rank must call each step, and as often. If the loaders can end at "
     "different times, read from ddpfn.batches(step), which gives all ranks as many batches. To "
-    "evaluate on one rank, use state.to_module()."
+    "evaluate on one rank, use state.to_module(), which all must call if the state is sharded."
 )
 
 
@@ -53,10 +56,17 @@ def run_function(fn: Callable[[], Any], remarks: bool, run: Run, host: Host) -> 
     try:
         with contextlib.ExitStack() as stack:
             return _Loop(fn, run, host, stack, remarks and run.world.rank == 0).run()
+    except PeerFailed:
+        raise PeerLost(f"Another rank has failed, and so rank {run.world.rank} stops.") from None
     except BaseException as error:
         if isinstance(error, Disagreement):
             error.add_note(_TOGETHER)
         endings.add_notes(error, run, host)
+        has_peers = run.world.processes is run.world and not failure.lost_peer(error)
+        if has_peers and isinstance(error, Exception) and not failure.timed_out(error):
+            # The error ends all ranks, and one may be in the middle of saving over its checkpoint.
+            with contextlib.suppress(Exception, PeerFailed):
+                run.world.break_off(_PATIENCE)
         raise
 
 
@@ -66,6 +76,8 @@ class _Watched:
     def __init__(self, step: Step, state: Any, run: Run, stack: contextlib.ExitStack) -> None:
         """A collective."""
         self.step, self.code, self.calls = step, Code.of(step), 0
+        #: As in `Call`, by this step's own calls.
+        self.clock, self.idle = -1, 0
         self._run, self._companions = run, Companions(self.code, state)
         if step.settings.audit:
             self._companions.check_start(run.world)
@@ -77,7 +89,8 @@ class _Watched:
         if schedule.is_due(self.calls):
             drift.check(state, self._run.world, self._run.world.step - 1)
             self.check_companions()
-        self.calls += 1
+        self.calls, before, self.clock = self.calls + 1, self.clock, walks.clock(state)
+        self.idle = self.idle + 1 if self.clock == before else 0
         is_first = is_own_data and self.calls == 1 and self.step.trains is not False
         if is_first and is_the_same_on_all(share.batch, self._run.group):
             self._run.warn_once(_SAME_BATCH)
@@ -106,10 +119,7 @@ class _Loop:
         #: By how they print, the steps that have been called.
         self._steps: dict[tuple[str, ...], list[_Watched]] = collections.defaultdict(list)
         self._own_model = OwnModel(fn)
-        #: By id, the states that have been placed since the last update, with their copies. An
-        #: evaluation may well drop the copy, and pass the same state again.
-        self._placed: dict[int, tuple[TrainState, TrainState]] = {}
-        self._token = object()
+        self._placer = Placer(run)
         #: The states that the last call has returned.
         self._latest: Any = None
 
@@ -120,25 +130,28 @@ class _Loop:
         if companions:
             run.group.take_turns_with(lambda: Turns(companions.objects).end_turn)
         rng.restore(host.random)
-        with Context(run=run, loop=self):
+        with Context(run=run, loop=self), self._own_model.guarding():
             value = self._fn()
         with Context(run=run):
             steps, run.group.step, run.world.step = run.world.step, 0, 0
             run.world.exchange(f"the return of the function, after {steps} calls of steps")
             run.group.step = run.world.step = steps
-            self._own_model.note_reads(self._latest)
             drift.check(self._latest, run.world, steps)
-            if lost := self._own_model.lost_work(value, self._latest, run.world):
+            latest, self._latest = walks.states_in(self._latest), None
+            if lost := self._own_model.lost_work(value, run.world):
                 host.stops.fail(lost)
-                value = self._latest[0] if len(self._latest) == 1 else self._latest
-            self._latest = None
+                value = latest[0] if len(latest) == 1 else latest
             for replica in run.kept.all(Replica):
                 replica.finish_update()
-            value = result.returned(value, run, host.shelf)
-        if host.sends_result and not run.separate and run.world.rank == 0:
-            value = result.sendable(value, "The value of the function", host.stops.fail)
+        with Context(run=run, loop=self):  # A part of a state refuses to be pickled there.
+            value = result.returned(value, latest, run, host.shelf)
+            if host.sends_result and not run.separate and run.world.rank == 0:
+                value = result.sendable(value, "The value of the function", host.stops.fail)
         handed_back = companions.to_hand_back() if host.fresh and run.world.rank == 0 else {}
         return Outcome(value, None, "", handed_back)
+
+    def check_use(self, used: Any) -> None:
+        self._own_model.check_use(used)
 
     def created(self, state: Any, originals: list[Any]) -> Any:
         self._own_model.note_created(state, originals)
@@ -152,18 +165,22 @@ class _Loop:
         preflight.check_for_own_loop(step)
         if run.group.processes is not run.group:
             preflight.check_needs_no_processes(step.settings)
+        self._latest = None
         with Context(run=run), rng.preserved():
-            state = self._taken_in(state, step)
+            state = self._placer.placed(state, step)
             feed, share = self._feeds.share_of(step, batch)
             watched = self._watched(step, state)
             if step.trains is not False:
                 self._own_model.check(state, watched.code, watched.calls)
             watched.before_call(state, share, is_own_data=feed is None)
             for one in walks.states_in(state):
+                with torch.inference_mode(False):
+                    replica = replica_for(walks.template_of(one), run)
+                # The loop may have changed the state's dicts, and the weights if it has read them.
+                replica.forget() if walks.were_weights_read(one) else replica.forget_edits()
                 walks.begin_step(one)
-                replica_for(walks.template_of(one), run).forget_edits()  # The loop's, to its dicts.
             caller = _caller(step, watched.step.fn, feed, run)
-            *_, after, values = caller(state, share, watched.calls)
+            *_, after, values = caller(state, share, watched.calls, watched.idle)
         caller.usage.check()
         while run.remarks:
             if (remark := run.remarks.pop(0)) and self._prints_remarks:
@@ -171,15 +188,15 @@ class _Loop:
         return self._noted(state, after), values
 
     def updated(self, state: T, update: Callable[[T], T]) -> T:
+        self._latest = None
         with Context(run=self._run, call=Call(clock=walks.clock(state))):
-            state = self._taken_in(state, None)
+            state = self._placer.placed(state, None)
             return self._noted(state, update(state))
 
     def _noted(self, before: Any, after: T) -> T:
-        walks.mark_placed(after, self._token)
+        self._placer.note(after)
+        self._own_model.note_states(after, has_trained=walks.clock(after) != walks.clock(before))
         self._latest = walks.states_in(after) or after
-        if walks.clock(after) != walks.clock(before):
-            self._placed = {}
         return after
 
     def _watched(self, step: Step, state: Any) -> _Watched:
@@ -188,34 +205,6 @@ class _Loop:
         if known is None and len(alike) <= _MOST_ALIKE:
             alike.append(_Watched(step, state, self._run, self._stack))
         return known or alike[-1]
-
-    def _taken_in(self, value: Any, step: Step | None) -> Any:
-        """`value` with a placed copy of each state that none of this loop's steps has returned."""
-        self._own_model.note_reads(self._latest)
-        self._latest, run = None, self._run
-        if run.world.step == 1 and any(isinstance(one, Tensor) for _, one in tree.leaves(value)):
-            value = drift.equalised(walks.at_rest(value), run.world)
-            value = tree.map_tensors(lambda tensor: tensor.to(run.device), value)
-        states = walks.states_by_path(value)
-        new = {at: one for at, one in states.items() if walks.placed_by(one) is not self._token}
-        if not new:
-            return value
-        known, self._placed = self._placed, {}
-        for _, one in sorted(new.items()):
-            pair = self._placed.get(id(one)) or known.get(id(one))
-            self._placed[id(one)] = pair or (one, self._placed_copy(one, step, len(states)))
-        return walks.map_states(lambda one: self._placed.get(id(one), (one, one))[1], value)
-
-    def _placed_copy(self, state: TrainState, step: Step | None, among: int) -> TrainState:
-        run, equal = self._run, drift.equalised(walks.at_rest(state), self._run.world)
-        for replica in run.kept.all(Replica):  # They may hold a state that the loop has dropped.
-            replica.finish_update()
-            replica.let_go()
-        settings = step.settings if step and among == 1 else NO_SETTINGS
-        placed = placement.placed(equal, {}, settings, run)[0]
-        placed = frozen.separated(placed, equal, run.group.common is None, run.group)
-        walks.mark_placed(walks.exposed(placed), self._token)
-        return placed
 
 
 def _caller(step: Step, owner: Any, feed: Feed | None, run: Run) -> Caller:

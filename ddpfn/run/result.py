@@ -134,24 +134,27 @@ def gathered(
     return Result(state, last, epochs, history, best, initial) if wanted else None
 
 
-def returned(value: Any, run: Run, make_shelf: Any) -> Any:
+def returned(value: Any, latest: list[TrainState], run: Run, make_shelf: Any) -> Any:
     """Rank 0's `value`, whole and on the host, for the ranks that have a caller. A collective.
 
-    States that every rank returns are gathered as a run's are, and need not be sent.
+    States that every rank returns are gathered as a run's are, and need not be sent. So are the
+    `latest` ones that steps have returned, if they are sharded and only rank 0's value has them.
     """
     world, wanted = run.world, run.world.rank == 0 or run.separate
-    shared = {at: leaf for at, leaf in tree.leaves(value, "value") if _is_of_all_ranks(leaf)}
-    if not world.agree("the states that are returned", [sorted(shared)]):
-        parts = [at for at, leaf in shared.items() if _is_a_part(leaf)] if world.rank == 0 else []
-        if parts:
-            raise RuntimeError(
-                f"on_ranks: {parts[0]} is sharded, and only some ranks have returned it. Return "
-                "it on every rank."
-            )
-        shared = {}
-    shared = dict(sorted(shared.items()))
+    leaves = dict(tree.leaves(value, "value"))
+    shared = {at: leaves[at] for at in sorted(leaves) if _is_of_all_ranks(leaves[at])}
+    shared = shared if world.agree("the states that are returned", [*shared, ""]) else {}
     drift.check(shared, world, world.step, "the returned ")
-    whole = _whole(shared, run, wanted, make_shelf, {})
+    parts = list(filter(walks.is_partial, latest))
+    if parts:
+        rest = [leaf for at, leaf in leaves.items() if at not in shared and world.rank == 0]
+        parts = parts if world.any("looking for sharded states", not pickling.pickles(rest)) else []
+    whole, wholes = _whole((shared, parts), run, wanted, make_shelf, {})
+    for part, made in zip(parts, wholes, strict=True) if world.rank == 0 else ():
+        walks.make_whole(part, made)
+    alone = (at for at, one in leaves.items() if at not in shared and _is_a_part(one))
+    if world.rank == 0 and (at := next(alone, None)):
+        raise RuntimeError(f"on_ranks: {at} is sharded. Return it on every rank.")
 
     def to_send(at: str, leaf: Any) -> Any:
         return _Shared(at) if at in shared else walks.map_tensors(subclasses.on_host, leaf)
@@ -176,7 +179,7 @@ def _is_of_all_ranks(leaf: Any) -> bool:
 
 
 def _is_a_part(leaf: Any) -> bool:
-    return not isinstance(leaf, TrainState) or walks.is_partial(leaf)
+    return walks.is_partial(leaf) if isinstance(leaf, TrainState) else dtensor.is_sharded(leaf)
 
 
 def _whole(

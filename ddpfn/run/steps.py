@@ -8,6 +8,7 @@ import attrs
 
 from ddpfn import metrics
 from ddpfn.checkpoint.record import Owed, Position, Record
+from ddpfn.comm.group import distinct
 from ddpfn.core.context import Run, Usage
 from ddpfn.core.settings import Update
 from ddpfn.data.source import Share
@@ -96,7 +97,7 @@ class Steps:
         share, call, state, values = self._call(held.state, share, count, idle)
         if not is_built_in:
             if held.saves:  # A step may fail after its last collective, and on one rank.
-                run.world.exchange("the return of a step")
+                run.world.exchange("the return of a step", shorten=distinct)
             held.take()
             for replica in run.kept.all(Replica):
                 replica.finish_update()

@@ -62,6 +62,7 @@ def _group(for_messages: Any, for_device: Any, process: Process) -> Group:
         return Group()
     base = DistributedGroup(for_messages, for_device, options.timeout)
     if options.backend != "shm":
+        base.connect(process.device)
         return base
     spin = options.size * torch.get_num_threads() <= cores.available()
     group = shared_memory.upgrade(base, spin)

@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from ddpfn.core import context
 from ddpfn.state import optim
 from ddpfn.util import dtensor, torch_private, tree
 
@@ -83,10 +84,14 @@ def _check_optimizer(optimizer: Any, model: nn.Module, is_scheduled: bool) -> No
             "it has no values. Use an optimizer that makes its state at its first step."
         )
     step = vars(optimizer).get("step")
+    # In a loop of the user's, a rate that is changed and not passed on is an error.
+    is_scheduled = is_scheduled or context.current().loop is not None
     if not is_scheduled and torch_private.is_schedulers_step(step, type(optimizer)):
         warnings.warn(
             f"{_WHERE} the optimizer has had a scheduler, but none is given, so its rate will stay "
-            f"at {optimizer.param_groups[0].get('lr')}. Pass the scheduler too.",
+            f"at {optimizer.param_groups[0].get('lr')}. Pass the scheduler too, which then steps "
+            "at each update, or with with_schedule() at each epoch. In a loop of your own, step it "
+            "yourself, and use state.with_hyperparameters(like=optimizer).",
             stacklevel=5,
         )
     if step is not None and not torch_private.is_schedulers_step(step, type(optimizer)):

@@ -117,11 +117,30 @@ def with_options(
     return groups
 
 
+def options_of(like: Any, old: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Copies of the options of the user's own optimizers, in place of the `old` ones."""
+    optimizers = listed(like)
+    if not all(isinstance(one, torch.optim.Optimizer) for one in optimizers):
+        raise TypeError(f"with_hyperparameters: like= takes your optimizer, got {like!r}.")
+    if len(groups := groups_of(optimizers)) != len(old):
+        raise ValueError(
+            f"with_hyperparameters: the state has {len(old)} groups, and like= has {len(groups)}. "
+            "Pass all the optimizers that it was made from, in their order."
+        )
+    for optimizer in optimizers:
+        torch_private.mark_stepped(optimizer)
+    pairs = zip(old, groups, strict=True)
+    return [
+        own | {key: _like(own[key], group[key], key) for key in own.keys() & group.keys()}
+        for own, group in pairs
+    ]
+
+
 def _like(old: Any, new: Any, name: str) -> Any:
     """A compiled or captured optimizer needs a tensor to stay one, and a checkpoint plain data."""
     if isinstance(old, Tensor):
         return torch.as_tensor(new).detach().to(old, copy=True)
-    if type(old) in (int, float):
+    if type(old) in (int, float) and new is not old:
         number = arguments.finite("with_hyperparameters", name, new)
         return new if type(new) is int else number
     return new

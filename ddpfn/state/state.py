@@ -182,12 +182,16 @@ class TrainState(tree.Leaf):
             self._lease.expose()
         return attrs.evolve(self, **fields)
 
-    def with_hyperparameters(self, *, group: int | None = None, **options: Any) -> Self:
+    def with_hyperparameters(
+        self, *, group: int | None = None, like: Any = None, **options: Any
+    ) -> Self:
         """A copy whose optimizer has these options, such as `lr`. It shares this one's tensors.
 
         Args:
             group: The number of a parameter group, counted through all the optimizers. By default
                 each option is set in every group that has it.
+            like: Your own optimizer, or the list of them. Each group first takes all the options
+                that it has there, so a scheduler of your own can set them.
 
         Examples:
             >>> state.with_hyperparameters(lr=0.5).opt_state["groups"][0]["lr"]
@@ -196,7 +200,8 @@ class TrainState(tree.Leaf):
         self._make_readable()
         if (saved := self._opt_state) is None:
             raise ValueError("with_hyperparameters: this state has no optimizer.")
-        groups = optim.with_options(saved["groups"], options, group)
+        groups = saved["groups"] if like is None else optim.options_of(like, saved["groups"])
+        groups = optim.with_options(groups, options, group)
         return attrs.evolve(self, opt_state=saved | {"groups": groups})
 
     def apply_gradients(self, grads: Mapping[str, Tensor]) -> "TrainState":
@@ -279,6 +284,9 @@ class TrainState(tree.Leaf):
 
         Under an optimizer with an `eval()`, such as schedulefree's, they are those for evaluation.
         """
+        here = context.current()
+        if here.loop is not None and any(map(dtensor.is_sharded, self.params.values())):
+            here.run.world.exchange("to_module() of a sharded state")  # torch's gather would hang.
         (model, _, _), params = self._template.build(), in_mode(self, "eval").params
         for name, param in model.named_parameters():
             subclasses.point(param, unread.copy(dtensor.whole(params[name]), None))

@@ -124,6 +124,7 @@ def _copy(
     copied = copy_model(model, empty, memo)
     memo.update(zip(map(id, optimizers), blanks, strict=True))
     for optimizer, blank in zip(optimizers, blanks, strict=True):
-        attributes = {k: v for k, v in vars(optimizer).items() if k not in ("step", "state")}
+        left_out = "step", "state", "state_dict"  # A scheduler, and on_ranks, set the methods.
+        attributes = {k: v for k, v in vars(optimizer).items() if k not in left_out}
         vars(blank).update(copy.deepcopy(attributes, memo), state=type(optimizer.state)(dict))
     return copied, blanks, [copy.deepcopy(scheduler, memo) for scheduler in schedulers]

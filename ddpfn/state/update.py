@@ -49,8 +49,6 @@ class Lease:
     bound_for: torch.device | None = None
     #: It must be called before they are read, and makes the update that has been put off.
     finish: Callable[[], None] | None = None
-    #: A token of the own loop that has put the tensors on its device, equal on all its ranks.
-    placed_by: object = None
 
     def __init__(self, private: bool = False, bound_for: torch.device | None = None) -> None:
         self.private, self.bound_for = private, bound_for

@@ -31,6 +31,12 @@ def params_of(state: TrainState) -> dict[str, Tensor]:
     return state._params
 
 
+def opt_state_of(state: TrainState) -> optim.OptState | None:
+    """As `params_of`."""
+    state._make_readable()
+    return state._opt_state
+
+
 def fields_of(state: TrainState) -> dict[str, Any]:
     return {name: getattr(state, name) for name in FIELDS}
 
@@ -148,13 +154,14 @@ def is_spent(state: TrainState) -> bool:
     return state._lease.spent
 
 
-def placed_by(state: TrainState) -> object:
-    return state._lease.placed_by
+def lease_of(state: TrainState) -> Lease:
+    return state._lease
 
 
-def mark_placed(value: Any, token: object) -> None:
-    for state in states_in(value):
-        state._lease.placed_by = token
+def make_whole(part: TrainState, whole: TrainState) -> None:
+    """In place, for a state that some object of the user's holds."""
+    for field in attrs.fields(TrainState):
+        object.__setattr__(part, field.name, getattr(whole, field.name))
 
 
 def is_partial(state: TrainState) -> bool:
@@ -162,9 +169,8 @@ def is_partial(state: TrainState) -> bool:
     return state._partial or is_sharded(state)
 
 
-def was_read(state: TrainState) -> bool:
-    """Whether it has been trained, and code has since asked for its weights, or has stored it."""
-    return state.step > 0 and state._lease.weights_were_read
+def were_weights_read(state: TrainState) -> bool:
+    return state._lease.weights_were_read
 
 
 def begin_step(state: TrainState) -> None:

@@ -141,9 +141,8 @@ def _clipping(most: float, text: str) -> BuiltIn:
         def clipped(state: TrainState, grads: Grads) -> tuple[Any, Any]:
             if grads:
                 factor = (most / (dtensor.total_norm(grads.values()) + 1e-6)).clamp(max=1.0)
-                if (
-                    not context.current().call.is_built_in
-                ):  # A wrap of the user's may still need them.
+                # A wrap of the user's may still need them.
+                if not context.current().call.is_built_in:
                     grads = {name: grad.clone() for name, grad in grads.items()}
                 dtensor.scale_(grads.values(), factor)
             return update(state, grads)
@@ -169,13 +168,14 @@ def eval_step(fn: LossFn) -> Step:
     def step(state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
         here = context.current()
         here.note("model")
-        worker = Worker.of(state, here, "eval_step")
-        if here.run.first_time(f"eval_step {id(getattr(fn, '__code__', None))}"):
-            mistakes.check_evaluation(fn, template_of(state))
         with (
             contextlib.nullcontext() if here.call.is_built_in else rng.preserved(),
+            torch.inference_mode(False),  # The working copy lasts, and may be trained next.
             torch.no_grad(),
         ):
+            worker = Worker.of(state, here, "eval_step")
+            if here.run.first_time(f"eval_step {id(getattr(fn, '__code__', None))}"):
+                mistakes.check_evaluation(fn, template_of(state))
             return state, unwatched(
                 run_pass, fn, in_mode(state, "eval"), batch, here, worker, None
             )[2]

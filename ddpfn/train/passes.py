@@ -11,6 +11,7 @@ from ddpfn.gradients import mistakes
 from ddpfn.gradients.buffers import names_of
 from ddpfn.gradients.cut import Cut, cut_of
 from ddpfn.gradients.engine import Grads
+from ddpfn.gradients.forecast import Sequence
 from ddpfn.gradients.job import Job, Outcome
 from ddpfn.gradients.run import run
 from ddpfn.gradients.shortage import Shortage
@@ -22,7 +23,7 @@ from ddpfn.train import limits
 from ddpfn.train.planning import Bench, CutAgain, Planner
 from ddpfn.train.worker import Worker, Wrt
 
-_TRAINING, _NOT_YET_CUT = contextlib.nullcontext(), Cut([], 0, 1)
+_NOTHING, _NOT_YET_CUT = contextlib.nullcontext(), Cut([], 0, 1)
 
 
 def run_pass(
@@ -65,7 +66,14 @@ def run_pass(
         shortcut=planner.shortcut,
         changed_buffers=lambda: worker.statistics.changed(buffers) if buffers else 0,
     )
+    sequence, forecast = here.run.kept.get(Sequence, None, Sequence), planner.forecast
+    if forecast is not None and sequence.expects(job.name, forecast):
+        job = job._replace(forecast=forecast)
     job, outcome = _cut_and_run(job, state, worker, planner)
+    # Guesses that differ by a power of two would not round alike in float16.
+    if train and here.run.group.size > 1 and not (settings.loss_scaling or worker.has_float16):
+        planner.forecast = outcome.forecast
+        sequence.note(job.name, outcome.total.used)
     here.call.used_deal.append(job.deals)
     assert outcome.grads is not None
     if train:
@@ -135,13 +143,14 @@ def _run_on(state: TrainState, job: Job, worker: Worker, plan: Plan) -> Outcome:
     replica.restore_modes()
     why_apart = limits.why_ranks_cannot_meet(here, plan, job.engine.lockstep)
     with (
-        _TRAINING if job.train else replica.evaluating(params),
+        _NOTHING if job.train else replica.evaluating(params),
         # A wrapper waits for every gradient, so there the others are made, and then dropped.
-        _TRAINING if job.wrt is None or job.engine.lockstep else replica.differentiating(job.wrt),
+        _NOTHING if job.wrt is None or job.engine.lockstep else replica.differentiating(job.wrt),
         limits.explaining(why_apart),
     ):
         replica.watch(params)
-        outcome = run(plan, job._replace(shares_shortages=why_apart is None))
+        forecast = None if why_apart or plan.rehearses or plan.whole else job.forecast
+        outcome = run(plan, job._replace(shares_shortages=why_apart is None, forecast=forecast))
         replica.check_unchanged()
     changed = outcome.total.changed
     return outcome._replace(written=names_of(changed, replica)) if changed else outcome

@@ -19,6 +19,7 @@ from ddpfn.comm.group import Disagreement
 from ddpfn.core.context import CollateWhole
 from ddpfn.core.settings import LossFn
 from ddpfn.gradients.buffers import BATCHNORM
+from ddpfn.gradients.forecast import Forecast
 from ddpfn.gradients.job import Job, Outcome
 from ddpfn.gradients.notes import OTHER_FIELDS, REORDERED, Saw
 from ddpfn.gradients.shortage import Shortage
@@ -52,6 +53,7 @@ class Planner:
         #: The split batches so far, and how many there were at the last audit.
         self._batches = self._audited_at = 0
         self.has_repeated = False
+        self.forecast: Forecast | None = None
         self._calls = 0
         #: The objects that it has captured and whose state it may change, such as metrics.
         self._stateful: list[Any] = []

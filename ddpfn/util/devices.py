@@ -1,7 +1,9 @@
 """Devices of any type, through the module that torch has for each, such as `torch.xpu`."""
 
 import contextlib
+import functools
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor
 from ddpfn.util import tree
 
 CPU = torch.device("cpu")
+_SMALL_COPY = 64 << 10
 
 
 def accelerator_in_use() -> Any:
@@ -48,6 +51,46 @@ def fetched(tensors: list[Tensor]) -> list[Tensor]:
     """Copies on the host of dense tensors of one device, after a single wait for it."""
     parts = torch.cat(list(map(tree.raw_bytes, tensors))).cpu().split([t.nbytes for t in tensors])
     return [p.clone().view(t.dtype).view(t.shape) for p, t in zip(parts, tensors, strict=True)]
+
+
+def start_fetching(tensor: Tensor) -> Callable[[], Tensor]:
+    """A function that gives a copy on the host, and does not wait for what is queued later."""
+    if tensor.is_cpu:
+        return lambda: tensor
+    copy = tensor.to(CPU, non_blocking=True)
+    (event := torch.get_device_module(tensor.device.type).Event()).record()
+
+    def arrived() -> Tensor:
+        event.synchronize()
+        return copy
+
+    return arrived
+
+
+def uploaded(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor` on `device`. Its copy runs beside what is queued there, and the host does not wait.
+
+    A copy from memory that is not pinned would first wait for all that work, unless it is small.
+    """
+    is_dense = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
+    is_large = is_dense and tensor.is_cpu and tensor.nbytes >= _SMALL_COPY
+    if not is_large or tensor.requires_grad or device.type == "cpu":
+        return tensor.to(device, non_blocking=True)
+    if not hasattr(module := torch.get_device_module(device.type), "Stream"):
+        return tensor.to(device, non_blocking=True)
+    # Pinning refuses elements that overlap, as after `expand` or `unfold`. A clone has none.
+    pinned = (tensor if tensor.is_contiguous() else tensor.clone()).pin_memory()
+    computing, copying = module.current_stream(), _stream_for_copies(device)
+    with module.stream(copying):
+        copy = pinned.to(device, non_blocking=True)
+    computing.wait_stream(copying)
+    copy.record_stream(computing)  # Or its memory could be given to the next copy too early.
+    return copy
+
+
+@functools.cache
+def _stream_for_copies(device: torch.device) -> Any:
+    return torch.get_device_module(device.type).Stream()
 
 
 class _ForManyShapes:

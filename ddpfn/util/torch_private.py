@@ -124,6 +124,11 @@ def mark_scheduled(optimizer: torch.optim.Optimizer) -> None:
     vars(optimizer).update(step=step, _opt_called=True)
 
 
+def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """Stop a scheduler from warning that its optimizer has not stepped, where a state has."""
+    vars(optimizer)["_opt_called"] = True
+
+
 def is_schedulers_step(step: Any, kind: Any) -> bool:
     """Whether it is what a scheduler sets on an optimizer, round the `step` of its class."""
     inner = getattr(step, "__wrapped__", None)

@@ -224,7 +224,7 @@ class WrappedEngine(Engine):
         hidden = sum(self.bits[id(p)] for n, p in self.params.items() if n not in self._plain)
         return predicted | self._fired | hidden
 
-    def finish(self, used: int) -> Grads:
+    def finish(self, used: int, first: int) -> Grads:
         grads = {name: grad.to(self.params[name].dtype) for name, grad in self._taken.items()}
         self._taken = {}
         if self._probing and self._plain:

@@ -43,7 +43,7 @@ def test_several_terms_of_each_rank_are_added_in_order(counts):
         seeded = torch.Generator().manual_seed(0)
         terms = [torch.randn(sum(counts), length, generator=seeded) for length in lengths]
         sums = [tuple(one.split(counts)[group.rank].clone()) for one in terms]
-        group.sum_in_order(sums)
+        group.sum_in_order(sums, list(counts))
         for flats, everyones in zip(sums, terms, strict=True):
             yield all(torch.equal(flat, functools.reduce(torch.add, everyones)) for flat in flats)
 
@@ -60,7 +60,7 @@ def test_sums_of_every_kind_may_follow_each_other_in_any_order(world):
         return flat
 
     def in_order(group, terms):
-        group.sum_in_order([(flat := terms[group.rank].clone(),)])
+        group.sum_in_order([(flat := terms[group.rank].clone(),)], [1] * world)
         return flat
 
     def check(group):

@@ -151,7 +151,7 @@ def test_timms_scheduler_is_refused_and_works_in_a_loop_of_ones_own():
         state, scheduler = ddpfn.TrainState.create(model, optimizer), cosine(optimizer)
         for epoch in range(4):
             scheduler.step(epoch)
-            state = state.with_hyperparameters(lr=optimizer.param_groups[0]["lr"])
+            state = state.with_hyperparameters(like=optimizer)
             state, _ = ddpfn.train_step(mse)(state, [one[ddpfn.rank() :: 2] for one in batch])
         return state
 

@@ -79,7 +79,7 @@ def test_sums_begin_in_backward_whatever_the_order_of_the_layers():
     def seen(state, moment):
         import strict_device
 
-        moment.log({"events": strict_device.events[-4:]})
+        moment.log({"events": [one for one in strict_device.events if one != "a wait"][-4:]})
 
     watch = ddpfn.with_hook(seen), ddpfn.with_audit(False)
     step = training(

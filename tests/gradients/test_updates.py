@@ -339,8 +339,7 @@ def test_torch_distributed_sees_one_reduction_an_update():
         return wrapped
 
     result = run(training(mlp(), rows(24), 8, ddpfn.with_no_sync(4), counted), 2, backend="gloo")
-    # The audits, at steps 1 and 2, also gather the global batch, since a slice has one row.
-    assert result.history == [{"reductions": count} for count in (2, 2, 1)]
+    assert result.history == [{"reductions": 1}] * 3
 
 
 def test_optimizer_groups_and_a_scheduler():

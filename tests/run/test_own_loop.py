@@ -5,11 +5,13 @@ import functools
 import gc
 import threading
 import time
+import weakref
 
 import pytest
 import torch
 from support import (
     F64,
+    Box,
     assert_matches,
     assert_no_process_left,
     batches_of,
@@ -24,6 +26,7 @@ from support import (
     sgd,
     state_of,
     two_lines,
+    wait_until,
 )
 from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -43,10 +46,10 @@ def mine(batch):
     return [column[ddpfn.rank() :: ddpfn.world_size()] for column in batch]
 
 
-def looping(model, step, each=lambda batch: batch, optimizer=sgd):
+def looping(model, step, each=lambda batch: batch, read=iter):
     def main():
-        state = state_of(model, optimizer)
-        for batch in ddpfn.batches(step):
+        state = state_of(model)
+        for batch in read(ddpfn.batches(step)):
             state, _ = step(state, each(batch))
         return state
 
@@ -239,7 +242,76 @@ def test_a_part_of_a_state_is_not_saved_or_returned_as_the_whole(wrapper, tmp_pa
     with pytest.raises(RuntimeError, match="only this rank's part"):
         launch(lambda: torch.save(main(), tmp_path / "state.pt"), 2)
     with pytest.raises(RuntimeError, match="Return it on every rank"):
-        launch(lambda: [main(), None][ddpfn.rank()], 2)
+        launch(lambda: [main(), main(), None][ddpfn.rank() * 2], 2)
+
+
+@pytest.mark.parametrize("wrapper", [per_block, zero])
+@pytest.mark.parametrize("how", ["in an object", "on rank 0"])
+def test_the_last_state_comes_back_whole_however_it_is_returned(wrapper, how):
+    main = looping(model := mlp(), fed(ddpfn.wrap_with(wrapper)))
+    if how == "in an object":
+        state = launch(lambda: Box(main()), 2).value
+    else:
+        state = launch(lambda: [main(), None][ddpfn.rank()], 2)
+    after = ddpfn.train_step(mse)(state, rows(5)[:])[0]
+    assert_matches(after, plain(model, [*batches_of(rows(23), 7), rows(5)[:]]))
+
+
+def test_gathering_a_sharded_state_on_one_rank_is_an_error_and_no_hang():
+    main = looping(mlp(), fed(ddpfn.wrap_with(per_block)))
+    with pytest.raises(RuntimeError, match=r"rank 0: to_module\(\) of a sharded state"):
+        launch(lambda: main().to_module() if ddpfn.rank() == 0 else main(), 2)
+
+
+@pytest.mark.parametrize("wrapper", [None, per_block, zero])
+def test_weights_that_the_loop_changes_in_place_are_used(wrapper):
+    model, step = mlp(), fed(*[ddpfn.wrap_with(wrapper)] if wrapper else [])
+
+    def main():
+        state = state_of(model)
+        for batch in ddpfn.batches(step):
+            state, _ = step(state, batch)
+            for param in state.params.values():
+                param.clamp_(-0.2, 0.2)
+        return state
+
+    state, optimizer = launch(main, 2), sgd(model.parameters())
+    for batch in batches_of(rows(23), 7):
+        optimizer.zero_grad()
+        mse(model, batch).backward()
+        optimizer.step()
+        for param in model.parameters():
+            param.data.clamp_(-0.2, 0.2)
+    assert_matches(state, model)
+
+
+@both
+def test_a_new_state_may_be_changed_after_an_evaluation_in_inference_mode(ranks):
+    model, evaluate = mlp(), ddpfn.with_allreduce_metrics()(ddpfn.eval_step(mse))
+
+    def main():
+        state, losses = state_of(model), []
+        for _ in range(2):
+            with torch.inference_mode():
+                losses.append(evaluate(state, mine(rows(5)[:]))[1]["loss"].compute())
+            state.params["2.weight"].zero_()
+        state.extras["first"] = losses[0]
+        return ddpfn.train_step(mse)(state, mine(rows(5)[:]))[0], losses
+
+    (state, losses), first = ranks(main, 2), mse(model, rows(5)[:]).item()
+    nn.init.zeros_(model[2].weight)
+    close([state.extras["first"], *losses], [first, first, mse(model, rows(5)[:]).item()])
+    assert_matches(state, plain(model, [rows(5)[:]]))
+
+
+def test_calls_without_an_update_between_them_draw_other_numbers():
+    drawing = ddpfn.eval_step(lambda model, batch: {"drawn": ddpfn.Sum(torch.rand(()))})
+
+    def main():
+        state = state_of(mlp())
+        return {drawing(state, rows(3)[:])[1]["drawn"].compute() for _ in range(4)}
+
+    assert len(simulate(main, 2)) == 4
 
 
 @both
@@ -312,6 +384,21 @@ def test_a_collate_fn_that_mixes_rows_is_found(each):
     assert_matches(simulate(looping(model, step, each), 3), reference)
 
 
+@pytest.mark.parametrize("bare", [False, True])
+def test_batches_that_are_read_ahead_are_checked_too(bare):
+    def main(**options):
+        state, step = state_of(model), fed(loss=keyed, collate_fn=mixing, **options)
+        for batch in list(ddpfn.batches(step)):
+            state, _ = (ddpfn.train_step(keyed) if bare else step)(state, batch)
+        return state
+
+    model = mlp()
+    with pytest.raises(ddpfn.SplitError, match="collate_first=True"):
+        simulate(main, 3)
+    reference = plain(model, DataLoader(rows(23), 7, collate_fn=mixing), keyed)
+    assert_matches(simulate(functools.partial(main, replicate=True), 3), reference)
+
+
 def doubled(batch):
     return {"x": batch["x"] * 2, "y": batch["y"]}
 
@@ -338,7 +425,8 @@ def test_a_batch_that_the_loop_has_changed_is_not_loaded_again(each, bare):
 
 
 @pytest.mark.parametrize("each", [lambda batch: batch, list])
-def test_rows_are_dealt_by_length(each):
+@pytest.mark.parametrize("read", [iter, list])
+def test_rows_are_dealt_by_length(each, read):
     data = [torch.randint(1, 7, (length,)) for length in [2, 30, 3, 4, 25, 2, 5, 3] * 3]
     model, widths = nn.Sequential(nn.Embedding(7, 5), nn.Linear(5, 7)).double(), []
 
@@ -351,7 +439,7 @@ def test_rows_are_dealt_by_length(each):
 
     options = {"collate_fn": padded, "lengths": list(map(len, data))}
     step = fed(ddpfn.with_no_sync(2), loss=loss, data=data, size=8, **options)
-    state = simulate(looping(model, step, each), 2)
+    state = simulate(looping(model, step, each, read), 2)
     assert min(widths[-4:]) <= 5
     assert_matches(state, plain(model, DataLoader(data, 8, collate_fn=padded), loss))
 
@@ -415,17 +503,19 @@ def test_every_rank_having_the_whole_batch_is_warned_of():
 
 
 @pytest.mark.parametrize("slip", ["rate", "late rate", "load", "mode"])
-@pytest.mark.parametrize("inside", [True, False])
+@pytest.mark.parametrize("inside", ["all", "the state", "nothing"])
 def test_changing_ones_own_model_or_optimizer_is_an_error(slip, inside):
     def build():
         model = mlp(nn.Dropout()).eval()
         return model, sgd(model.parameters())
 
     outside = build()
+    early = ddpfn.TrainState.create(*outside)
 
     def main():
-        model, optimizer = build() if inside else outside
-        state, step = ddpfn.TrainState.create(model, optimizer), fed(epochs=3)
+        model, optimizer = build() if inside == "all" else outside
+        state = early if inside == "nothing" else ddpfn.TrainState.create(model, optimizer)
+        step = fed(epochs=3)
         if slip == "load":
             model.load_state_dict(build()[0].state_dict())
         model.train(slip == "mode")
@@ -440,44 +530,117 @@ def test_changing_ones_own_model_or_optimizer_is_an_error(slip, inside):
 
 
 @both
-@pytest.mark.filterwarnings("ignore:Detected call of")
-def test_a_scheduler_of_the_loops_own_and_a_model_that_it_loads_are_fine(ranks):
+@pytest.mark.filterwarnings("error")
+def test_a_scheduler_of_the_loops_own_and_a_model_that_it_loads_are_fine(ranks, tmp_path):
     def main(distributed=True):
         model = copy.deepcopy(start)
-        optimizer, step = sgd(model.parameters()), ddpfn.train_step(mse)
-        state = ddpfn.TrainState.create(model, optimizer)
-        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+        optimizer = sgd([{"params": model[n].parameters()} for n in (0, 2)])
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, [0.1, 0.3], total_steps=5)
+        state = ddpfn.TrainState.create(model, optimizer) if distributed else None
         for _ in range(3):
             model.train()
             for batch in batches_of(rows(23), 12):
                 if distributed:
-                    state, _ = step(state, mine(batch))
+                    state, _ = step(state.with_hyperparameters(like=optimizer), mine(batch))
                 else:
                     optimizer.zero_grad()
                     mse(model, batch).backward()
                     optimizer.step()
             scheduler.step()
             if distributed:
-                state = state.with_hyperparameters(lr=scheduler.get_last_lr()[0])
                 model.load_state_dict(state.params)
-            model.eval()
+            mse(model.eval(), batch)
+            torch.save(model, tmp_path / f"{ddpfn.rank()}.pt")
         return model
 
-    start = mlp()
+    start, step = mlp(), ddpfn.train_step(mse)
     close(ranks(main, 2).state_dict(), main(distributed=False).state_dict())
 
 
-@pytest.mark.parametrize("slip", ["return", "save"])
-def test_keeping_ones_own_model_in_place_of_the_state_loses_no_work(slip, tmp_path):
-    model = mlp()
-    train = looping(model, fed())
-    slips = {
-        "return": lambda: train() and model,
-        "save": lambda: train() and torch.save(model.state_dict(), tmp_path / "model.pt"),
-    }
+class Pretrained(nn.Linear):
+    def save_pretrained(self, path):
+        path.write_text("saved")
+
+
+@pytest.mark.parametrize("slip", ["call", "save", "state_dict", "save_pretrained", "optimizer"])
+@pytest.mark.parametrize("inside", [True, False])
+def test_using_ones_own_model_after_training_has_left_it_behind_is_an_error(slip, inside, tmp_path):
+    model, path = Pretrained(4, 2).double(), tmp_path / "saved"
+    early = ddpfn.TrainState.create(model, optimizer := sgd(model.parameters()))
+    use = {
+        "call": lambda: mse(model, rows(3)[:]),
+        "save": lambda: torch.save(model, path),
+        "state_dict": lambda: torch.save({"model": model.state_dict()}, path),
+        "save_pretrained": lambda: model.save_pretrained(path),
+        "optimizer": lambda: optimizer.state_dict(),
+    }[slip]
+
+    def main():
+        state = ddpfn.TrainState.create(model, optimizer) if inside else early
+        use()  # Nothing is trained yet.
+        state, _ = ddpfn.train_step(mse)(state, mine(rows(5)[:]))
+        mse(state.to_module(), rows(3)[:])
+        copy.deepcopy(model).save_pretrained(path)
+        torch.save(state_of(model), path)
+        model.state_dict()
+        use()
+
+    with pytest.raises(RuntimeError, match=r"your own \w+, which (is never trained|never steps)"):
+        simulate(main, 2)
+    use()
+    assert "save_pretrained" not in vars(model) and "state_dict" not in vars(optimizer)
+
+
+@pytest.mark.parametrize("kept", [lambda model: model, lambda model: model.state_dict()])
+def test_returning_ones_own_model_in_place_of_the_state_loses_no_work(kept):
+    train = looping(model := mlp(), fed())
     with pytest.raises(RuntimeError, match="never trained") as caught:
-        launch(slips[slip], 2)
+        launch(lambda: train() and kept(model), 2)
     assert_matches(caught.value.result, plain(model, batches_of(rows(23), 7)))
+
+
+def test_the_models_of_a_sweep_are_freed():
+    def main():
+        models = []
+        for _ in range(5):
+            models.append(weakref.ref(model := mlp()))
+            model.load_state_dict(mlp().state_dict())
+            ddpfn.train_step(mse)(state_of(model), mine(rows(5)[:]))
+            gc.collect()
+        return [one() is not None for one in models]
+
+    assert not any(launch(main, 2)[:3])
+
+
+def test_an_error_lets_another_rank_finish_its_save(tmp_path):
+    def main():
+        if ddpfn.all_sum(1) and ddpfn.rank():
+            (tmp_path / "failing").touch()
+            raise KeyError("mine")
+        wait_until((tmp_path / "failing").exists)
+        time.sleep(0.5)
+        (tmp_path / "saved").touch()
+        ddpfn.all_sum(1)
+
+    with pytest.raises(KeyError, match="mine"):
+        launch(main, 2)
+    assert (tmp_path / "saved").exists()
+
+
+def test_a_buffer_with_a_value_for_each_row_is_not_averaged_over_the_ranks():
+    class Carrying(nn.Linear):
+        def forward(self, x):
+            out = super().forward(x) + self.hidden
+            self.hidden = out.detach()
+            return out
+
+    def main():
+        model = Carrying(4, 2).double()
+        model.register_buffer("hidden", torch.zeros(4, 2, dtype=F64))
+        return looping(model, fed(data=rows(24), size=8))()
+
+    with pytest.raises(RuntimeError, match=r"size of tensor a \(8\)"):
+        simulate(main, 2)
 
 
 @both
