@@ -3,7 +3,7 @@
 import functools
 import itertools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +29,18 @@ class Files:
     """
 
     def __init__(
-        self, draft: Path, rank: int, size: int, elsewhere: dict[int, Stored] | None = None
+        self,
+        draft: Path,
+        rank: int,
+        size: int,
+        elsewhere: dict[int, Stored] | None = None,
+        copies: bool = False,
     ) -> None:
-        """`elsewhere` has, by id, the tensors that need not be written."""
+        """`elsewhere` has, by id, the tensors that need not be written.
+
+        With `copies` it writes none before `finish`, and keeps copies that no update can reach.
+        """
+        self._copies = copies
         self._draft, self._rank, self._size = draft, rank, size
         self._digests: dict[str, str] = {}
         #: The tensors of this rank's next file, the addresses of their memory, and its number.
@@ -58,7 +67,7 @@ class Files:
             if owner == self._rank:
                 mine[number] = self.keep(str(number), unread.read(whole))
                 copied += size * (whole is not tensor or not whole.is_cpu)
-            if copied >= most:
+            if copied >= most and not self._copies:
                 copied = 0
                 self._write_tensors()
         for part in group.gather_objects("dealing out a checkpoint", mine):
@@ -78,9 +87,14 @@ class Files:
 
     def _keep_plain(self, key: str, tensor: Tensor) -> Stored:
         stored = Stored(self._name, key, tensor.is_complex())
-        memory = (tensor := packed(tensor)).untyped_storage()
-        if memory.data_ptr() in self._memory or memory.nbytes() != tensor.nbytes:
-            tensor = tensor.clone()  # safetensors refuses views.
+        is_live, memory = tensor.is_cpu, (tensor := packed(tensor)).untyped_storage()
+        # safetensors refuses views.
+        if (
+            (is_live and self._copies)
+            or memory.nbytes() != tensor.nbytes
+            or memory.data_ptr() in self._memory
+        ):
+            tensor = tensor.clone()
         self._memory.add(tensor.untyped_storage().data_ptr())
         self._mine[key] = tensor
         return stored
@@ -121,6 +135,12 @@ class Files:
         if self._error is not None:
             raise self._error
         return self._digests
+
+
+def bytes_in(value: Any, elsewhere: Container[int]) -> int:
+    """Of its tensors, whole, but for those whose ids are `elsewhere`."""
+    leaves = (leaf for _, leaf in tree.leaves(walks.opened(value)) if id(leaf) not in elsewhere)
+    return sum(leaf.numel() * leaf.itemsize for leaf in leaves if isinstance(leaf, Tensor))
 
 
 def packed(tensor: Tensor) -> Tensor:

@@ -55,7 +55,9 @@ def _of(leaves: Iterable[Any]) -> Health:
     health = Health.FINITE
     for tensor in (unread.read(leaf) for leaf in leaves if isinstance(leaf, Tensor)):
         for part in subclasses.parts(torch_private.shard_of(tensor)):
-            if part.itemsize > 1 and not part.is_sparse and not part.isfinite().all():
+            # A sum is quicker and needs no memory, but may overflow where no value has.
+            is_doubtful = part.itemsize > 1 and not part.is_sparse and not part.sum().isfinite()
+            if is_doubtful and not part.isfinite().all():
                 if part.isnan().any():
                     return Health.NAN
                 health = Health.INFINITE

@@ -2,20 +2,25 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ddpfn.checkpoint import folder, frozen, health, logged
 from ddpfn.checkpoint.codec import Unsavable
 from ddpfn.checkpoint.contents import Contents
-from ddpfn.checkpoint.files import Files
+from ddpfn.checkpoint.files import Files, bytes_in
 from ddpfn.checkpoint.health import Health
 from ddpfn.checkpoint.record import Record
+from ddpfn.checkpoint.writing import Writing
 from ddpfn.core import context
 from ddpfn.core.settings import Settings
 from ddpfn.state import walks
 from ddpfn.state.state import TrainState, in_mode
+from ddpfn.util import allocator
+
+#: A smaller checkpoint is written at once, which takes hardly longer than copying it.
+_LARGE = 16 << 20
 
 
 class Store:
@@ -34,6 +39,9 @@ class Store:
         self.consent = self._where.folder / "accept-other-data"
         self._damaged: list[Path] = []
         self._health: dict[Path, Health] = {}
+        #: The save that is being written, with its folder.
+        self._pending: tuple[Writing, Path] | None = None
+        self._saves = 0
 
     def resume(self, start: Any, stack: contextlib.ExitStack) -> tuple[Any, Record] | None:
         """Lock the folder until `stack` closes, and load the newest sound checkpoint."""
@@ -45,6 +53,7 @@ class Store:
                 folder.discard_draft(root)
                 folder.finish_replacements(root)
             found = folder.listed(root)
+        stack.push(self._outlast_the_last_save)
         problems: list[str] = []
         for checkpoint in self._patiently("listing the checkpoints", found)[0]:
             if (problem := self._damage_in(checkpoint)) is None:
@@ -110,7 +119,9 @@ class Store:
             self._base.store(self._where.folder, self._finish_base)
 
     def _finish_base(self, files: Files, texts: dict[str, bytes], target: Path) -> None:
-        self._finish(files, texts, "the frozen weights", functools.partial(folder.publish, target))
+        publish = functools.partial(folder.publish, target)
+        writing = Writing(files, texts, publish, self._where.folder, self._world)
+        self._finish(writing, "the frozen weights")
 
     @contextlib.contextmanager
     def _explaining_the_folder(self) -> Iterator[None]:
@@ -126,8 +137,12 @@ class Store:
         self._run.wait_for_all()
         return self._world.gather_objects(call, value)
 
-    def save(self, value: Any, record: Record, best: Any = None) -> None:
-        """`best` is a best state that the end of the run has found, and that is not in memory."""
+    def save(self, value: Any, record: Record, best: Any = None, is_routine: bool = False) -> None:
+        """A large save that `is_routine` returns once it has a copy, and is written meanwhile.
+
+        `best` is a best state that the end of the run has found, and that is not in memory.
+        """
+        self.finish()
         world, root, contents = self._world, self._where.folder, self.contents
         contents.check_resumable(value)
         parts = {"state": value, "memory": record.memory}
@@ -136,7 +151,11 @@ class Store:
         if any(walks.template_of(one).has_modes for one in walks.states_in(value)):
             parts["evaluated"] = walks.map_states(_weights_alone, value)
         named = self._base.unchanged(parts)
-        files = Files(folder.draft(root), world.rank, world.size, named)
+        size, board = bytes_in(parts, named), self._run.board
+        is_later = is_routine and board is not None and world.any("sizing a save", size >= _LARGE)
+        # Ranks that share a host hold up to the whole checkpoint between them.
+        has_room = is_later and 2 * size < allocator.available_memory()
+        files = Files(folder.draft(root), world.rank, world.size, named, copies=has_room)
         parts = walks.with_all_slots(parts, self._run.group, files.place)
         files.deal(parts, world)
         labels = sorted({stored.key for stored in named.values()})
@@ -153,34 +172,42 @@ class Store:
         target = folder.path_of(root, record.position.step)
         self._health[target] = max(one for one, _ in found)
         publish = functools.partial(self._publish, target)
-        self._finish(files, texts, f"step {record.position.step}", publish)
-        self.newest = target
+        self._pending = (writing := Writing(files, texts, publish, root, world)), target
+        if not is_later or board is None:
+            return self.finish()
+        if not has_room:
+            writing.write()
+        self._saves += 1
+        writing.start(board, f"save/{self._saves}")
 
-    def _finish(
-        self,
-        files: Files,
-        texts: dict[str, bytes],
-        what: str,
-        publish: Callable[[dict[str, str]], object],
-    ) -> None:
-        """Write the rest of the draft, and have rank 0 `publish` it, given its checksums."""
-        world, root = self._world, self._where.folder
-        digests, problem = {}, None
-        try:
-            digests = files.finish(texts)
-        except OSError as error:
-            problem = str(error)
-        outcomes = world.gather_objects("saving a checkpoint", (digests, problem))
-        problem = next((problem for _, problem in outcomes if problem), None)
-        if world.rank == 0:
+    def has_failed(self) -> bool:
+        """Whether this rank knows that the save which is being written will not be published."""
+        return self._pending is not None and self._pending[0].has_failed
+
+    def check(self) -> None:
+        """As `finish`, if that would raise. A collective."""
+        if self._pending is not None and self._world.any("looking at a save", self.has_failed()):
+            self.finish()
+
+    def finish(self) -> None:
+        """Wait for the save that is being written, and raise its error. A collective."""
+        if self._pending is not None:
+            writing, target = self._pending
             try:
-                if problem is None:
-                    publish({name: sha for part, _ in outcomes for name, sha in part.items()})
-            except OSError as error:
-                problem = str(error)
-            folder.discard_draft(root)
-        # It also keeps a quick rank from writing the next draft into this one.
-        if problem := world.gather_objects("publishing a checkpoint", problem)[0]:
+                self._finish(writing, f"step {folder.step_of(target)}")
+            except Exception:  # Not where another rank has broken off, which ends in a second try.
+                self._pending = None
+                raise
+            self._pending, self.newest = None, target
+
+    def _outlast_the_last_save(self, kind: object, error: BaseException | None, _: object) -> None:
+        if self._pending is not None and not isinstance(error, KeyboardInterrupt):
+            with contextlib.suppress(RuntimeError):  # The store may have gone with its host.
+                self._pending[0].outlast()
+
+    def _finish(self, writing: Writing, what: str) -> None:
+        if problem := writing.finish():
+            root = self._where.folder
             raise OSError(
                 f"with_checkpoints: could not save {what} in {root}: {problem}. Earlier "
                 "checkpoints are intact, and a rerun resumes from the newest."

@@ -76,14 +76,14 @@ class DistributedGroup(Group):
             self.start_sum(one := torch.zeros(1, dtype=torch.float32, device=device))()
             self.gather_rows("connecting the devices", one)
 
-    def waiting_since(self) -> float | None:
+    def device_waiting_since(self) -> float | None:
         """A device's sum does not block the host, which then waits in whatever reads a tensor."""
         if (queued := self._queued) is None:
-            return self.since
+            return None
         event, device, since = queued
         # A thread that has selected no device would make a context on the first.
         devices.select(torch.get_device_module(device.type), device.index)
-        return self.since if event.query() else since
+        return None if event.query() else since
 
     def bucket_bytes(self, device: torch.device) -> int:
         return 4 << 20 if device.type == "cpu" else 25 << 20

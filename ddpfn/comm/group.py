@@ -183,9 +183,9 @@ class Group:
             for flat in others:
                 flat.copy_(total)
 
-    def waiting_since(self) -> float | None:
-        """For the stall report, which reads it from another thread."""
-        return self.since
+    def device_waiting_since(self) -> float | None:
+        """As `since`, for a sum that the device has yet to finish. Another thread asks."""
+        return None
 
     def bucket_bytes(self, device: torch.device) -> int:
         """Tensors are worth packing together up to this size."""

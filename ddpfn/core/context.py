@@ -10,6 +10,7 @@ import attrs
 import torch
 from torch import Tensor
 
+from ddpfn.comm.board import Board
 from ddpfn.comm.group import Group
 from ddpfn.core.settings import Action, Setter, Settings, Slicing
 from ddpfn.core.sizes import outline_of
@@ -64,6 +65,8 @@ class Run:
     mesh: OnMesh | None = None
     #: Wait for all ranks, however long they take. For start-up, which `timeout` does not cover.
     wait_for_all: Callable[[], object] = lambda: None
+    #: For threads that must talk beside the collectives. Only ranks that are processes have one.
+    board: Board | None = None
     #: A test has made this direct call, so it is meant to be local, whatever world it is in.
     is_a_test: bool = False
     kept: Kept = attrs.Factory(Kept)

@@ -154,8 +154,11 @@ def main(rank: int, setup: Setup, files: Files, channel: int, store_path: str) -
         watchdog.wait_for_all()
         with polite_threads(), _silenced():
             dist.init_process_group(
-                setup.options.torch_backend, None, setup.options.limit, size, rank, store
+                setup.options.torch_backend, None, setup.options.backend_limit, size, rank, store
             )
+        watchdog.on_stalled_device = lambda error: line.send(
+            "failed", failure.describe(error, rank, watchdog.silent)
+        )
         tell = functools.partial(line.send, "message")
         outbox = stack.enter_context(open(files.result, "wb", closefd=False))  # noqa: SIM115
         stops = Stops(

@@ -5,8 +5,9 @@ import contextlib
 import functools
 import os
 import secrets
+import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -67,20 +68,21 @@ def _fresh(store: Any, rank: int, options: Options) -> Any:
     """
     name, waiting = secrets.token_hex(8), set(range(1, options.size))
 
-    def unanswered() -> Iterator[int]:
-        return iter([] if store.check([f"ddpfn/told/{name}"]) else [0])
+    def is_answered() -> bool:
+        return store.check([f"ddpfn/told/{name}"])
 
-    def answer() -> Iterator[int]:
+    def answer() -> bool:
         for peer in list(waiting):
             if store.check([f"{name}/has/{peer}"]):
                 waiting.remove(peer)
             elif store.check([key := f"ddpfn/asks/{peer}"]):
                 store.set(f"ddpfn/told/{store.get(key).decode()}", name)
-        return iter(sorted(waiting))
+        return not waiting
 
     if rank:
         store.set(f"ddpfn/asks/{rank}", name)
-    startup.wait(unanswered if rank else answer, f"to call {options.where}", options.timeout)
+    is_done, what = is_answered if rank else answer, f"to call {options.where}"
+    startup.wait(is_done, lambda: [0] if rank else sorted(waiting), what, options.timeout)
     if rank:
         name = store.get(f"ddpfn/told/{name}").decode()
         store.set(f"{name}/has/{rank}", "")
@@ -96,7 +98,7 @@ class _OwnGroup:
 
     def make(self, store: Any, rank: int, options: Options) -> None:
         # Each run gives a gloo group its own timeout.
-        limit = None if options.torch_backend == "gloo" else options.limit
+        limit = None if options.torch_backend == "gloo" else options.backend_limit
         with polite_threads():
             dist.init_process_group(options.torch_backend, None, limit, options.size, rank, store)
         self.made = dist.group.WORLD
@@ -130,6 +132,7 @@ def join(
             _own_group.make(store, rank, options)
         watchdog = Watchdog(store, rank, options.size, options.timeout)
         stack.callback(watchdog.stop)
+        watchdog.on_stalled_device = functools.partial(_report_a_stall, watchdog, rank)
         messages = own_gloo([list(range(options.size))], options, stack)
         stack.enter_context(rng.preserved())
         shelf = functools.partial(Shelf.of_host, stack=stack)
@@ -142,6 +145,12 @@ def join(
             _own_group.unsound |= options.torch_backend != "gloo"
             _raise_from_first_cause(error if ending.error is None else ending.error, watchdog, rank)
             raise
+
+
+def _report_a_stall(watchdog: Watchdog, rank: int, error: TimeoutError) -> None:
+    """No error can reach a thread that waits for its device. The backend will end the process."""
+    watchdog.post_failure(f"Rank {rank} failed first, with {summary(error)}")
+    print(summary(error), file=sys.stderr, flush=True)
 
 
 def _raise_from_first_cause(error: BaseException, watchdog: Watchdog, rank: int) -> None:

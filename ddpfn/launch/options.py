@@ -10,6 +10,8 @@ import torch.distributed as dist
 
 from ddpfn.util import devices
 
+_TIME_TO_REPORT = datetime.timedelta(seconds=120)
+
 
 @attrs.frozen
 class Options:
@@ -33,6 +35,11 @@ class Options:
     def limit(self) -> datetime.timedelta:
         """The timeout for torch's own waits. They include connecting, which needs a few seconds."""
         return datetime.timedelta(seconds=max(self.timeout, 3))
+
+    @property
+    def backend_limit(self) -> datetime.timedelta:
+        """NCCL ends a process that times out, with no stack, so ddpfn's report must come first."""
+        return self.limit if self.torch_backend == "gloo" else self.limit + _TIME_TO_REPORT
 
     @property
     def torch_backend(self) -> str:

@@ -8,13 +8,14 @@ import threading
 import time
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 import torch.distributed as dist
 
-from ddpfn.comm.group import Group, PeerLost, name_ranks
+from ddpfn.comm.board import Board
+from ddpfn.comm.group import Group, PeerLost, Stalled, name_ranks
 from ddpfn.comm.threads import RankThread
 from ddpfn.launch import startup
 from ddpfn.util import frames
@@ -34,10 +35,11 @@ def _frames() -> dict[int, FrameType]:
 class Watchdog:
     def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
         self._store, self._rank, self._size, self._timeout = store, rank, size, timeout
+        self.board = Board(store, size)
         self._tick = min(1.0, timeout / 20)
         self._roll_seconds = 2 * self._tick + 1
         self._main = threading.current_thread()
-        self._stop = threading.Event()
+        self._stop, self._answering = threading.Event(), threading.Lock()
         self._barriers = self._answered = 0
         self._gave_up = self._starting = False
         #: The step that this rank is in, and since when. None once there is nothing more to say.
@@ -46,6 +48,8 @@ class Watchdog:
         #: the next, and since when. Its frame would keep all its callers' tensors in memory.
         self._in_torch: tuple[str, tuple[int, ...], float] | None = None
         self.groups: list[Group] = []
+        #: Called on this thread, once a sum on the device has outlasted the timeout.
+        self.on_stalled_device: Callable[[TimeoutError], object] = lambda error: None
         #: A group whose step the loop keeps current. With virtual ranks, `groups` lag behind.
         self.stepping: Group | None = None
         #: The ranks that did not answer the last roll call.
@@ -58,21 +62,18 @@ class Watchdog:
     def wait_for_all(self) -> None:
         """A barrier for start-up."""
         self._barriers += 1
-        keys = [f"start/{self._barriers}/{rank}" for rank in range(self._size)]
-        self._store.set(keys[self._rank], "")
-        began, missing = time.monotonic(), dict(enumerate(keys))
+        topic, began = f"start/{self._barriers}", time.monotonic()
+        self.board.post(topic, self._rank)
 
-        def late() -> Iterator[int]:
-            for rank, key in list(missing.items()):
-                if self._store.check([key]):
-                    del missing[rank]
-                elif time.monotonic() - began > 1 and (cause := self.first_failure()):
-                    raise PeerLost(cause)
-                else:
-                    yield rank
+        def is_done() -> bool:
+            if self.board.is_full(topic):
+                return True
+            if time.monotonic() - began > 1 and (cause := self.first_failure()):
+                raise PeerLost(cause)
+            return False
 
         self._starting = True
-        startup.wait(late, "to start", self._timeout)
+        startup.wait(is_done, lambda: self.board.absent(topic), "to start", self._timeout)
         self._starting = False
 
     def post_failure(self, text: str) -> None:
@@ -87,7 +88,7 @@ class Watchdog:
 
     def _waiting(self) -> tuple[float, str] | None:
         for group in self.groups:
-            if (since := group.waiting_since()) is not None:
+            if (since := group.device_waiting_since() or group.since) is not None:
                 return since, f"{group.call} of step {group.step}"
         if self.groups and (call := self._in_torch):
             return call[2], f"torch.distributed.{call[0]} of step {self.groups[0].step}"
@@ -112,9 +113,11 @@ class Watchdog:
                 self._answer()
                 waiting = self._waiting()
                 overdue = waiting and time.monotonic() - waiting[0] > self._timeout / 3
-                if overdue and waiting != warned and not self._gave_up:
+                if waiting and overdue and waiting != warned and not self._gave_up:
                     warned = waiting
-                    self._warn()
+                    self._warn(waiting[1])
+                if not self._gave_up and self._has_stalled_device():
+                    self.on_stalled_device(self.explain(Stalled()))
                 self._mind_the_step(busy=not (waiting or self._gave_up or self._starting))
 
     def _mind_the_step(self, busy: bool) -> None:
@@ -133,27 +136,37 @@ class Watchdog:
                 stacklevel=1,
             )
 
-    def _warn(self) -> None:
+    def _has_stalled_device(self) -> bool:
+        """A wait of the host's ends by itself, but one for the device does not."""
+        found = (group.device_waiting_since() for group in self.groups)
+        return any(since and time.monotonic() - since > self._timeout for since in found)
+
+    def _warn(self, waits: str) -> None:
+        # Each rank that has waited so long comes here, and one of them is enough.
+        if self._store.add(f"warning/{self.groups[0].step}", 1) > 1:
+            return
         answers = self._roll_call()
-        waiting = [rank for rank, answer in answers.items() if answer["waits"]]
-        late = [rank for rank in range(self._size) if rank not in waiting]
-        if late and waiting[:1] == [self._rank] and self._waiting():
+        late = [rank for rank in range(self._size) if not answers.get(rank, {}).get("waits")]
+        if late and self._waiting():
             warnings.warn(
                 f"The run has waited {self._timeout / 3:.3g} s for {name_ranks(late)}, in "
-                f"{answers[self._rank]['waits']}. It will give up after {self._timeout:g} s.",
+                f"{waits}. It will give up after {self._timeout:g} s.",
                 RuntimeWarning,
                 stacklevel=1,
             )
 
-    def _answer(self) -> None:
-        # Not add(key, 0), which would make a file store grow at every tick.
-        called = self._store.check(["roll call"])
-        if called and (number := int(self._store.get("roll call"))) > self._answered:
-            waiting = self._waiting()
-            waits = waiting[1] if waiting else "a collective" * (self._gave_up or self._starting)
-            answer = {"number": number, "waits": waits, "stack": self._stack()}
-            self._store.set(f"answer/{self._rank}", json.dumps(answer))
-            self._answered = number
+    def _answer(self) -> int:
+        """Returns the number of the newest roll call."""
+        with self._answering:
+            # Not add(key, 0), which would make a file store grow at every tick.
+            called = self._store.check(["roll call"])
+            if called and (number := int(self._store.get("roll call"))) > self._answered:
+                waiting, is_out = self._waiting(), self._gave_up or self._starting
+                waits = waiting[1] if waiting else "a collective" * is_out
+                answer = json.dumps({"waits": waits, "stack": self._stack()})
+                self.board.post(f"answers/{number}", self._rank, answer)
+                self._answered = number
+            return self._answered
 
     def _stack(self) -> str:
         tops = _frames()
@@ -165,17 +178,15 @@ class Watchdog:
         return frames.from_entry(stack)
 
     def _roll_call(self) -> dict[int, dict[str, Any]]:
-        number = self._store.add("roll call", 1)
-        deadline = time.monotonic() + self._roll_seconds
-        answers: dict[int, dict[str, Any]] = {}
-        while len(answers) < self._size and time.monotonic() < deadline:
-            self._answer()
-            for rank in range(self._size):
-                if rank not in answers and self._store.check([key := f"answer/{rank}"]):
-                    answer = json.loads(self._store.get(key))
-                    answers |= {rank: answer} if answer["number"] >= number else {}
+        # Ranks that call it at the same time all ask for the same number, and so share the call.
+        last, deadline = self._answered, time.monotonic() + self._roll_seconds
+        self._store.compare_set("roll call", str(last or ""), str(last + 1))
+        while not self.board.is_full(f"answers/{self._answer()}") and time.monotonic() < deadline:
             time.sleep(0.02)
-        return dict(sorted(answers.items()))
+        # A newer call may have begun only just now, and a rank may have skipped to it.
+        topics = (f"answers/{number}" for number in range(last + 1, self._answered + 1))
+        texts = {rank: text for topic in topics for rank, text in self.board.read(topic).items()}
+        return {rank: json.loads(texts[rank]) for rank in sorted(texts)}
 
     def give_up(self) -> None:
         """A rank whose wait has failed is not late. gloo fails all waits when one times out."""

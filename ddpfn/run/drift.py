@@ -19,7 +19,7 @@ def _differences(value: Any, world: Group, path: str) -> dict[str, list[int]]:
     """By the path of each leaf that differs, the ranks that have another than rank 0."""
     if world.size == 1:
         return {}
-    sums = {at: tree.fingerprint(leaf) for at, leaf in walks.replicated_leaves(value, path)}
+    sums = {at: tree.quick_checksum(leaf) for at, leaf in walks.replicated_leaves(value, path)}
     digest = hashlib.blake2b(repr(sorted(sums.items())).encode(), digest_size=8).digest()
     if len(set(world.exchange("comparing replicas", digest, distinct))) == 1:
         return {}

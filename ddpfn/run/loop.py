@@ -11,6 +11,7 @@ from typing import Any
 
 import attrs
 
+from ddpfn.checkpoint import folder
 from ddpfn.checkpoint.codec import Unsavable
 from ddpfn.checkpoint.record import Owed, Record
 from ddpfn.comm.group import PeerFailed
@@ -70,7 +71,9 @@ class _Loop:
         self._saved = start.position.step, start.owed
         self._is_closed = False
         self._tells = run.world.rank == 0 and host.tell is not None
-        self._stopping = endings.Stopping(run, host, self._held, lambda: False)
+        self._stopping = endings.Stopping(
+            run, host, self._held, store.has_failed if store else bool
+        )
 
     def run(self) -> Outcome:
         run, host, stopping, problem = self._run, self._host, self._stopping, None
@@ -155,7 +158,9 @@ class _Loop:
         self._finish_step(due, ended, meeting)
         if stopping := self._stopping.cause is not None:
             history.flush()
-        self._check_and_save(saving or (stopping and where is not None))
+        if meeting and self._store is not None:
+            self._store.check()
+        self._check_and_save(saving or (stopping and where is not None), is_routine=not stopping)
         if not self._over:
             if flushing or stopping:
                 self._tell()
@@ -180,7 +185,7 @@ class _Loop:
         self._steps.owed = None
         self._stopping.end_step()
 
-    def _check_and_save(self, saving: bool) -> None:
+    def _check_and_save(self, saving: bool, is_routine: bool) -> None:
         state, first = self._held.state, self._steps_here == 1
         if saving or self._over or schedule.is_due(self._steps_here):
             drift.check(state, self._run.world, self._steps.position.step)
@@ -191,7 +196,7 @@ class _Loop:
         if self._over:  # `_close` saves it.
             return
         if saving:
-            self._save(state, self._record_to_save())
+            self._save(state, self._record_to_save(), is_routine=is_routine)
         elif first and self._store is not None:
             self._store.contents.rehearse(state, self._record())
 
@@ -253,10 +258,10 @@ class _Loop:
                 loss["fresh"] = (measure(state, True) or loss)["loss"]
         return attrs.evolve(self._record(), loss=loss, captured=self._companions.changes())
 
-    def _save(self, state: Any, record: Record, best: Any = None) -> None:
+    def _save(self, state: Any, record: Record, best: Any = None, is_routine: bool = False) -> None:
         if self._store is not None:
             drift.check(record.memory, self._run.world, record.position.step, "the hooks' memory")
-            self._store.save(state, record, best)
+            self._store.save(state, record, best, is_routine)
         self._saved = record.position.step, record.owed
 
     @property
@@ -279,6 +284,8 @@ class _Loop:
             self._closing = computed | self._call_hooks(measuring, computed, acting=False)[1]
         if unsaved:
             self._save(self._held.state, self._record_to_save())
+        elif self._store is not None:
+            self._store.finish()
         if self._closing is not None:
             state, best = walks.exposed(self._held.state), self._hooks.best_state
             may_save_again = any(hook.key == BEST for hook in self._hooks.all)
@@ -329,11 +336,17 @@ class _Loop:
             steps.forget_the_next_batch()
         self._history.flush(raising=False)
         drift.check(held.state, run.world, steps.position.step)
-        if self._store is not None and self._saved != (steps.position.step, steps.owed):
-            try:
+        if (store := self._store) is None:
+            return None
+        with contextlib.suppress(OSError):
+            store.finish()
+        # A save that was written in the background may have failed since it was noted.
+        is_there = store.newest is not None and folder.step_of(store.newest) == steps.position.step
+        try:
+            if not is_there or self._saved != (steps.position.step, steps.owed):
                 self._save(held.state, self._record_to_save())
-            except (OSError, Unsavable) as error:  # All ranks have these together.
-                return error
+        except (OSError, Unsavable) as error:  # All ranks have these together.
+            return error
         return None
 
     def _wrap_up(self) -> None:

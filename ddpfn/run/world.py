@@ -37,7 +37,16 @@ def run_rank(
     process.stack.enter_context(torch_private.gloo_timeouts(options.limit))
     group, mesh = _on_mesh(settings.mesh, world, process) if settings.mesh else (world, None)
     watchdog.groups = [group, world]
-    run = Run(True, group, world, process.device, options.joined, mesh, watchdog.wait_for_all)
+    run = Run(
+        True,
+        group,
+        world,
+        process.device,
+        options.joined,
+        mesh,
+        watchdog.wait_for_all,
+        watchdog.board,
+    )
 
     def shelf(size: int) -> Shelf | None:
         return None if settings.virtual else process.shelf(world, size)

@@ -20,6 +20,9 @@ from ddpfn.util import torch_private
 #: Values of these types hold nothing, and cannot change.
 FIXED = {int, float, bool, str, type(None)}
 
+#: It is odd, so that a change of every sign does not cancel.
+_COLUMNS = 4093
+
 
 class Leaf:
     """Base of ddpfn's own values, which a walk does not open."""
@@ -172,6 +175,23 @@ def checksum(leaf: Any) -> int | None:
     if isinstance(leaf, int | float | str | bytes | None):
         return zlib.crc32(ascii(leaf).encode())
     return None
+
+
+def quick_checksum(leaf: Any) -> int | None:
+    """As `fingerprint`, but a large tensor is read where it lies, at the speed of its memory.
+
+    Its words are laid out as a table, whose rows and columns are summed. A change must cancel in
+    both to be missed. The number is for comparing, and is not stored.
+    """
+    is_plain = type(leaf) in (Tensor, torch.nn.Parameter) and leaf.layout == torch.strided
+    if not is_plain or leaf.is_meta or leaf.is_nested or leaf.is_quantized or leaf.nbytes < 1 << 18:
+        return fingerprint(leaf)
+    raw = raw_bytes(leaf)
+    raw = raw.clone() if raw.storage_offset() % 4 else raw
+    end = len(raw) - len(raw) % (4 * _COLUMNS)
+    table = raw[:end].view(torch.int32).view(-1, _COLUMNS)
+    sums = [raw_bytes(table.sum(dim, dtype=torch.int32)) for dim in (0, 1)]
+    return checksum(torch.cat([*sums, raw[end:]]))
 
 
 def _dense_parts(tensor: Tensor) -> tuple[Tensor, ...]:
