@@ -175,10 +175,10 @@ class _Block:
 
 def _count(held, size):
     if size > held[0] and memory_allocated() + size - held[0] > cap:
-        error = torch.OutOfMemoryError(f"{NAME} out of memory. Tried to allocate {size} bytes.")
+        text = f"{NAME} out of memory. Tried to allocate {size} bytes."
         if torch._C._current_graph_task_id() < 0:
-            raise error
-        _Engine.error = error
+            raise torch.OutOfMemoryError(text)  # In a variable, it would keep its frames alive.
+        _Engine.error = torch.OutOfMemoryError(text)
     _live[pid := os.getpid()] += size - held[0]
     _peak[pid] = max(_peak[pid], _live[pid])
     held[0] = size
@@ -347,7 +347,6 @@ _KERNELS = {
     "empty.memory_format": _empty,
     "empty_strided": _empty_strided,
     "_copy_from": _copy,
-    "record_stream": lambda *_: None,
     "convolution_overrideable": lambda *args: _compute(aten.convolution.default, *args),
     "convolution_backward_overrideable": _convolution_backward,
     **{
@@ -401,6 +400,11 @@ def _deep_copy(plain, tensor, memo):
         return plain(tensor, memo)
     copy = tensor.detach().clone().requires_grad_(tensor.requires_grad)
     return memo.setdefault(id(tensor), copy)
+
+
+@_patch(Tensor, "record_stream")
+def _record_stream(plain, tensor, stream):
+    assert isinstance(stream, Stream)
 
 
 @_patch(Tensor, "pin_memory")

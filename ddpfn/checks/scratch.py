@@ -33,7 +33,7 @@ from ddpfn.state.state import TrainState
 from ddpfn.state.template import Template
 from ddpfn.state.walks import params_of
 from ddpfn.util import captured, dtensor, memo, rng, torch_private, tree
-from ddpfn.util.still import Still
+from ddpfn.util.still import Still, overlaps
 
 #: A parameter with more elements is not gathered from its shards or nudged, nor its gradient kept.
 _LARGE = 1 << 18
@@ -257,7 +257,7 @@ class Scratch:
 
     def _differentiated(self, rows: int, job: Job) -> list[str]:
         """On more rows than a real slice has, only the last layers or none, to spare memory."""
-        names = [name for name in self._differentiable if not _overlaps(self._params[name])]
+        names = [name for name in self._differentiable if not overlaps(self._params[name])]
         if rows <= (most := job.cut.largest):
             return names
         return names[len(names) * 2 // 3 :] if rows <= max(2 * most, _FEW_ROWS) else []
@@ -322,13 +322,9 @@ def _as_sample(value: Any) -> Tensor:
     return sample(torch.as_tensor(value if is_number else tree.mark(value)))
 
 
-def _overlaps(param: Tensor) -> bool:
-    return set(param.stride()) == {1} and param.numel() > sum(param.shape)
-
-
 def _nudged(param: Tensor, seed: int) -> Tensor:
     exact = not param.is_floating_point() or torch_private.is_composite(param)
-    if exact or param.numel() > _LARGE or _overlaps(param):
+    if exact or param.numel() > _LARGE or overlaps(param):
         return param
     signs = (torch.arange(param.numel(), device=param.device) * (seed + 0.7)).sin().sign()
     return param * (1 + torch.finfo(param.dtype).eps * signs.view(param.shape).to(param.dtype))

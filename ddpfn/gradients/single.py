@@ -12,7 +12,7 @@ def run(plan: Plan, job: Job) -> Outcome:
             # Run the loss on this rank's rows, and take it apart into terms.
             forward = this.forward(0)
             # Guess the global count, such as the batch's tokens, from the last pass.
-            this.dividing.follow_the_forecast(this.own_note)
+            this.dividing.follow_the_forecast(this.account.note)
             # Weight each term by this rank's part of that count, and learn the true one.
             total = this.last_backward_and_count(forward, 0)
             del forward

@@ -57,10 +57,10 @@ def run(plan: Plan, job: Job) -> Outcome:
 def _estimate(this: Pass, first: Note | None, rehearsed: Note | None, replay: Replay) -> None:
     """Choose what to divide by in backward, so that gradients have about their right size."""
     dividing = this.dividing
-    dividing.follow_the_forecast(this.own_note_for_all)
+    dividing.follow_the_forecast(this.account.note_for_all)
     if dividing.early is not None:
         return
-    estimates = dividing.rounded(Denominators.estimated(first or this.own_note_for_all()))
+    estimates = dividing.rounded(Denominators.estimated(first or this.account.note_for_all()))
     if rehearsed is not None:
         # Estimates are kept where they serve, so that a rehearsal does not change the last bits.
         true = dividing.true(rehearsed)
@@ -79,7 +79,7 @@ def _rehearse(this: Pass, job: Job, replay: Replay, written: BySlice) -> Note:
                 _rehearse_slice(this, job, replay, index, denominators)
                 written.end_slice(0, last=False)
         total = this.exchange(final=True)
-        this.forget_slices()
+        this.account.forget_slices()
         before, denominators = denominators, this.dividing.true(total).by_key
         if replay.end_round(ranks, before == denominators):
             return total

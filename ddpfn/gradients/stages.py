@@ -1,18 +1,17 @@
-"""The stages of a pass: forward, count, backward, sum. `single.py` shows them in order."""
+"""The stages of a pass: forward, backward, count, sum. `single.py` shows them in order."""
 
 import contextlib
-import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, Self
 
 from torch import Tensor
 
-from ddpfn import metrics
-from ddpfn.comm.group import distinct
+from ddpfn.comm.group import Disagreement, distinct
 from ddpfn.core.context import Context, Slice
 from ddpfn.core.rows import UnclearRows, own_dicts
-from ddpfn.gradients import buffers, dealt, mistakes, notes, shortage
+from ddpfn.gradients import buffers, mistakes, notes, shortage
+from ddpfn.gradients.account import Account
 from ddpfn.gradients.dividing import Dividing
 from ddpfn.gradients.engine import Forward
 from ddpfn.gradients.forecast import ORDINARY, Forecast
@@ -20,16 +19,15 @@ from ddpfn.gradients.job import Job, Outcome
 from ddpfn.gradients.notes import Note, Saw
 from ddpfn.gradients.replay import Answers
 from ddpfn.gradients.stand_ins import StandIns
-from ddpfn.loss import tally
-from ddpfn.loss.counting import Counts, Given, Root
+from ddpfn.loss.counting import Root
 from ddpfn.loss.form import form_of
 from ddpfn.loss.graph import Graph
-from ddpfn.loss.output import Kind, Output, read_output
+from ddpfn.loss.output import Output, read_output
 from ddpfn.loss.plan import Plan
 from ddpfn.loss.rules import LOSS, Key
 from ddpfn.loss.terms import Scalars
 from ddpfn.loss.trace import Glance, Trace, traced
-from ddpfn.util import devices, dtensor, profiling, rng, torch_private, tree
+from ddpfn.util import devices, dtensor, profiling, rng, tree
 from ddpfn.util.exceptions import SplitError, is_out_of_memory
 
 #: What a layer raises when its input is too short for it.
@@ -37,7 +35,7 @@ _OF_SHAPES = RuntimeError, ValueError, IndexError, AssertionError
 
 
 class Pass:
-    """One rank's account of one pass. Entering it is a collective."""
+    """One rank's part in one pass. Entering it is a collective."""
 
     def __init__(self, plan: Plan, job: Job) -> None:
         self._plan, self._job, self._here = plan, job, job.here
@@ -45,17 +43,14 @@ class Pass:
         self.stand_ins = StandIns(job.cut, job.here.run)
         #: The context of the latest forward. Activation checkpointing needs it in backward too.
         self.inside_loss = job.here
-        self._saw: set[str] = {Saw.SPLIT_CALLS} if job.answer else set()
-        self._form: set[int] = set()
-        self._is_reordered = dealt.is_reordered(job)
-        self._has_many_shapes = self._is_reordered or job.simulated_rank is not None
+        self.account = Account(plan, job)
+        self._has_many_shapes = self.account.is_reordered or job.simulated_rank is not None
         self._in_backward = self._backward_failed = False
         #: Whether the ranks will exchange anything more in this pass.
         self._will_meet = job.shares_shortages
         self.dividing = Dividing(job)
         self._used_estimates: dict[Key, float] = {}
         self._failed_on_a_deal = False
-        self.forget_slices()
 
     def __enter__(self) -> Self:
         if self._engine.lockstep or self._plan.lockstep or self._plan.runs_on_every_rank:
@@ -65,23 +60,16 @@ class Pass:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         # It refers back to this pass, and a cycle would keep the old state in memory.
         self.inside_loss = self._here
-        others_may_be_stuck = self._group.has_missed_a_sum or Saw.TORCH_DISTRIBUTED in self._saw
+        others_may_be_stuck = (
+            self._group.has_missed_a_sum or Saw.TORCH_DISTRIBUTED in self.account.saw
+        )
         can_meet = self._will_meet and not others_may_be_stuck
         if error is not None and can_meet and (is_out_of_memory(error) or self._failed_on_a_deal):
             raise shortage.OwnShortage(error) from None
-        # The step may catch the error, and call again.
-        is_left = self._backward_failed and isinstance(error, Exception)
+        # The step may catch the error, and call again. A disagreement has left the ranks in step.
+        is_own = isinstance(error, Exception) and not isinstance(error, Disagreement)
+        is_left = self._backward_failed and is_own
         self._group.has_left_sums |= is_left and self._group.overlaps and not self._engine.lockstep
-
-    def forget_slices(self) -> None:
-        cut = self._job.cut
-        unsplit = self._group.size == cut.most == 1 or self._job.answer is not None
-        #: Each term's count is then the whole batch's, so backward needs no denominators.
-        self._is_alone = unsplit and self._group.size == 1 and not self._engine.lockstep
-        self._counts = Counts(self._plan, cut.rows, unsplit, self._is_alone)
-        self._read_tallies: Callable[[], tally.Tallies] | None = None
-        self._metrics: dict[Any, Any] = {}
-        self._kind, self._rows_run, self._used = Kind.NONE, 0, 0
 
     def slice(self, index: int, last: bool) -> contextlib.AbstractContextManager[Any]:
         """The context of one slice's forward and backward."""
@@ -104,7 +92,7 @@ class Pass:
             if job.answer:
                 return 0, 1
             if job.simulated_rank:
-                return job.simulated_rank(index, Saw.COLLECTIVE in self._saw)
+                return job.simulated_rank(index, Saw.COLLECTIVE in self.account.saw)
             return turn.owner, self._group.size
 
         intercept = functools.partial(self._on_collective, answers)
@@ -119,7 +107,7 @@ class Pass:
             if answers:
                 answers.close()
             if not turn.stands_in:
-                roots = self._add_to_account(output, rows, given, index)
+                roots = self.account.add(output, rows, given, index)
                 return output, roots + (answers.roots() if answers else [])
             # FSDP needs a stand-in's backward to reach all that a real slice's does.
             needs_roots = answers and self._engine.sharded
@@ -131,9 +119,9 @@ class Pass:
             return Forward(call(batch)[1], Graph([], False))
         forward = self._engine.forward(call, batch, view)
         if not turn.stands_in:
-            self._used |= forward.used
+            self.account.used |= forward.used
             if forward.graph.opaque:
-                self._saw.add(Saw.HIDDEN_BACKWARD)
+                self.account.saw.add(Saw.HIDDEN_BACKWARD)
             if forward.used.bit_count() < len(forward.graph.leaves):
                 mistakes.check_leaves(forward.graph.leaves, job.replica)
         return forward
@@ -151,7 +139,7 @@ class Pass:
             if not (job.cut.unclear or isinstance(error, SplitError)):
                 slices, ranks = len(self._slices), self._group.size
                 mistakes.note_rows(error, batch, rows, job.cut.rows, slices, ranks)
-                if self._is_reordered and not is_out_of_memory(error):
+                if self.account.is_reordered and not is_out_of_memory(error):
                     error.add_note(mistakes.DEALT)
                     self._failed_on_a_deal = job.cut.order is not None and isinstance(
                         error, _OF_SHAPES
@@ -160,15 +148,15 @@ class Pass:
         made = Scalars(trace.events, rows) if isinstance(trace, Trace) else shortcut
         output = read_output(result, made, lambda: rows, job.train)
         if made.compiled:
-            self._saw.add(Saw.COMPILED_LOSS)
+            self.account.saw.add(Saw.COMPILED_LOSS)
         if isinstance(trace, Glance):
             if shortcut.missed:
-                self._saw.add(Saw.MISSED_SHORTCUT)
+                self.account.saw.add(Saw.MISSED_SHORTCUT)
             elif not shortcut.is_as_before(trace.names):
-                self._saw.add(Saw.OTHER_CALLS)
+                self.account.saw.add(Saw.OTHER_CALLS)
         else:
-            self._form |= form_of(trace, output)
-            if list(output.scalars) == [LOSS] and not (self._saw or job.simulated_rank):
+            self.account.form |= form_of(trace, output)
+            if list(output.scalars) == [LOSS] and not (self.account.saw or job.simulated_rank):
                 shortcut.learn(*output.scalars[LOSS])
         if output.scalars and job.cut.unclear:
             raise job.cut.unclear
@@ -184,29 +172,9 @@ class Pass:
         except UnclearRows:
             return self._here.settings.rows.count(batch)
 
-    def _add_to_account(self, output: Output, rows: int, batch: Any, index: int) -> list[Root]:
-        """Count a slice's terms and merge its metrics. Returns where its backward starts."""
-        if self._kind not in (Kind.NONE, output.kind):
-            sides = f"{self._kind} for one slice", f"{output.kind} for another"
-            raise TypeError(notes.mixed_kinds(*sides))
-        self._job.watch(index, output)
-        self._kind, self._rows_run = output.kind, self._rows_run + rows
-        for name, metric in output.metrics.items():
-            self._metrics.setdefault(name, None)
-            if metric is None:
-                continue
-            if torch_private.has_cuda_graphs(self._here.run.device):
-                metric = copy.deepcopy(metric)
-            self._check_order({name: metric}, rows)
-            metrics.merge_into(self._metrics, {name: metric})
-        roots = self._counts.add(output.scalars, Given(batch, rows, Saw.COLLECTIVE in self._saw))
-        if output.value is None or output.kind is Kind.SCALAR:
-            return roots
-        return self._counts.add_declared(output.value, output.count, rows)
-
     def _on_collective(self, answers: Answers | None, name: str, values: list[Any]) -> Any:
         """The result of a collective in the loss, or None if the ranks are to make it now."""
-        self._saw.add(Saw.COLLECTIVE)
+        self.account.saw.add(Saw.COLLECTIVE)
         if self._job.answer is not None:
             return self._job.answer(name, values, self._in_backward)
         if answers is not None:
@@ -218,8 +186,8 @@ class Pass:
         return None
 
     def _on_distributed(self) -> None:
-        self._saw.add(Saw.TORCH_DISTRIBUTED)
-        is_first = self.stand_ins.slices_on_every_rank is None and not self._rows_run
+        self.account.saw.add(Saw.TORCH_DISTRIBUTED)
+        is_first = self.stand_ins.slices_on_every_rank is None and not self.account.rows_run
         if is_first and self._job.simulated_rank is None:
             self._ask_for_stand_ins()
 
@@ -231,7 +199,7 @@ class Pass:
     def last_backward_and_count(self, forward: Forward | None, index: int) -> Note:
         """The total of all ranks' notes. Where it can, backward comes first, without a wait."""
         if forward is not None and self._may_count_late():
-            self._read_tallies = tally.start_reading(self._counts.tallies)
+            self.account.start_reading()
             self.backward(forward, None, last=True)
             return self._count(forward, index, backward_follows=False)[1]
         self.dividing.early = None
@@ -241,14 +209,14 @@ class Pass:
 
     def _may_count_late(self) -> bool:
         """A sum that starts during backward needs an estimate that all ranks share."""
-        dividing = self.dividing
-        if dividing.early is not None:
-            is_as_forecast = list(dividing.used_estimates(self.own_note())) == [dividing.early.key]
-            if is_as_forecast and self._saw <= ORDINARY and not self._used & ~dividing.early.used:
+        dividing, account = self.dividing, self.account
+        if (early := dividing.early) is not None:
+            has_its_term = list(dividing.used_estimates(account.note())) == [early.key]
+            if has_its_term and account.saw <= ORDINARY and not account.used & ~early.used:
                 return True
             dividing.early = None
         sums_later = not (self._engine.lockstep or self._group.overlaps)
-        return self._is_alone or (sums_later and dividing.estimates is not None)
+        return account.is_alone or (sums_later and dividing.estimates is not None)
 
     def _count(
         self, forward: Forward | None, index: int, backward_follows: bool
@@ -281,72 +249,20 @@ class Pass:
         backward_follows: bool = False,
     ) -> Note:
         """The total of all ranks' notes. Only the `final` one waits for a device."""
-        mine = self._final_note(forward, backward_follows) if final else self.own_note(forward)
+        mine = self._final_note(forward, backward_follows) if final else self.account.note(forward)
         if asking:
             mine = mine._replace(saw=mine.saw | {Saw.NEED_FOR_STAND_INS})
         return notes.exchanged(mine, self._group, self._job.name)
 
-    def own_note_for_all(self) -> Note:
-        """This rank's note so far, as if it had the whole batch's rows."""
-        call, rows = self._here.call, self._job.cut.rows
-        is_loaded = rows == call.loaded and not call.replicated
-        every = call.total if is_loaded and call.total else rows * self._group.size
-        return self.own_note()._replace(rows=every)
-
-    def own_note(self, forward: Forward | None = None, read: tally.Tallies | None = None) -> Note:
-        """Unless its tallies have been `read`, it lacks the numbers that may be on a device."""
-        rank, slices, counts = self._group.rank, len(self._slices), self._counts
-        return Note(
-            kinds={int(self._kind): rank},
-            footprints={self._engine.footprint(forward): rank},
-            slices=slices,
-            rows=self._job.cut.rows,
-            rows_run=self._rows_run,
-            loaded=self._here.call.total or 0,
-            most_slices=slices,
-            fewest_slices=slices,
-            lender=rank if slices else None,
-            tallies=tally.without_device_numbers(counts.tallies) if read is None else read,
-            layouts=counts.layouts,
-            estimates=frozenset(),
-            early=frozenset(),
-            backward_follows=False,
-            form=frozenset(self._form),
-            widths=None,
-            used=self._used,
-            changed=0,
-            saw=frozenset(self._saw),
-        )
-
     def _final_note(self, forward: Forward | None, backward_follows: bool) -> Note:
-        counts, early = self._counts, self.dividing.early
-        counts.tallies = (self._read_tallies or tally.start_reading(counts.tallies))()
-        self._read_tallies = None
-        self._note_the_deal()
-        own = self.own_note(forward, counts.tallies)
+        own, early = self.account.final_note(forward), self.dividing.early
         used = self._used_estimates = self.dividing.used_estimates(own)
         first = next(iter(used.values()), 1)
         return own._replace(
             estimates=frozenset([tuple((key, value / first) for key, value in used.items())]),
             early=frozenset([early] if early else ()),
             backward_follows=backward_follows,
-            widths=dealt.kind_of_row(self._job),
-            changed=self._job.changed_buffers() if self._slices else 0,
         )
-
-    def _note_the_deal(self) -> None:
-        if not self._is_reordered:
-            return
-        self._form |= dealt.form_of(self._job)
-        self._here.call.ledger.without_order |= self._plan.shape_metrics
-        if dealt.has_changed_its_batch(self._job):
-            self._saw.add(Saw.CHANGED_BATCH)
-        # Some slice may lack a metric, or the collate_fn may have dropped a row.
-        self._check_order(self._metrics, len(self._here.call.places or self._job.cut.order or ()))
-
-    def _check_order(self, values: dict[Any, Any], rows: int) -> None:
-        if self._is_reordered and not dealt.can_be_put_in_order(values, rows, self._plan):
-            self._saw.add(Saw.METRIC_IN_ORDER)
 
     # Backward.
 
@@ -375,16 +291,14 @@ class Pass:
         scale, engine, copies = self._job.scale, self._engine, self.dividing.copies(total)
         # Ranks that have all counted after their last backward know that all came through it.
         self._will_meet &= total.backward_follows or self._group.size == 1
-        values = self._own_metrics(total, copies)
+        values = self.account.own_metrics(total, copies)
         if scale is None:
             engine.release()
             return Outcome(total, {}, values, total.slices > copies)
-        true, correction = (
-            self.dividing.true(total),
-            self.dividing.correct(total, self._used_estimates),
-        )
+        true = self.dividing.true(total)
+        correction = self.dividing.correct(total, self._used_estimates)
         if Saw.HIDDEN_BACKWARD in total.saw:
-            self._used = engine.touched(self._used) if self._slices else 0
+            self.account.used = engine.touched(self.account.used) if self._slices else 0
             total = total._replace(used=self.exchange().used)
         meets, self._will_meet = self._will_meet, False
         if meets:  # So that a rank whose backward has run out of memory can say so.
@@ -398,30 +312,6 @@ class Pass:
             dtensor.scale_(grads.values(), correction / scale)
         grads, forecast = grads if true.count_anything else {}, Forecast.after(total, true)
         return Outcome(total, grads, values, total.slices > copies, forecast=forecast)
-
-    def _own_metrics(self, total: Note, copies: int) -> metrics.Metrics:
-        values: metrics.Metrics = {}
-        order = None if Saw.METRIC_IN_ORDER in total.saw else self._job.cut.order
-        for name, metric in self._metrics.items():
-            if metric is None or (name != LOSS and (name,) in self._counts.tallies):
-                scalar = self._counts.metric(name, total.tallies, copies)
-                metrics.merge_into(values, {name: scalar})
-            if metric is not None:
-                if order and name not in self._plan.shape_metrics:
-                    metric = metrics.in_order(metric, order)
-                metrics.merge_into(values, {name: metric})
-        if total.kind != Kind.NONE and LOSS not in values:
-            values[LOSS] = metrics.Sum(0.0) if total.kind == Kind.SUM else metrics.Mean(0.0, 0)
-        if total.rows_run == total.rows:
-            return values
-        if not self._here.call.replicated or total.rows_run != self._job.cut.rows:
-            raise RuntimeError(
-                f"wrap_with: the wrapper was given {total.rows} rows and passed {total.rows_run} "
-                "to the model. If it shares the batch out among ranks itself, give "
-                "with_sharded_sampler replicate=True."
-            )
-        parts = self._group.gather_objects("the metrics of a scattering wrapper", values, "metrics")
-        return metrics.merge_ranks(parts, replicated=False)
 
 
 def _first_summed(total: Note) -> int:

@@ -3,13 +3,18 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ddpfn.util import torch_private
 from ddpfn.util.watching import Watching
 
 _NORMAL = 0.3
 _RATES = "dropout_p", "dropout"
+
+
+def overlaps(param: Tensor) -> bool:
+    """Whether its rows are overlapping views, as in the audit's stand-in for a sharded weight."""
+    return set(param.stride()) == {1} and param.numel() > sum(param.shape)
 
 
 class Still(Watching):
@@ -31,7 +36,13 @@ class Still(Watching):
         if "backward" in func.__name__:
             # A fused kernel's backward is told the rate again, and few of those are tagged.
             args = torch_private.with_zeros(func, args, _RATES)
-        out = self._call(func, args, kwargs or {})
+        is_cast = func is torch_private.CAST and isinstance(args[0], nn.Parameter)
+        if is_cast and overlaps(param := args[0]):
+            # Autocast keeps its casts, which at full size would add up to the unsharded model.
+            line = param.as_strided([sum(param.shape) - param.ndim + 1], [1])
+            out = func(line, **kwargs).as_strided(param.shape, param.stride())
+        else:
+            out = self._call(func, args, kwargs or {})
         if isinstance(out, Tensor) and out.ndim:
             self.dtypes.add(out.dtype)
             if torch.is_grad_enabled() and not getattr(func, "is_view", False):

@@ -30,6 +30,8 @@ OPTIMIZER_BOOKKEEPING = ("_optimizer_", "_zero_grad", "_warned", "_opt_called", 
 
 #: The attribute that makes a tensor of another class count as a Parameter.
 PARAMETER_MARK = "_is_param"
+#: The operator behind `Tensor.to` and autocast.
+CAST = torch.ops.aten._to_copy.default
 
 
 def is_composite(tensor: Any) -> bool:

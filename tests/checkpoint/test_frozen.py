@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -29,6 +30,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 import ddpfn
 from ddpfn import with_checkpoints
+from ddpfn.checkpoint import frozen
 from ddpfn.testing import simulate
 
 DATA = rows(23)
@@ -217,3 +219,17 @@ def test_thawing_and_freezing_across_resumes(wrapper, tmp_path):
             param.requires_grad_(head_then_all_then_body(steps - 1, name))
         state = run(saving(model, tmp_path, steps, *wrap, clip=0.3), 2).state
     assert_matches(state, in_phases(model, BATCHES, head_then_all_then_body, adamw))
+
+
+def test_a_save_labels_only_the_frozen_weights_that_have_changed(tmp_path):
+    def nudge(state, moment):
+        weight = state.params["1.weight"].clone()
+        weight[7, 2] += moment.step == 3
+        return state.replace(params=state.params | {"1.weight": weight})
+
+    model, more = adapted(width=6000), [ddpfn.with_hook(nudge, every=1)]
+    with mock.patch.object(frozen, "label", wraps=frozen.label) as labelling:
+        result = simulate(training(model, DATA, 5, *more, with_checkpoints(tmp_path, every=1)), 1)
+    names = [call.args[0] for call in labelling.call_args_list]
+    assert len(names) == 7 and names.count("1.weight") == 2
+    assert_matches(result.state, ddpfn.load_weights(tmp_path, adapted(width=6000)))

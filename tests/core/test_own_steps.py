@@ -118,6 +118,7 @@ def test_a_write_that_an_update_cannot_be_kept_from_is_refused():
     moment = torch.ones(3, device="meta")  # It stands for a device that has no lazy copies.
     saved = {"slots": {"weight": {"moment": moment}}, "groups": []}
     claim = Claim({"weight": moment.clone()}, saved, set())
+    claim.take()
     claim.guard(weights_were_read=True)
     moment.zero_()
     with pytest.raises(RuntimeError, match="changed in place after apply_gradients"):

@@ -5,7 +5,7 @@ import torch
 from accelerator import KIND, MODULE, MOST, run, run_anyhow
 from support import validating
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import ddpfn
 
@@ -20,8 +20,8 @@ def _no_workspace(monkeypatch):
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":16:8")
 
 
-def network():
-    return nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(LAYERS)))
+def network(bias=False):
+    return nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias) for _ in range(LAYERS)))
 
 
 def loss(model, batch):
@@ -46,18 +46,21 @@ class Peak:
         return self.value
 
 
-def peak(*transforms, runner=run_anyhow, world=2, epochs=3, step=None):
+def peak(*transforms, runner=run_anyhow, world=2, epochs=3, step=None, model=None):
+    model = model or network()
+    weight = model[0].weight
+
     def noting(model, batch):
         return loss(model, batch), {
             "peak": Peak(torch.get_device_module(KIND).max_memory_allocated())
         }
 
     start, data = (
-        ddpfn.with_state(state_of(network())),
-        ddpfn.with_sharded_sampler(DATA, 8, epochs=epochs),
+        ddpfn.with_state(state_of(model)),
+        ddpfn.with_sharded_sampler(DATA.to(weight.dtype), 8, epochs=epochs),
     )
     step = ddpfn.compose((step or ddpfn.train_step)(noting), start, data, *transforms)
-    return runner(step, world).metrics["peak"] / WEIGHTS
+    return runner(step, world).metrics["peak"] / (LAYERS * weight.nbytes)
 
 
 def own_step(loss_fn):
@@ -100,10 +103,23 @@ def test_a_transform_of_the_update():
     assert 4 <= peak(ddpfn.with_update(reading_the_rate)) <= 5.5
 
 
-def by_layer(module):
+@pytest.mark.parametrize(("more", "most"), [([], 5.5), ([ddpfn.with_no_sync(4)], 6.5)])
+def test_bfloat16_weights(more, most):
+    assert 4 <= peak(*more, model=network().bfloat16()) <= most
+
+
+def by_layer(module, **options):
     for layer in module.children():
-        fully_shard(layer)
-    return fully_shard(module)
+        fully_shard(layer, **options)
+    return fully_shard(module, **options)
+
+
+@pytest.mark.skipif(MOST < 4, reason="it needs four devices")
+@pytest.mark.slow
+def test_an_audit_under_fsdp_and_autocast_keeps_no_casts_of_whole_weights():
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    more = ddpfn.wrap_with(by_layer, mp_policy=policy), ddpfn.with_autocast(torch.bfloat16)
+    assert 1 <= peak(*more, runner=run, world=4, model=network(bias=True)) <= 1.25
 
 
 @pytest.mark.skipif(MOST < 4, reason="it needs four devices")

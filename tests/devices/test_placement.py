@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from accelerator import KIND, MODULE, only_strict, run
-from support import environment, free_port, mlp, mse, rows, script, training
+from support import environment, free_port, mlp, mse, rows, script, training, wait_until
 
 import ddpfn
 
@@ -129,3 +129,32 @@ def test_a_rank_that_waits_on_its_device_names_the_late_one():
     step = training(mlp(), rows(8), 4, ddpfn.with_hook(stuck, every=1), loss=mse)
     with pytest.raises(RuntimeWarning, match=r"for rank 1, in .* of step 1"):
         run(step, 2, timeout=6)
+
+
+@only_strict
+def test_a_stalled_sum_is_reported_before_the_backend_would_end_the_process():
+    def stuck(state, moment):
+        import strict_device
+
+        strict_device.stalled = ddpfn.rank() == 0
+        time.sleep(3600)
+
+    step = training(mlp(), rows(8), 4, ddpfn.with_hook(stuck, every=1), loss=mse)
+    with pytest.warns(RuntimeWarning), pytest.raises(TimeoutError, match="for rank 1") as caught:
+        run(step, 2, timeout=3)
+    assert "in stuck" in str(caught.value)
+
+
+@only_strict
+def test_ranks_connect_at_the_start_and_the_watchdog_asks_their_own_device():
+    def main():
+        import strict_device
+
+        connected = strict_device.events[:]
+        wait_until(lambda: strict_device.askers)
+        backend = dist.group.WORLD._get_backend(ddpfn.device())
+        assert {"allreduce_", "allgather_"} <= set(connected)
+        assert strict_device.askers == {("ddpfn watchdog", 0)}  # None, if it had selected none.
+        return backend.options._timeout.total_seconds()
+
+    assert ddpfn.on_ranks(main, 2, device=KIND, timeout=10) == 130

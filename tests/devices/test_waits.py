@@ -90,6 +90,45 @@ def test_sums_begin_in_backward_whatever_the_order_of_the_layers():
 
 
 @only_strict
+@pytest.mark.parametrize("more", [[], [ddpfn.with_no_sync(2)]], ids=["one slice", "two"])
+def test_backward_and_the_sum_are_queued_before_the_count_is_read(more):
+    def loss(model, batch):
+        logits = marking(model(batch[0])).flatten(0, 1)
+        return nn.functional.cross_entropy(logits, batch[1].flatten())
+
+    def noting(step):
+        def noted(state, batch):
+            import strict_device
+
+            strict_device.events.clear()
+            state, _ = step(state, batch)
+            return state, {"events": ddpfn.Gather([strict_device.events[:]])}
+
+        return noted
+
+    model, data = sequences(list(range(1, 29)) * 2)
+    step = ddpfn.compose(training(model, data, 8, *more, loss=loss), noting)
+    backwards = ["the first layer's turn"] * (1 + len(more))
+    assert run(step, 2).metrics["events"][-2:] == [[*backwards, "allreduce_", "a wait"]] * 2
+
+
+@only_strict
+def test_none_for_a_large_batch_after_the_first_steps():
+    def noting(step):
+        def noted(state, batch):
+            import strict_device
+
+            places = [place for place in strict_device.waits.elements() if "devices.py" in place]
+            return step(state, batch)[0], {"waits": ddpfn.Gather([len(places)])}
+
+        return noted
+
+    step = training(mlp(), rows(4 * 5000), 5000, ddpfn.with_audit(False))
+    uploads = run(ddpfn.compose(step, noting), 1).metrics["waits"]
+    assert uploads[1:] == [uploads[1]] * 3
+
+
+@only_strict
 def test_a_device_that_still_waits_for_a_rank_is_not_read_for_a_save(tmp_path):
     def fail(state, moment):
         import strict_device

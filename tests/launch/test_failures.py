@@ -17,6 +17,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import (
+    RUNNERS,
     alive,
     assert_no_process_left,
     environment,
@@ -35,7 +36,6 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader
 
 import ddpfn
-from ddpfn.testing import simulate
 
 both_backends = pytest.mark.parametrize("backend", ["shm", "gloo"])
 
@@ -320,7 +320,8 @@ def test_ranks_that_disagree_name_each_side(runner, other, text):
 
 @pytest.mark.parametrize("caught", [False, True])
 @pytest.mark.parametrize(
-    ("runner", "more"), [(run, []), (simulate, []), (run, [ddpfn.with_virtual_ranks(4)])]
+    ("runner", "more"),
+    [*((one, []) for one in RUNNERS.values()), (run, [ddpfn.with_virtual_ranks(4)])],
 )
 def test_a_collective_in_backward_on_one_rank(runner, more, caught):
     def loss(model, batch):
@@ -336,10 +337,7 @@ def test_a_collective_in_backward_on_one_rank(runner, more, caught):
 
     data = ddpfn.with_sharded_sampler(rows(8 * 7 + 2), 8)
     job = ddpfn.compose(step, ddpfn.with_state(state_of(mlp())), data, *more)
-    if runner is simulate:  # As on a network, the other rank's sum has begun by then.
-        with pytest.raises(RuntimeError, match="on rank 0 in step 8, has met the gradient sum"):
-            runner(job, 2)
-    elif caught:  # All ranks get the error, so all skip that batch.
+    if caught:  # All ranks get the error, so all skip that batch.
         assert runner(job, 2).state.step == 7
     else:
         with pytest.raises(RuntimeError, match=r"(?s)Ranks disagree.*rank 0.*in step 8"):

@@ -49,6 +49,10 @@ def test_the_private_api_that_we_use_is_still_there():
     torch_private.mark_scheduled(optimizer)
     with warnings.catch_warnings(action="error"):
         scheduler.step()
+        scheduler = torch.optim.lr_scheduler.StepLR(stepped := adamw([weight]), 1)
+        torch_private.mark_stepped(stepped)
+        scheduler.step()
+    assert torch_private.CAST(ones, dtype=torch.int8).dtype == torch.int8
     assert not torch_private.has_step_hooks(optimizer)
     with register_optimizer_step_post_hook(print):
         assert torch_private.has_step_hooks(optimizer)

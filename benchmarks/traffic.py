@@ -1,0 +1,97 @@
+"""What a steady step sends beside the sum of its gradients. It is counted, and not timed.
+
+python benchmarks/traffic.py
+
+A job with a mean over tokens, micro-batches, clipping and checkpoints runs on simulated ranks. The
+messages of one step are then passed through the code that real ranks use over gloo, with queues in
+place of its sockets.
+"""
+
+import argparse
+import collections
+import concurrent.futures
+import queue
+import tempfile
+from unittest import mock
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import ddpfn
+from ddpfn.comm import distributed, doubling
+from ddpfn.comm.group import as_they_are
+from ddpfn.comm.threads import ThreadGroup
+
+#: No audit, comparison of replicas or merge of metrics falls on this step.
+STEADY = 7
+
+
+def job(ranks, folder):
+    torch.manual_seed(0)
+    tokens = torch.randint(20, (4 * ranks * (STEADY + 1), 12))
+    labels = tokens.masked_fill(torch.arange(12) > torch.randint(12, (len(tokens), 1)), -100)
+    model = nn.Sequential(nn.Embedding(20, 8), nn.Linear(8, 20))
+
+    def loss_fn(model, batch):
+        return F.cross_entropy(model(batch[0]).flatten(0, 1), batch[1].flatten())
+
+    return ddpfn.compose(
+        ddpfn.train_step(loss_fn, max_grad_norm=1.0),
+        ddpfn.with_state(ddpfn.TrainState.create(model, torch.optim.AdamW(model.parameters()))),
+        ddpfn.with_sharded_sampler(torch.utils.data.TensorDataset(tokens, labels), 4 * ranks),
+        ddpfn.with_no_sync(2),
+        ddpfn.with_checkpoints(folder, every=100),
+    )
+
+
+def exchanges(ranks):
+    """For each exchange of the steady step, what each rank has put into it."""
+    by_rank, swap = [[] for _ in range(ranks)], ThreadGroup.swap
+
+    def recording(group, message, shorten=as_they_are):
+        if group.step == STEADY:
+            by_rank[group.rank].append((message, shorten))
+        return swap(group, message, shorten)
+
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(ThreadGroup, "swap", recording):
+        ddpfn.testing.simulate(job(ranks, folder), ranks)
+    return list(zip(*by_rank, strict=True))
+
+
+def count(ranks):
+    """The exchanges; the most messages and bytes of a rank; and the longest chain of messages."""
+    found, wires = exchanges(ranks), collections.defaultdict(queue.SimpleQueue)
+
+    def replay(rank):
+        sizes, hops = [], 0
+
+        def trade(peer, messages, receives):
+            nonlocal hops
+            if messages is not None:
+                sizes.append(len(distributed.framed(messages)))
+                wires[rank, peer].put((messages, hops + 1))
+            theirs, their_hops = wires[peer, rank].get() if receives else ([], 0)
+            hops = max(hops, their_hops)
+            return theirs
+
+        for exchange in found:
+            doubling.swapped(rank, ranks, *exchange[rank], trade)
+        # What does not fit in a frame follows it as a second message.
+        return sum(1 + (size > distributed.FRAME) for size in sizes), sum(sizes), hops
+
+    with concurrent.futures.ThreadPoolExecutor(ranks) as pool:
+        return len(found), *map(max, zip(*pool.map(replay, range(ranks)), strict=True))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ranks", type=int, nargs="+", default=[8, 64, 512])
+    print("| Ranks | Exchanges | Messages from a rank | Bytes from a rank | Serial hops |")
+    print("|---|---|---|---|---|")
+    for ranks in parser.parse_args().ranks:
+        print(f"| {' | '.join(f'{number:,}' for number in (ranks, *count(ranks)))} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
