@@ -10,6 +10,7 @@ from ddpfn.checkpoint import folder
 from ddpfn.checkpoint.files import Files
 from ddpfn.comm.board import Board
 from ddpfn.comm.group import Group
+from ddpfn.util.exceptions import summary
 
 #: The checksums of one rank's files, and what has gone wrong with them.
 Written = tuple[dict[str, str], str | None]
@@ -52,8 +53,8 @@ class Writing:
         if self._written is None:
             try:
                 self._written = self._files.finish(self._texts), None
-            except OSError as error:
-                self._written = {}, str(error)
+            except Exception as error:  # All ranks must hear of it, to stay in step.
+                self._written = {}, str(error) if isinstance(error, OSError) else summary(error)
         return self._written
 
     def _work(self, board: Board, topic: str) -> None:
@@ -90,8 +91,6 @@ class Writing:
     def finish(self) -> str | None:
         """Wait until it is published, or return why it is not. A collective."""
         self._join()
-        if self._error is not None:
-            raise self._error
         by_rank = self._world.gather_objects("saving a checkpoint", self.write())
         if self._world.rank == 0:
             self._publish_once(by_rank)
@@ -99,6 +98,8 @@ class Writing:
         problem = self._world.gather_objects("publishing a checkpoint", self._problem)[0]
         if self._posts is not None and self._world.rank == 0:
             self._posts[0].clear(self._posts[1])
+        if self._error is not None:
+            raise self._error
         return problem
 
     def outlast(self) -> None:

@@ -12,8 +12,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import attrs
+import torch
 
-from ddpfn.checks import fitting
+from ddpfn.checks import fitting, linearity
 from ddpfn.checks.fitting import Tolerance
 from ddpfn.checks.scratch import Scratch, Trial
 from ddpfn.core.rows import to_device
@@ -55,6 +56,8 @@ class Finding:
     #: The loss is exact only on slices whose rows are a multiple of this.
     group_size: int = 1
     rehearses: bool = False
+    #: As `linearity.linear_in`.
+    linear_in: frozenset[str] | None = frozenset()
     calls_distributed: bool = False
     #: Why the experiment could not be made.
     obstacle: str | None = None
@@ -261,6 +264,8 @@ class _Auditor:
         whole = run(in_one)
         plan = attrs.evolve(plan, written_buffers=plan.written_buffers.union(whole.buffers))
         try:
+            if (linear_in := self._linear_in(plan, whole, in_two[1], still)) is None:
+                plan = attrs.evolve(plan, backward_is_linear=False)
             sliced = run(in_two)
         except Exception as error:
             # Real ranks need no replay of their collectives, which has limits of its own.
@@ -306,6 +311,7 @@ class _Auditor:
             over_targets=plan.over_targets,
             wrong=wrong,
             rehearses=sliced.rehearsed,
+            linear_in=linear_in,
             live=live,
             has_a_blank_term=_has_a_blank_term(plan, whole),
             form=whole.form | sliced.form,
@@ -313,6 +319,21 @@ class _Auditor:
             has_values=bool(whole.values),
             growth=still.largest / max(1, size_of(in_one[0][0])),
             written_buffers=plan.written_buffers,
+        )
+
+    def _linear_in(
+        self, plan: Plan, whole: Trial, part: tuple[Any, int], still: Still
+    ) -> frozenset[str] | None:
+        """It is tried until every parameter has shown it, and again when the loss changes."""
+        job, seen = self._job, plan.evidence
+        is_known = whole.form <= seen.form and job.replica.trainable.keys() <= seen.linear_in
+        # float16 has no room for a larger gradient, and rounds a smaller one in another way.
+        is_coarse = torch.float16 in still.dtypes
+        if not job.train or is_coarse or is_known or plan.backward_is_linear is False:
+            return frozenset()
+        return linearity.linear_in(
+            lambda scale: self._scratch.run(plan, job, [part], still, scale=scale).grads,
+            Tolerance.of(still.dtypes, self._here.run.device),
         )
 
     def _captured_fault(self, whole: Trial, sliced: Trial, tolerance: Tolerance) -> str | None:
@@ -392,4 +413,7 @@ def _excuse_branches(
 def _both(first: Finding, second: Finding) -> Finding:
     fits = {key: found & first.fits.get(key, found) for key, found in second.fits.items()}
     live, rehearses = first.live | second.live, first.rehearses or second.rehearses
-    return attrs.evolve(second, fits=first.fits | fits, live=live, rehearses=rehearses)
+    linear_in = None if first.linear_in is None else second.linear_in
+    return attrs.evolve(
+        second, fits=first.fits | fits, live=live, rehearses=rehearses, linear_in=linear_in
+    )

@@ -87,8 +87,11 @@ def _with_finding(plan: Plan, finding: Finding) -> Plan:
         place: new and plan.has_fixed_term_count.get(place, True)
         for place, new in finding.has_fixed_term_count.items()
     }
+    linear_in = old.linear_in.union(finding.linear_in or ())
+    is_not_linear = plan.backward_is_linear is False or finding.linear_in is None
     plan = attrs.evolve(
         plan,
+        backward_is_linear=False if is_not_linear else bool(linear_in) or None,
         has_fixed_term_count={**plan.has_fixed_term_count, **has_fixed_term_count},
         over_targets=plan.over_targets | finding.over_targets,
         rehearses=plan.rehearses or finding.rehearses,
@@ -102,6 +105,7 @@ def _with_finding(plan: Plan, finding: Finding) -> Plan:
         proven=old.proven.union(finding.live),
         together=old.together | {frozenset(finding.fits)},
         form=old.form | finding.form,
+        linear_in=linear_in,
     )
     wrong = finding.wrong.items()
     return _faulted(plan, ((k, f"On {finding.rows} rows cut in two, {how}.") for k, how in wrong))
@@ -218,6 +222,8 @@ def after_pass(plan: Plan, outcome: Outcome, on_mesh: bool, collated_apart: bool
 def must_repeat(ran: Plan, now: Plan, outcome: Outcome, sliced: bool) -> bool:
     """Whether the pass that followed `ran` has given something else than `now` would."""
     if outcome.grads is None or ran.whole != now.whole or not weights_stand(now, outcome.total):
+        return True
+    if now.backward_is_linear is False and ran.backward_is_linear is not False:
         return True
     buffers_were_shared = sliced and ran.written_buffers != now.written_buffers
     return buffers_were_shared or ran.has_fixed_term_count != now.has_fixed_term_count

@@ -181,6 +181,7 @@ class Scratch:
         nudge: int = 0,
         splitter: Splitter | None = None,
         order: list[int] | None = None,
+        scale: float = 1.0,
     ) -> Trial:
         """Run the loss of `job` on `slices`, as the only rank.
 
@@ -188,6 +189,7 @@ class Scratch:
             nudge: If not 0, a seed for other random numbers and for the weights' last bits.
             splitter: Run the one slice as the plan Whole does.
             order: As in `Cut`.
+            scale: As in `Job`.
         """
         replica, params, here = self._replica, self._params, job.here
         slices, rows = tree.map_tensors(Tensor.clone, slices), sum(size for _, size in slices)
@@ -207,7 +209,7 @@ class Scratch:
             here=alone,
             replica=replica,
             engine=_Sampling(replica, alone.run),
-            scale=1.0 if job.train else None,
+            scale=scale if job.train else None,
             name=job.name,
             step=job.step,
             wrt=job.wrt,

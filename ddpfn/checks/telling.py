@@ -10,6 +10,11 @@ from ddpfn.loss.rules import LOSS
 from ddpfn.util.exceptions import SplitWarning
 
 CHANGED_BATCH = "The step changes its batch before the loss gets it."
+WHOLE_AND_NOT_LINEAR = (
+    "To be exact, every rank would run it on the global batch, but its backward changes a gradient "
+    "in a way that depends on its size, as a clip in a hook does. Clip with max_grad_norm instead, "
+    "or add ddpfn.with_local_statistics()."
+)
 OTHER_FIELDS = "The collate_fn gives some ranks' rows other fields than it gives others'."
 METRIC_IN_ORDER = (
     "A metric may depend on the order of the rows, and is no Gather with one entry for each row."

@@ -277,13 +277,15 @@ class Group:
             "dtypes, even when it has no rows. Look for a branch on the rank or on the data."
         )
 
-    def gather_objects(self, call: str, value: Any, kind: str = "control") -> list[Any]:
+    def gather_objects(
+        self, call: str, value: Any, kind: str = "control", amid_sums: bool = False
+    ) -> list[Any]:
         """Every rank's object. The tensors in them arrive on the CPU."""
         if self.size == 1:
             return [value]
         payload = pickling.dumps(value)
         self.record(kind, len(payload))
-        return [pickle.loads(message) for message in self.exchange(call, payload)]
+        return list(map(pickle.loads, self.exchange(call, payload, amid_sums=amid_sums)))
 
     def any(self, call: str, flag: bool) -> bool:
         return b"\1" in self.exchange(call, bytes([flag]), distinct)

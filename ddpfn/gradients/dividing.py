@@ -9,11 +9,12 @@ from collections.abc import Callable
 from ddpfn.gradients.denominators import Denominators
 from ddpfn.gradients.job import Job
 from ddpfn.gradients.notes import Early, Note
+from ddpfn.loss.plan import Plan
 from ddpfn.loss.rules import Key
 
 
 class Dividing:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, plan: Plan, job: Job) -> None:
         self._job, self._group = job, job.here.run.group
         #: None unless a backward has come, or is to come, before the count.
         self.estimates: Denominators | None = None
@@ -21,7 +22,11 @@ class Dividing:
         self.early: Early | None = None
         self._true: Denominators | None = None
         # A wrapper's sum cannot be corrected by rank, and under Whole all ranks know the counts.
-        self._rounds = not job.engine.lockstep and job.answer is None
+        self._rounds = plan.backward_is_linear and not job.engine.lockstep and job.answer is None
+        #: What backward multiplies the loss by.
+        self.scale = job.scale
+        if job.scale and job.engine.lockstep and plan.backward_is_linear is False:
+            self.scale = job.scale / self._group.size  # The engine makes up for a wrapper's mean.
 
     def copies(self, total: Note) -> int:
         """How many times the ranks together have run each row."""

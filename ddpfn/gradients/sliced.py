@@ -4,7 +4,7 @@ A slice's backward comes before the next slice's forward, and so before all coun
 each rank estimates the denominators, from the last pass or from its first slice: see `dividing.py`.
 Ranks count once, and as late as they can, since a count makes the quicker ones wait.
 
-Where terms would need different corrections, or the loss makes a collective, the slices are first
+Where no one factor could correct that, or the loss makes a collective, the slices are first
 rehearsed: run without a backward, to learn the counts and what the collectives return.
 """
 
@@ -28,7 +28,9 @@ def run(plan: Plan, job: Job) -> Outcome:
     is_local = job.here.settings.local_statistics
     written = BySlice(job.replica, frozenset() if is_local else plan.written_buffers)
     with Pass(plan, job) as this:
-        rehearsed = _rehearse(this, job, replay, written) if plan.rehearses else None
+        needs_counts = plan.backward_is_linear is False
+        rehearses = plan.rehearses or needs_counts
+        rehearsed = _rehearse(this, job, replay, written) if rehearses else None
         engine.begin()
         final = this.count_if_idle()
         for index in itertools.count():
@@ -39,7 +41,7 @@ def run(plan: Plan, job: Job) -> Outcome:
                 meets = not last and (engine.sharded or (engine.lockstep and index == 0))
                 so_far = this.exchange(forward) if meets else None
                 if index == 0 and not (engine.lockstep and last):
-                    _estimate(this, so_far, rehearsed, replay)
+                    _estimate(this, so_far, rehearsed, needs_counts or replay.in_use)
                 if last and final is None:
                     final = this.last_backward_and_count(forward, index)
                 else:
@@ -54,7 +56,7 @@ def run(plan: Plan, job: Job) -> Outcome:
         return this.sum(final, discards=Saw.COLLECTIVE in final.saw and not replay.in_use)
 
 
-def _estimate(this: Pass, first: Note | None, rehearsed: Note | None, replay: Replay) -> None:
+def _estimate(this: Pass, first: Note | None, rehearsed: Note | None, needs_counts: bool) -> None:
     """Choose what to divide by in backward, so that gradients have about their right size."""
     dividing = this.dividing
     dividing.follow_the_forecast(this.account.note_for_all)
@@ -65,7 +67,7 @@ def _estimate(this: Pass, first: Note | None, rehearsed: Note | None, replay: Re
         # Estimates are kept where they serve, so that a rehearsal does not change the last bits.
         true = dividing.true(rehearsed)
         serves = true.correction(estimates.for_terms(true.by_key))
-        estimates = estimates if serves and not replay.in_use else true
+        estimates = estimates if serves and not needs_counts else true
     dividing.estimates = estimates
 
 

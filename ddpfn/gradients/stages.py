@@ -48,7 +48,7 @@ class Pass:
         self._in_backward = self._backward_failed = False
         #: Whether the ranks will exchange anything more in this pass.
         self._will_meet = job.shares_shortages
-        self.dividing = Dividing(job)
+        self.dividing = Dividing(plan, job)
         self._used_estimates: dict[Key, float] = {}
         self._failed_on_a_deal = False
 
@@ -268,7 +268,7 @@ class Pass:
 
     def backward(self, forward: Forward | None, total: Note | None, last: bool = False) -> None:
         """`total` is the ranks' final one, if they have counted."""
-        if (scale := self._job.scale) is None:
+        if (scale := self.dividing.scale) is None:
             return
         dividing, summed = self.dividing, None
         denominators = dividing.estimates
@@ -288,7 +288,7 @@ class Pass:
 
     def sum(self, total: Note, discards: bool = False) -> Outcome:
         """The ranks' gradients, added up."""
-        scale, engine, copies = self._job.scale, self._engine, self.dividing.copies(total)
+        scale, engine, copies = self.dividing.scale, self._engine, self.dividing.copies(total)
         # Ranks that have all counted after their last backward know that all came through it.
         self._will_meet &= total.backward_follows or self._group.size == 1
         values = self.account.own_metrics(total, copies)
@@ -310,7 +310,9 @@ class Pass:
             return Outcome(total, None, values, total.slices > copies)
         if correction != scale:
             dtensor.scale_(grads.values(), correction / scale)
-        grads, forecast = grads if true.count_anything else {}, Forecast.after(total, true)
+        grads = grads if true.count_anything else {}
+        # A collective in backward, which all ranks have made, may have come after their count.
+        forecast = None if Saw.COLLECTIVE in self.account.saw else Forecast.after(total, true)
         return Outcome(total, grads, values, total.slices > copies, forecast=forecast)
 
 

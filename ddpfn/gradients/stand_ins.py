@@ -41,5 +41,5 @@ class StandIns:
         group, self.slices_on_every_rank = self._run.group, total.most_slices
         if total.lender is not None and not total.fewest_slices:
             mine = self._spare if group.rank == total.lender else None
-            lent = group.gather_objects("lending a slice", mine)[total.lender]
+            lent = group.gather_objects("lending a slice", mine, amid_sums=True)[total.lender]
             self._spare = self._spare or to_device(lent, self._run.device)

@@ -58,6 +58,8 @@ class Evidence:
     form: frozenset[int] = frozenset()
     #: For each term, the audits that it has had out of turn, for being first not zero.
     extra_audits: Mapping[Key, int] = attrs.Factory(dict)
+    #: The parameters whose gradients an audit has seen grow in proportion to the loss.
+    linear_in: frozenset[str] = frozenset()
     #: Why no audit could be made.
     obstacle: str | None = None
     #: For each scalar that this plan does not make exact, the reason.
@@ -92,6 +94,10 @@ class Plan:
     over_targets: frozenset[Key] = frozenset()
     #: Compiled code does not show where a term was made, so sites are only function names.
     compiled: bool = False
+
+    #: Whether backward may start from a guess at the count, or None until an audit has found out.
+    #: If it is False, even slices must know the true one: see `checks/linearity.py`.
+    backward_is_linear: bool | None = None
 
     # What a pass must do beyond the least.
 

@@ -70,8 +70,7 @@ def run_pass(
     if forecast is not None and sequence.expects(job.name, forecast):
         job = job._replace(forecast=forecast)
     job, outcome = _cut_and_run(job, state, worker, planner)
-    # Guesses that differ by a power of two would not round alike in float16.
-    if train and here.run.group.size > 1 and not (settings.loss_scaling or worker.has_float16):
+    if train and here.run.group.size > 1:
         planner.forecast = outcome.forecast
         sequence.note(job.name, outcome.total.used)
     here.call.used_deal.append(job.deals)
@@ -149,7 +148,8 @@ def _run_on(state: TrainState, job: Job, worker: Worker, plan: Plan) -> Outcome:
         limits.explaining(why_apart),
     ):
         replica.watch(params)
-        forecast = None if why_apart or plan.rehearses or plan.whole else job.forecast
+        may_guess = plan.backward_is_linear and not (why_apart or plan.rehearses)
+        forecast = job.forecast if may_guess else None
         outcome = run(plan, job._replace(shares_shortages=why_apart is None, forecast=forecast))
         replica.check_unchanged()
     changed = outcome.total.changed

@@ -28,6 +28,7 @@ from ddpfn.loss.shortcut import Shortcut
 from ddpfn.state.state import TrainState
 from ddpfn.step import name_of
 from ddpfn.util import arguments, captured, memo, schedule
+from ddpfn.util.exceptions import SplitError
 
 
 class CutAgain(BaseException):
@@ -198,7 +199,10 @@ class Planner:
                 telling.warn_of_earlier_steps(reason, in_doubt, run)
             self._collate_whole(reason)
         if is_new := bool(plan.evidence.inexact):
-            plan = learning.as_whole(plan, telling.reason(self.name, plan.evidence.inexact))
+            reason = telling.reason(self.name, plan.evidence.inexact)
+            if plan.backward_is_linear is False and run.group.size > 1:
+                raise SplitError(f"{reason} {telling.WHOLE_AND_NOT_LINEAR}")
+            plan = learning.as_whole(plan, reason)
         if (before := plan.whole) is None:
             return plan
         calls, barred = splitting.splittable(plan, job, bench.state, bench.scratch())

@@ -4,8 +4,6 @@ import functools
 import itertools
 from typing import Any
 
-import torch
-
 from ddpfn.checks.scratch import Scratch
 from ddpfn.core.context import Call, Context, Run
 from ddpfn.core.settings import LossFn
@@ -33,7 +31,6 @@ class Worker:
         replica.bind_buffers(state.buffers)
         trainable = {name: params_of(state)[name] for name in replica.trainable}
         layout = [(name, p.shape, p.stride(), p.dtype) for name, p in trainable.items()]
-        self.has_float16 = any(p.dtype == torch.float16 for p in trainable.values())
         self._shapes = frozenset(tuple(param.shape) for param in params_of(state).values())
         number = len(run.kept.all(Worker)) + 1
         name = f"{template.name} #{number} (layout {rng.mix(layout):x})"

@@ -160,3 +160,16 @@ def test_a_rank_without_memory_for_a_copy_writes_before_it_goes_on(tmp_path):
 
     run(job(tmp_path, before_write, between, every=3), 2)
     assert saved(tmp_path / "run") == [3, 6]
+
+
+def test_any_error_of_one_ranks_writing_keeps_the_last_step(tmp_path):
+    def before_write(rank):
+        if rank == 1 and not (tmp_path / "tried").exists():
+            (tmp_path / "tried").touch()
+            raise MemoryError
+
+    with pytest.raises(OSError, match=r"could not save step 2 .* MemoryError") as caught:
+        run(job(tmp_path, before_write), 2)
+    step = caught.value.result.state.step
+    assert saved(tmp_path / "run") == [step]
+    assert_holds(tmp_path / "run", step)

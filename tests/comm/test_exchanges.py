@@ -245,3 +245,44 @@ def test_only_the_starting_tensors_that_differ_are_sent():
     assert sent == [(2,)]
     model[2].bias.requires_grad_()
     assert_matches(state, plain(model, [rows(4)[:]]))
+
+
+class Rare(nn.Module):
+    def __init__(self, *more):
+        super().__init__()
+        self.usual, self.rare = nn.Linear(4, 4), nn.Sequential(*more, nn.Linear(4, 4))
+
+    def forward(self, x, chosen):
+        out = (middle := self.usual(x)).clone()
+        if chosen.any():
+            out[chosen] = self.rare(middle[chosen])
+        return out
+
+
+@pytest.mark.parametrize("step", [5, 6, 7])
+def test_a_collective_in_backward_while_one_rank_takes_a_new_branch(step):
+    model = Rare().double()
+    data = TensorDataset(torch.randn(32, 4).double(), torch.arange(32) == 4 * step - 1)
+
+    def log_the_norm(grad):
+        ddpfn.all_sum(grad.square().sum())
+
+    def loss(model, batch):
+        if (out := model(*batch)).requires_grad:
+            out.register_hook(log_the_norm)
+        return out.square().mean()
+
+    result = ddpfn.testing.simulate(training(model, data, 4, loss=loss), 2)
+    assert_matches(result.state, plain(model, batches_of(data, 4), loss))
+
+
+@overlapping
+def test_a_new_branch_with_batchnorm_while_a_rank_has_no_rows(runner):
+    model = Rare(nn.BatchNorm1d(3)).double()
+    data = TensorDataset(torch.randn(32, 3, 4).double(), torch.arange(32) == 31)
+
+    def loss(model, batch):
+        return model(*batch).square().mean()
+
+    result = runner(training(model, data, 6, loss=loss), 3)
+    assert_matches(result.state, plain(model, batches_of(data, 6), loss))
