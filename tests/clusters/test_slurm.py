@@ -83,7 +83,7 @@ def test_a_preempted_job_saves_and_its_requeue_resumes(slurm, recipe, tasks, cor
     wait_until(lambda: len(list(tmp_path.glob("waiting-*"))) == 2)
     (tmp_path / "go").touch()
     slurm("srun --partition=high --ntasks=2 true")
-    assert (tmp_path / "saved/step-00000004").exists()
+    assert (tmp_path / "saved/step-00000003").exists()  # The signal came in its hook.
     assert "Restarts=1" in slurm(f"scontrol show job {number}")
     wait_until(lambda: "JobState=COMPLETED" in slurm(f"scontrol show job {number}"), 240)
     job.assert_done(tmp_path, [1, 2, 3, 4, 5])
