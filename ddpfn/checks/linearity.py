@@ -4,6 +4,7 @@ A pass may start backward from a guess at the count, and correct the gradient af
 wrong if a hook or a custom function clips the gradient of an activation, or takes its sign.
 """
 
+import math
 from collections.abc import Callable
 
 from torch import Tensor
@@ -12,6 +13,8 @@ from ddpfn.checks.fitting import Tolerance
 
 #: Enough to reach any clip, and far from overflow in bfloat16. As a power of two it rounds nothing.
 _FACTOR = 2.0**40
+#: A smaller gradient may have lost digits to underflow, which the larger one keeps.
+_LEAST = 1e-20
 
 
 def linear_in(
@@ -22,7 +25,7 @@ def linear_in(
     `gradient_at` multiplies the loss by a number, and divides the gradient by it again.
     """
     base, large = gradient_at(1), gradient_at(_FACTOR)
-    live = {name: g for name, g in base.items() if g.any() and g.isfinite().all()}
+    live = {name: g for name, g in base.items() if _LEAST < g.norm() < math.inf}
 
     def differs(*reruns: dict[str, Tensor]) -> bool:
         return any(

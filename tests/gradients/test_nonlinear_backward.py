@@ -108,6 +108,15 @@ def test_a_clip_that_begins_between_two_audits(clip, traced):
     assert_matches(result.state, plain(model, batches_of(data, 8), loss))
 
 
+def test_a_gradient_that_underflows_is_not_taken_for_a_clip():
+    def loss(model, batch):
+        return contrastive(model, batch, gather=lambda rows: rows) * 1e-43
+
+    model, data = mlp(dtype=torch.float32), rows(16, torch.float32)
+    result = simulate(training(model, data, 8, loss=loss), 2)
+    assert_matches(result.state, plain(model, batches_of(data, 8), loss))
+
+
 def test_with_a_loss_across_rows_it_stops():
     def loss(model, batch):
         return contrastive(model, batch, gather=lambda rows: by_hook(rows, 1e-3))
