@@ -259,16 +259,25 @@ def parts(obj: Any) -> Iterator[tuple[str, Any]]:
 
 def culprit(obj: Any) -> str:
     """Say which variable or attribute keeps `obj` from being pickled."""
-    trail: list[str] = []
     seen = {id(obj): obj}
-    while True:
+
+    def ends(obj: Any, trail: tuple[str, ...]) -> Iterator[tuple[bool, str]]:
+        """Each with whether it may have failed only by leading back to an earlier part."""
+        leads_back, is_end = False, True
         for name, part in parts(obj):
+            leads_back |= id(part) in seen
             if id(part) not in seen and not pickles(part):
-                seen[id(part)] = obj = part
-                trail += [name] if name else []
-                break
-        else:
-            return f"{', in '.join(reversed(trail)) or 'it'} holds a {type(obj).__name__}"
+                seen[id(part)], is_end = part, False
+                yield from ends(part, (name, *trail) if name else trail)
+        if is_end:
+            yield leads_back, f"{', in '.join(trail) or 'it'} holds a {type(obj).__name__}"
+
+    doubtful = []
+    for leads_back, text in ends(obj, ()):
+        if not leads_back:
+            return text
+        doubtful.append(text)
+    return doubtful[0]
 
 
 def pickles(obj: Any) -> bool:

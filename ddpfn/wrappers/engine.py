@@ -27,6 +27,10 @@ from ddpfn.wrappers.probe import Reduction
 _NARROW_TERMS = 8
 
 
+def _unshard(unit: Any, _: object) -> None:
+    unit.unshard()
+
+
 class WrappedEngine(Engine):
     """Every rank makes the same number of wrapper calls, each reaching every parameter.
 
@@ -196,6 +200,8 @@ class WrappedEngine(Engine):
             for key, leaf in leaves.items():
                 see = functools.partial(self._see, key, forward.muted)
                 hooks.append(torch_private.hook_first(leaf, see))  # The wrapper's may reduce.
+        # The FSDP of torch 2.10 leaves a unit sharded when a checkpoint runs it a second time.
+        hooks += [one.register_forward_pre_hook(_unshard) for one in self._wrapper.units]
         # The wrapper divides by the number of ranks.
         loss = forward.output * self.group.size
         for root in forward.roots:

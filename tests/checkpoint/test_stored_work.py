@@ -176,7 +176,7 @@ def without_a_file(manifest, deleted):
 @pytest.mark.parametrize(
     ("harm", "text"),
     [
-        (lambda path: path.write_text("[" * 10**6), "recursion"),
+        (lambda path: path.write_text("[" * 10**6), "while decoding a JSON array"),
         (lambda path: os.truncate(path, 4 << 30), "the limit is 16,777,216"),
         (lambda path: without_a_file(path, deleted=False), "omits tensors-1"),
         (lambda path: without_a_file(path, deleted=True), "omits tensors-1"),

@@ -232,7 +232,7 @@ def test_one_term_takes_no_second_forward_and_no_backward_has_more_rows_than_a_s
         return list(map(int, capsys.readouterr().out.split()))
 
     assert sizes(with_audit(False)) == [4, 3] * 40
-    assert max(audited := sizes()) == 4 and len(audited) == 80 + 4 * 3
+    assert max(audited := sizes()) == 4 and len(audited) == 80 + 4 * 3 + 2
 
 
 def test_the_audit_compares_a_large_gradient_and_does_not_keep_it():

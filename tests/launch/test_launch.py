@@ -94,6 +94,12 @@ def test_a_step_that_reads_a_backend_module_runs():
     assert asking(lambda: (cudnn.benchmark, torch.backends.cudnn.enabled)) == [(False, True)] * 2
 
 
+def test_a_lock_that_the_loss_has_captured_is_named():
+    guard = threading.Lock()
+    with pytest.raises(TypeError, match=r"variable 'guard'.*holds a lock"):
+        run(training(mlp(), rows(4), 4, loss=lambda model, batch: guard), 2)
+
+
 def test_a_captured_lock_is_named_before_launch(monkeypatch):
     guard = threading.Lock()
     monkeypatch.delattr("ddpfn.launch.client.connect")

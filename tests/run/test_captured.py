@@ -3,7 +3,6 @@
 import copy
 import functools
 import io
-import itertools
 import types
 
 import pytest
@@ -564,7 +563,7 @@ def test_a_resume_does_not_guess_between_averages_of_one_name(tmp_path):
 
 def test_no_check_uses_up_an_iterator(tmp_path):
     def making():
-        weights = itertools.count(1)
+        weights = iter(range(1, 99))
         return lambda model, batch: mse(model, batch) / next(weights)
 
     step = training(model := mlp(), DATA, 4, with_checkpoints(tmp_path, every=1), loss=making())
