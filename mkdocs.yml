@@ -1,5 +1,7 @@
 site_name: ddpfn
 theme: readthedocs
+markdown_extensions:
+  - pymdownx.superfences
 plugins:
   - search
   - mkdocstrings:
