@@ -180,6 +180,10 @@ class Store:
         self._saves += 1
         writing.start(board, f"save/{self._saves}")
 
+    def has(self, step: int) -> bool:
+        """Whether a rerun would resume from that step."""
+        return self.newest is not None and folder.step_of(self.newest) == step
+
     def has_failed(self) -> bool:
         """Whether this rank knows that the save which is being written will not be published."""
         return self._pending is not None and self._pending[0].has_failed

@@ -140,8 +140,7 @@ class DistributedGroup(Group):
             work.wait(*([self._limit] if device.type == "cpu" else []))
             self.since = None
             if device.type != "cpu":
-                (event := torch.get_device_module(device.type).Event()).record()
-                self._queued = event, device, time.monotonic()
+                self._queued = devices.event_after_queued_work(device), device, time.monotonic()
 
         return wait
 

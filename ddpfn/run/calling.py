@@ -13,7 +13,7 @@ from ddpfn.core.settings import Settings
 from ddpfn.core.sizes import outline_of
 from ddpfn.data.source import Reader, Share, Source
 from ddpfn.state import walks
-from ddpfn.state.replica import Replica
+from ddpfn.state.replica import finish_updates
 from ddpfn.step import Step, enter
 from ddpfn.util import memo, schedule
 from ddpfn.util.devices import CPU
@@ -92,8 +92,7 @@ class Caller(NamedTuple):
         """The share for a second try of this step. A collective."""
         ways_out = "To let each rank collate its own rows, add ddpfn.with_local_statistics()."
         is_spent = any(map(walks.is_spent, walks.states_in(state)))
-        for replica in self.run.kept.all(Replica):
-            replica.finish_update()
+        finish_updates(self.run)
         try:
             again = None if is_spent or share.in_order is None else share.in_order()
         except UnclearRows as error:

@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from ddpfn.comm.group import Group, name_ranks
+from ddpfn.core.settings import Settings
 from ddpfn.run import entries, originals
 from ddpfn.run.code import Code
 from ddpfn.state.snapshot import Samples
@@ -125,8 +126,10 @@ class Companions:
                     "than on rank 0. Seed torch before you build it, or load it from a file."
                 )
 
-    def check(self, world: Group, step: int) -> None:
+    def check(self, world: Group, step: int, settings: Settings) -> None:
         """A collective. One that only hooks use may be left to rank 0, and may hold a clock."""
+        if not (self and settings.audit) or settings.local_statistics:
+            return
         mine = {n: entries.marks(one, n not in self._strict) for n, one in self.changes().items()}
         mine = {
             name: {k: m for k, m in marks.items() if m and m != self._loaded[name].get(k)}

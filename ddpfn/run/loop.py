@@ -11,7 +11,6 @@ from typing import Any
 
 import attrs
 
-from ddpfn.checkpoint import folder
 from ddpfn.checkpoint.codec import Unsavable
 from ddpfn.checkpoint.record import Owed, Record
 from ddpfn.comm.group import PeerFailed
@@ -140,8 +139,8 @@ class _Loop:
         step = steps.position.step
         saving = where is not None and is_due(where.every, step, ended)
         due = [hook for hook in self._hooks.all if is_due(hook.every, step, ended)]
-        is_routine = not (ended or due or saving or steps.finished)
-        if flushing := history.full or not is_routine:
+        is_eventful = bool(ended or due or saving or steps.finished)
+        if flushing := history.full or is_eventful:
             history.flush()
         if self._tells:
             steps.timer.end_step(step, is_logged=self._settings.logging is not None)
@@ -153,7 +152,7 @@ class _Loop:
             drift.check(self._held.state, self._run.world, step)
             self._save(self._held.state, self._record_to_save())
         # Under a mesh ranks flush at different steps, so they meet at all of them.
-        meeting = not is_routine or self._run.mesh is not None
+        meeting = is_eventful or self._run.mesh is not None
         meeting = meeting or self._stopping.needs_to_meet(where is not None or flushing)
         self._finish_step(due, ended, meeting)
         if stopping := self._stopping.cause is not None:
@@ -189,7 +188,7 @@ class _Loop:
         state, first = self._held.state, self._steps_here == 1
         if saving or self._over or schedule.is_due(self._steps_here):
             drift.check(state, self._run.world, self._steps.position.step)
-            self._check_companions()
+            self._companions.check(self._run.world, self._steps.position.step, self._settings)
             self._originals.check(state, "The step")
         if first:
             tree.map_by_path(dtensor.try_to_gather, walks.opened(state), "state")
@@ -199,11 +198,6 @@ class _Loop:
             self._save(state, self._record_to_save(), is_routine=is_routine)
         elif first and self._store is not None:
             self._store.contents.rehearse(state, self._record())
-
-    def _check_companions(self) -> None:
-        settings = self._settings
-        if self._companions and settings.audit and not settings.local_statistics:
-            self._companions.check(self._run.world, self._steps.position.step)
 
     @property
     def _steps_here(self) -> int:
@@ -340,10 +334,10 @@ class _Loop:
             return None
         with contextlib.suppress(OSError):
             store.finish()
-        # A save that was written in the background may have failed since it was noted.
-        is_there = store.newest is not None and folder.step_of(store.newest) == steps.position.step
+        step = steps.position.step
         try:
-            if not is_there or self._saved != (steps.position.step, steps.owed):
+            # A save that was written in the background may have failed since it was noted.
+            if not store.has(step) or self._saved != (step, steps.owed):
                 self._save(held.state, self._record_to_save())
         except (OSError, Unsavable) as error:  # All ranks have these together.
             return error

@@ -30,7 +30,7 @@ from ddpfn.run.placement import Placer
 from ddpfn.run.start import Host
 from ddpfn.run.turns import Turns
 from ddpfn.state import walks
-from ddpfn.state.replica import Replica, replica_for
+from ddpfn.state.replica import finish_updates, replica_for
 from ddpfn.step import Step
 from ddpfn.util import frames, rng, schedule
 
@@ -88,18 +88,13 @@ class _Watched:
         """The state that comes in is compared, since reading the new one would cost a copy."""
         if schedule.is_due(self.calls):
             drift.check(state, self._run.world, self._run.world.step - 1)
-            self.check_companions()
+            self._companions.check(self._run.world, self._run.world.step - 1, self.step.settings)
         self.calls, before, self.clock = self.calls + 1, self.clock, walks.clock(state)
         self.idle = self.idle + 1 if self.clock == before else 0
         is_first = is_own_data and self.calls == 1 and self.step.trains is not False
         if is_first and is_the_same_on_all(share.batch, self._run.group):
             self._run.warn_once(_SAME_BATCH)
         self._fresh_copy.check(state, share, self.calls, epoch=0, is_first=False)
-
-    def check_companions(self) -> None:
-        settings = self.step.settings
-        if self._companions and settings.audit and not settings.local_statistics:
-            self._companions.check(self._run.world, self._run.world.step - 1)
 
 
 class _Loop:
@@ -141,8 +136,7 @@ class _Loop:
             if lost := self._own_model.lost_work(value, run.world):
                 host.stops.fail(lost)
                 value = latest[0] if len(latest) == 1 else latest
-            for replica in run.kept.all(Replica):
-                replica.finish_update()
+            finish_updates(run)
         with Context(run=run, loop=self):  # A part of a state refuses to be pickled there.
             value = result.returned(value, latest, run, host.shelf)
             if host.sends_result and not run.separate and run.world.rank == 0:

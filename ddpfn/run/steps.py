@@ -17,7 +17,7 @@ from ddpfn.run.held import Held
 from ddpfn.run.history import History
 from ddpfn.run.timing import Timer
 from ddpfn.state import walks
-from ddpfn.state.replica import Replica
+from ddpfn.state.replica import finish_updates
 from ddpfn.state.state import in_mode
 from ddpfn.step import Step, StepFn, as_step
 from ddpfn.util import memo, tree
@@ -99,8 +99,7 @@ class Steps:
             if held.saves:  # A step may fail after its last collective, and on one rank.
                 run.world.exchange("the return of a step", shorten=distinct)
             held.take()
-            for replica in run.kept.all(Replica):
-                replica.finish_update()
+            finish_updates(run)
         self.history.add(metrics.own(values, call.ledger, run.group.rank, call.places))
         is_dealt = bool(call.used_deal) and all(call.used_deal)
         self.timer.note_batch(share.total, share.padding[not is_dealt] if share.padding else None)

@@ -101,7 +101,7 @@ def _check_optimizer(optimizer: Any, model: nn.Module, is_scheduled: bool) -> No
             stacklevel=5,
         )
     own = {id(param) for param in model.parameters()}
-    foreign = [p for group in optimizer.param_groups for p in group["params"] if id(p) not in own]
+    foreign = [param for param in optim.params_of(optimizer) if id(param) not in own]
     if foreign:
         raise ValueError(
             f"{_WHERE} the optimizer has {len(foreign)} parameters that are not this model's (the "

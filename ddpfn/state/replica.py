@@ -317,6 +317,11 @@ class Replica:
             finish()
 
 
+def finish_updates(run: context.Run) -> None:
+    for replica in run.kept.all(Replica):
+        replica.finish_update()
+
+
 def kept_for(template: Template, run: context.Run) -> context.Kept:
     """One for each rank of a run, else one for each thread: a module is not safe to share."""
     return run.kept if run.active else template.kept

@@ -47,6 +47,11 @@ def widest_float(device: torch.device) -> torch.dtype:
 _widest = {"cpu": torch.float64, "cuda": torch.float64}
 
 
+def event_after_queued_work(device: torch.device) -> Any:
+    (event := torch.get_device_module(device.type).Event()).record()
+    return event
+
+
 def fetched(tensors: list[Tensor]) -> list[Tensor]:
     """Copies on the host of dense tensors of one device, after a single wait for it."""
     parts = torch.cat(list(map(tree.raw_bytes, tensors))).cpu().split([t.nbytes for t in tensors])
@@ -58,7 +63,7 @@ def start_fetching(tensor: Tensor) -> Callable[[], Tensor]:
     if tensor.is_cpu:
         return lambda: tensor
     copy = tensor.to(CPU, non_blocking=True)
-    (event := torch.get_device_module(tensor.device.type).Event()).record()
+    event = event_after_queued_work(tensor.device)
 
     def arrived() -> Tensor:
         event.synchronize()
@@ -126,8 +131,7 @@ def becomes_idle(device: torch.device, seconds: float) -> bool:
     """Whether it ends its queued work in time. A collective that another rank missed never ends."""
     if device.type == "cpu":
         return True
-    (event := torch.get_device_module(device.type).Event()).record()
-    deadline = time.monotonic() + seconds
+    event, deadline = event_after_queued_work(device), time.monotonic() + seconds
     while not event.query() and time.monotonic() < deadline:
         time.sleep(0.01)
     return event.query()
