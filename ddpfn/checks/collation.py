@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ddpfn.checks import fitting, telling
-from ddpfn.checks.audit import MOST_ROWS
+from ddpfn.checks.auditor import MOST_ROWS
 from ddpfn.checks.fitting import Tolerance
 from ddpfn.checks.scratch import Scratch, Trial
 from ddpfn.core.context import Collation

@@ -10,7 +10,7 @@ from typing import Any
 
 import attrs
 
-from ddpfn.checks.audit import Finding
+from ddpfn.checks.auditor import Finding
 from ddpfn.gradients.job import Outcome
 from ddpfn.gradients.notes import Note, Saw
 from ddpfn.loss.plan import Plan, Whole

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from ddpfn.checks import fitting
-from ddpfn.checks.audit import LARGEST_BATCH, MOST_ROWS
+from ddpfn.checks.audit import LARGEST_BATCH
+from ddpfn.checks.auditor import MOST_ROWS
 from ddpfn.checks.fitting import Tolerance
 from ddpfn.checks.scratch import Scratch, Trial
 from ddpfn.comm.group import Group
