@@ -36,6 +36,11 @@ class Account:
         self._metrics: dict[Any, Any] = {}
         self._kind, self.rows_run, self.used = Kind.NONE, 0, 0
 
+    @property
+    def tallies(self) -> tally.Tallies:
+        """Their numbers may still be on a device."""
+        return self._counts.tallies
+
     def add(self, output: Output, rows: int, batch: Any, index: int) -> list[Root]:
         """Count a slice's terms and merge its metrics. Returns where its backward starts."""
         if self._kind not in (Kind.NONE, output.kind):

@@ -6,6 +6,17 @@ from typing import NamedTuple
 
 from ddpfn.gradients.notes import Note
 from ddpfn.loss.rules import LOSS, Key, Rule
+from ddpfn.loss.tally import Tallies
+
+
+def keys_of_the_loss(tallies: Tallies) -> set[Key]:
+    """Those of the denominators that the loss's terms are divided by."""
+    keys = {
+        key[:1] if Rule.ROWS in tally.rules else key
+        for key, tally in tallies.items()
+        if key[0] == LOSS and len(key) > 1
+    }
+    return keys or tallies.keys() & {(LOSS,)}
 
 
 class Denominators(NamedTuple):
@@ -38,12 +49,14 @@ class Denominators(NamedTuple):
 
     @property
     def count_anything(self) -> bool:
-        return all(self.by_key.values()) or any(self.by_key[key] for key in self.of_the_loss())
+        return all(self.by_key.values()) or any(
+            self.by_key[key] for key in keys_of_the_loss(self.total.tallies)
+        )
 
     @property
     def only_key(self) -> Key | None:
         """That of the loss's denominator, if it has just one."""
-        return next(iter(keys)) if len(keys := self.of_the_loss()) == 1 else None
+        return next(iter(keys)) if len(keys := keys_of_the_loss(self.total.tallies)) == 1 else None
 
     def rounded(self, rows: int) -> "Denominators":
         """With a loss's only denominator as `rows` times a power of two.
@@ -67,14 +80,7 @@ class Denominators(NamedTuple):
 
     def correction(self, estimates: Mapping[Key, float]) -> float | None:
         """The one factor that turns these estimates into the true ones, if there is one."""
-        wanted = self.of_the_loss() & estimates.keys()
+        wanted = keys_of_the_loss(self.total.tallies) & estimates.keys()
         ratios = [estimates[key] / n for key, n in self.by_key.items() if n and key in wanted]
         first, *others = ratios or [1.0]
         return first if all(math.isclose(one, first, rel_tol=1e-12) for one in others) else None
-
-    def of_the_loss(self) -> set[Key]:
-        """The keys of the denominators that the loss's terms are divided by."""
-        tallies = self.total.tallies
-        terms = {key: tally for key, tally in tallies.items() if key[0] == LOSS and len(key) > 1}
-        keys = {key[:1] if Rule.ROWS in tally.rules else key for key, tally in terms.items()}
-        return keys or tallies.keys() & {(LOSS,)}

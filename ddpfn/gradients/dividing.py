@@ -6,11 +6,12 @@ corrects its gradient to the number that is common to all ranks, and after the s
 
 from collections.abc import Callable
 
-from ddpfn.gradients.denominators import Denominators
+from ddpfn.gradients.denominators import Denominators, keys_of_the_loss
 from ddpfn.gradients.job import Job
 from ddpfn.gradients.notes import Early, Note
 from ddpfn.loss.plan import Plan
 from ddpfn.loss.rules import Key
+from ddpfn.loss.tally import Tallies
 
 
 class Dividing:
@@ -50,12 +51,12 @@ class Dividing:
             if estimates.only_key == early.key:
                 self.estimates, self.early = estimates, early
 
-    def used_estimates(self, own: Note) -> dict[Key, float]:
-        """Those that the terms of this rank's `own` note have been divided by."""
-        keys = Denominators({}, own).of_the_loss()
-        return (
-            self.estimates.for_terms(k for k in own.tallies if k in keys) if self.estimates else {}
-        )
+    def used_estimates(self, own: Tallies) -> dict[Key, float]:
+        """Those that this rank's `own` terms have been divided by."""
+        if self.estimates is None:
+            return {}
+        keys = keys_of_the_loss(own)
+        return self.estimates.for_terms(key for key in own if key in keys)
 
     def common(self, total: Note) -> Denominators:
         """What the ranks' sum is to have been divided by."""

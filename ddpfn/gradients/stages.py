@@ -211,7 +211,7 @@ class Pass:
         """A sum that starts during backward needs an estimate that all ranks share."""
         dividing, account = self.dividing, self.account
         if (early := dividing.early) is not None:
-            has_its_term = list(dividing.used_estimates(account.note())) == [early.key]
+            has_its_term = list(dividing.used_estimates(account.tallies)) == [early.key]
             if has_its_term and account.saw <= ORDINARY and not account.used & ~early.used:
                 return True
             dividing.early = None
@@ -256,7 +256,7 @@ class Pass:
 
     def _final_note(self, forward: Forward | None, backward_follows: bool) -> Note:
         own, early = self.account.final_note(forward), self.dividing.early
-        used = self._used_estimates = self.dividing.used_estimates(own)
+        used = self._used_estimates = self.dividing.used_estimates(own.tallies)
         first = next(iter(used.values()), 1)
         return own._replace(
             estimates=frozenset([tuple((key, value / first) for key, value in used.items())]),
