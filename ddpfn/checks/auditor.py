@@ -235,9 +235,12 @@ class Auditor:
     def _linear_in(
         self, plan: Plan, whole: Trial, part: tuple[Any, int], still: Still
     ) -> frozenset[str] | None:
-        """It is tried until every parameter has shown it, and again when the loss changes."""
+        """It is tried when the loss changes, and when a parameter first has a gradient."""
         job, seen = self._job, plan.evidence
-        is_known = whole.form <= seen.form and job.replica.trainable.keys() <= seen.linear_in
+        [(rows, _)] = whole.slices
+        # On more rows than a slice has, a trial leaves out some gradients.
+        live = linearity.live(whole.grads) if rows <= job.cut.largest else job.replica.trainable
+        is_known = whole.form <= seen.form and seen.linear_in.issuperset(live)
         # float16 has no room for a larger gradient, and rounds a smaller one in another way.
         is_coarse = torch.float16 in still.dtypes
         if not job.train or is_coarse or is_known or plan.backward_is_linear is False:

@@ -17,6 +17,11 @@ _FACTOR = 2.0**40
 _LEAST = 1e-20
 
 
+def live(grads: dict[str, Tensor]) -> frozenset[str]:
+    """The parameters whose gradients can show anything."""
+    return frozenset(name for name, grad in grads.items() if _LEAST < grad.norm() < math.inf)
+
+
 def linear_in(
     gradient_at: Callable[[float], dict[str, Tensor]], tolerance: Tolerance
 ) -> frozenset[str] | None:
@@ -25,14 +30,13 @@ def linear_in(
     `gradient_at` multiplies the loss by a number, and divides the gradient by it again.
     """
     base, large = gradient_at(1), gradient_at(_FACTOR)
-    live = {name: g for name, g in base.items() if _LEAST < g.norm() < math.inf}
+    names = live(base)
 
     def differs(*reruns: dict[str, Tensor]) -> bool:
         return any(
-            tolerance.tensor_error(grad, large[name], [one.get(name) for one in reruns])
-            for name, grad in live.items()
-            if name in large
+            tolerance.tensor_error(base[name], large[name], [one.get(name) for one in reruns])
+            for name in names & large.keys()
         )
 
     # Some kernels add in another order each time, which is all of a gradient that should be zero.
-    return None if differs() and differs(gradient_at(1)) else frozenset(live)
+    return None if differs() and differs(gradient_at(1)) else names

@@ -1,5 +1,7 @@
 """A backward that clips a gradient must start from the true count, and not from a guess."""
 
+from unittest import mock
+
 import pytest
 import torch
 from support import (
@@ -79,6 +81,23 @@ def test_on_real_ranks(more):
     (model, data), loss = sequences(LENGTHS), clipping(by_hook, 1e-3)
     result = RUNNERS["gloo"](training(model, data, 8, *more, loss=loss), 3)
     assert_matches(result.state, plain(model, batches_of(data, 8), loss))
+
+
+@pytest.mark.parametrize("slices", [1, 2])
+def test_where_every_rank_has_the_whole_batch(slices):
+    (model, data), loss = sequences(LENGTHS), clipping(by_hook, 1e-3)
+    step = training(model, data, 8, ddpfn.with_no_sync(slices), loss=loss, replicate=True)
+    assert_matches(simulate(step, 3).state, plain(model, batches_of(data, 8), loss))
+
+
+def test_a_parameter_that_is_never_used_does_not_prolong_the_search():
+    def calls_of_the_loss(model):
+        with mock.patch.object(F, "cross_entropy", wraps=F.cross_entropy) as entropy:
+            simulate(training(model, data, 8, loss=clipping(lambda x, _: x, 0)), 2)
+        return entropy.call_count
+
+    model, data = sequences(LENGTHS)
+    assert calls_of_the_loss(model) == calls_of_the_loss(model.append(torch.nn.Linear(2, 2)))
 
 
 def test_under_fsdp():
