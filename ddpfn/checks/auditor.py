@@ -237,10 +237,10 @@ class Auditor:
     ) -> frozenset[str] | None:
         """It is tried when the loss changes, and when a parameter first has a gradient."""
         job, seen = self._job, plan.evidence
-        [(rows, _)] = whole.slices
-        # On more rows than a slice has, a trial leaves out some gradients.
-        live = linearity.live(whole.grads) if rows <= job.cut.largest else job.replica.trainable
-        is_known = whole.form <= seen.form and seen.linear_in.issuperset(live)
+        [(rows, _)], differentiated = whole.slices, self._scratch.differentiated
+        without_a_gradient = set(differentiated(rows, job)) - linearity.live(whole.grads)
+        could_show = set(differentiated(part[1], job)) - without_a_gradient
+        is_known = could_show <= (seen.linear_in if whole.form <= seen.form else set())
         # float16 has no room for a larger gradient, and rounds a smaller one in another way.
         is_coarse = torch.float16 in still.dtypes
         if not job.train or is_coarse or is_known or plan.backward_is_linear is False:

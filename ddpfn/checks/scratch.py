@@ -193,7 +193,7 @@ class Scratch:
         """
         replica, params, here = self._replica, self._params, job.here
         slices, rows = tree.map_tensors(Tensor.clone, slices), sum(size for _, size in slices)
-        replica.train_only(self._differentiated(rows, job))
+        replica.train_only(self.differentiated(rows, job))
         replica.bind_params({n: _nudged(p, nudge) for n, p in params.items()} if nudge else params)
         seen: dict[int, Any] = {}
         self._normalised = {}
@@ -257,7 +257,7 @@ class Scratch:
             normalised=self._normalised,
         )
 
-    def _differentiated(self, rows: int, job: Job) -> list[str]:
+    def differentiated(self, rows: int, job: Job) -> list[str]:
         """On more rows than a real slice has, only the last layers or none, to spare memory."""
         names = [name for name in self._differentiable if not overlaps(self._params[name])]
         if rows <= (most := job.cut.largest):
