@@ -17,35 +17,63 @@ from unittest import mock
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import ddpfn
 from ddpfn.comm import distributed, doubling
 from ddpfn.comm.group import as_they_are
 from ddpfn.comm.threads import ThreadGroup
 
-#: No audit, comparison of replicas or merge of metrics falls on this step.
-STEADY = 7
+#: No audit, comparison of replicas or of rows, or merge of metrics falls on this step.
+STEADY = 6
 
 
-def job(ranks, folder):
+JOBS = "plain", "stream", "with_batches", "with_allreduce_metrics", "all_sum"
+
+
+class Stream(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+def loss_fn(model, batch):
+    return F.cross_entropy(model(batch[0]).flatten(0, 1), batch[1].flatten())
+
+
+def with_rows_seen(step):
+    def counting(state, batch):
+        state, metrics = step(state, batch)
+        return state.replace(extras={"rows": ddpfn.all_sum(len(batch[0]))}), metrics
+
+    return counting
+
+
+def job(name, ranks, folder):
     torch.manual_seed(0)
     tokens = torch.randint(20, (4 * ranks * (STEADY + 1), 12))
     labels = tokens.masked_fill(torch.arange(12) > torch.randint(12, (len(tokens), 1)), -100)
-    model = nn.Sequential(nn.Embedding(20, 8), nn.Linear(8, 20))
-
-    def loss_fn(model, batch):
-        return F.cross_entropy(model(batch[0]).flatten(0, 1), batch[1].flatten())
-
+    model, rows = (
+        nn.Sequential(nn.Embedding(20, 8), nn.Linear(8, 20)),
+        TensorDataset(tokens, labels),
+    )
+    data = ddpfn.with_sharded_sampler(Stream(rows) if name == "stream" else rows, 4 * ranks)
+    if name == "with_batches":
+        data = ddpfn.with_batches(lambda shard: DataLoader(rows, 4, sampler=shard.sampler(rows)))
     return ddpfn.compose(
         ddpfn.train_step(loss_fn, max_grad_norm=1.0),
         ddpfn.with_state(ddpfn.TrainState.create(model, torch.optim.AdamW(model.parameters()))),
-        ddpfn.with_sharded_sampler(torch.utils.data.TensorDataset(tokens, labels), 4 * ranks),
+        data,
         ddpfn.with_no_sync(2),
+        *[ddpfn.with_allreduce_metrics()] * (name == "with_allreduce_metrics"),
+        *[with_rows_seen] * (name == "all_sum"),
         ddpfn.with_checkpoints(folder, every=100),
     )
 
 
-def exchanges(ranks):
+def exchanges(name, ranks):
     """For each exchange of the steady step, what each rank has put into it."""
     by_rank, swap = [[] for _ in range(ranks)], ThreadGroup.swap
 
@@ -55,13 +83,13 @@ def exchanges(ranks):
         return swap(group, message, shorten)
 
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(ThreadGroup, "swap", recording):
-        ddpfn.testing.simulate(job(ranks, folder), ranks)
+        ddpfn.testing.simulate(job(name, ranks, folder), ranks)
     return list(zip(*by_rank, strict=True))
 
 
-def count(ranks):
+def count(name, ranks):
     """The exchanges; the most messages and bytes of a rank; and the longest chain of messages."""
-    found, wires = exchanges(ranks), collections.defaultdict(queue.SimpleQueue)
+    found, wires = exchanges(name, ranks), collections.defaultdict(queue.SimpleQueue)
 
     def replay(rank):
         sizes, hops = [], 0
@@ -87,10 +115,13 @@ def count(ranks):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", default=[8, 64, 512])
+    parser.add_argument("--job", choices=JOBS, default="plain")
+    options = parser.parse_args()
     print("| Ranks | Exchanges | Messages from a rank | Bytes from a rank | Serial hops |")
     print("|---|---|---|---|---|")
-    for ranks in parser.parse_args().ranks:
-        print(f"| {' | '.join(f'{number:,}' for number in (ranks, *count(ranks)))} |", flush=True)
+    for ranks in options.ranks:
+        cells = (f"{number:,}" for number in (ranks, *count(options.job, ranks)))
+        print("|", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ def run_hosted(
         def wait_for_all() -> None:
             if group is hub.last:
                 real.wait_for_all()
-            group.exchange("start-up")
+            group.confirm("start-up")
 
         return main(Run(True, group, group, real.device, real.separate, None, wait_for_all))
 

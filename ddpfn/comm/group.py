@@ -64,6 +64,18 @@ def for_rank_0(messages: list[bytes], are_for_rank_0: bool) -> list[bytes]:
     return messages if are_for_rank_0 else messages[:1]
 
 
+def merging(merge: Callable[[list[Any]], list[Any]]) -> Shorten:
+    """For messages that are pickles. `merge` makes fewer values of some neighbouring ranks'."""
+
+    def shorten(messages: list[bytes], are_for_rank_0: bool) -> list[bytes]:
+        try:
+            return list(map(pickling.dumps, merge(list(map(pickle.loads, messages)))))
+        except Exception:  # Only some ranks are here. All raise it when they merge the rest.
+            return messages
+
+    return shorten
+
+
 def _keeping_heads(
     stamp: bytes, shorten: Shorten, messages: list[bytes], are_for_rank_0: bool
 ) -> list[bytes]:
@@ -265,6 +277,10 @@ class Group:
         self.is_asked_to_meet |= max(messages).startswith(asking)
         return payloads
 
+    def confirm(self, call: str, amid_sums: bool = False) -> None:
+        """An exchange of nothing, which shows that all ranks have come as far as `call`."""
+        self.exchange(call, shorten=distinct, amid_sums=amid_sums)
+
     def _disagreement(self, call: str) -> str:
         sides: dict[bytes, list[int]] = {}
         mine = f"{call}{frames.innermost_user_line()}, in step {self.step}".encode(errors="replace")
@@ -278,14 +294,19 @@ class Group:
         )
 
     def gather_objects(
-        self, call: str, value: Any, kind: str = "control", amid_sums: bool = False
+        self,
+        call: str,
+        value: Any,
+        kind: str = "control",
+        shorten: Shorten = as_they_are,
+        amid_sums: bool = False,
     ) -> list[Any]:
-        """Every rank's object. The tensors in them arrive on the CPU."""
+        """Every rank's object, unless they are shortened. The tensors in them arrive on the CPU."""
         if self.size == 1:
             return [value]
         payload = pickling.dumps(value)
         self.record(kind, len(payload))
-        return list(map(pickle.loads, self.exchange(call, payload, amid_sums=amid_sums)))
+        return list(map(pickle.loads, self.exchange(call, payload, shorten, amid_sums)))
 
     def any(self, call: str, flag: bool) -> bool:
         return b"\1" in self.exchange(call, bytes([flag]), distinct)

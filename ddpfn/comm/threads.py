@@ -141,7 +141,7 @@ class Hub:
                     # A device's own backward thread is shared, so no rank may block in it.
                     with torch.autograd.set_multithreading_enabled(False):
                         result = main(group)
-                    group.exchange("the end of the run")
+                    group.confirm("the end of the run")
                     results.append(result) if group is self.first else None
             except BaseException as error:
                 self._failure = self._failure or error

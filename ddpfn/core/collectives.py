@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ddpfn.comm.group import Group, where
+from ddpfn.comm.group import Group, distinct, merging, where
 from ddpfn.core import context
 from ddpfn.util import tree
 from ddpfn.util.watching import unwatched
@@ -172,9 +172,10 @@ def _all_sum(values: Any) -> Any:
         parts = [f"{p}: {t.dtype} {tuple(t.shape)}{where(t)}" for p, t in tensors.items()]
         parts += [f"{p}: number {np.shape(found[p])}" for p in others]
         call = f"all_sum({', '.join(parts)})"
-        payload = pickle.dumps([found[p] for p in others]) if others and not muted else b""
-        by_rank = [pickle.loads(message) for message in group.exchange(call, payload) if message]
-        found.update(zip(others, map(sum, zip(*by_rank, strict=True)), strict=True))
+        payload = pickle.dumps([0 if muted else found[p] for p in others]) if others else b""
+        messages = group.exchange(call, payload, merging(_added) if others else distinct)
+        [sums] = _added(list(map(pickle.loads, messages))) if others else [[]]
+        found.update(zip(others, sums, strict=True))
         dense = [t.to_dense() if t.is_sparse else t for t in tensors.values()]
         group.record("all_sum", len(payload) + sum(t.numel() * t.itemsize for t in dense))
         totals = _Sum.apply(group, call, muted, *dense) if dense else ()
@@ -185,8 +186,12 @@ def _all_sum(values: Any) -> Any:
     return tree.map_leaves(lambda _: next(results), values)
 
 
+def _added(by_rank: list[list[Any]]) -> list[list[Any]]:
+    return [list(map(sum, zip(*by_rank, strict=True)))]
+
+
 def _again(group: Group, call: str, muted: bool, tensors: tuple[Tensor, ...]) -> Any:
-    group.exchange(call)
+    group.confirm(call)
     group.record("all_sum", sum(t.numel() * t.itemsize for t in tensors))
     return _Sum.apply(group, call, muted, *tensors)
 

@@ -8,6 +8,7 @@ from typing import Any
 from ddpfn.comm.group import Group
 from ddpfn.core import context
 from ddpfn.data.same_indices import REMEDY
+from ddpfn.data.supply import Supply
 from ddpfn.util import tree
 
 _MOST_ROWS = 2048
@@ -39,20 +40,19 @@ class Overlap:
         self._marks: list[int | None] = []
         self._batches = self._rows = 0
 
-    def add(self, batch: Any, counts: list[int]) -> None:
-        """`counts` has each rank's rows, or -1 once it has run dry. A collective."""
+    def add(self, batch: Any, rows: int, supply: Supply) -> None:
+        """`rows` is negative once this rank has run dry. A collective."""
         if not self._watching:
             return
         run, rule = self._here.run, self._here.settings.rows
-        rows = counts[run.group.rank]
-        if self._batches == 0 and min(counts) > 0 and is_the_same_on_all(batch, run.group):
+        if self._batches == 0 and supply.fewest > 0 and is_the_same_on_all(batch, run.group):
             self._warn("every rank has the same first batch, and each copy counts")
             return
         with contextlib.suppress(Exception):  # Not every batch can be cut into rows.
             for row in range(min(rows, _MOST_ROWS)):
                 self._marks.append(_mark(rule.cut(batch, rows, row, row + 1)))
-        self._batches, self._rows = self._batches + 1, self._rows + max(1, *counts)
-        self._watching = max(counts) >= 0 and self._rows < _MOST_ROWS
+        self._batches, self._rows = self._batches + 1, self._rows + max(1, supply.most)
+        self._watching = supply.live > 0 and self._rows < _MOST_ROWS
         if not self._watching or self._batches.bit_count() == 1:
             self._compare()
 

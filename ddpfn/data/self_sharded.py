@@ -20,9 +20,10 @@ from ddpfn.data.order import MOST_IN_A_TABLE, Computed, shuffled
 from ddpfn.data.overlap import Overlap
 from ddpfn.data.sharded import borrow_empty
 from ddpfn.data.source import OtherData, Reader, Share
+from ddpfn.data.supply import DRY, Supply
 from ddpfn.util import arguments, captured, rng
 
-_DRY = object()
+_NO_BATCH = object()
 
 
 @attrs.frozen
@@ -140,7 +141,7 @@ class Batches:
             batches = watched(iter(made))
             for index in itertools.count(first):
                 seed(index)
-                if (batch := next(batches, _DRY)) is _DRY:
+                if (batch := next(batches, _NO_BATCH)) is _NO_BATCH:
                     return
                 yield batch
 
@@ -168,21 +169,24 @@ class Batches:
             collections.deque(self.own_batches(attrs.evolve(shard, epoch=past)), maxlen=0)
         check = functools.partial(same_indices.check, here=here) if epoch == 0 else lambda _: None
         batches = self.own_batches(shard, skip, start if skip else None, marking, check)
-        live, empty = list(range(group.size)), ()
+        live, empty = group.size, ()
         unsampled = marking and epoch == skip == 0
         overlap = Overlap(here, watching=epoch == skip == 0)
         while True:
-            batch, bookmark = next(batches, (_DRY, None))
+            batch, bookmark = next(batches, (_NO_BATCH, None))
             rows = _rows(here, batch)
-            counts = list(map(int, group.exchange("the next batch", b"%d" % rows)))
-            before, live = live, [rank for rank, count in enumerate(counts) if count >= 0]
-            overlap.add(batch, counts)
-            if not live:
+            supply = Supply.of_all(rows, group)
+            overlap.add(batch, rows, supply)
+            if not supply.live:
                 return at_the_end(lasting)
-            if live != before:
-                empty = borrow_empty(here, live[0], batch, None)
-            total = sum(counts[rank] for rank in live)
-            share = Share(empty, 0, total) if batch is _DRY else Share(batch, None, total, bookmark)
+            if supply.live != live:
+                live, empty = supply.live, borrow_empty(here, supply.lender, batch, None)
+            total = supply.rows
+            share = (
+                Share(empty, 0, total)
+                if batch is _NO_BATCH
+                else Share(batch, None, total, bookmark)
+            )
             if unsampled:
                 first = recognition.stored([recognition.sums_of(share.batch)])
                 sample = {"rows": first, "world size": group.size}
@@ -192,7 +196,7 @@ class Batches:
 
 def _rows(here: context.Context, batch: Any) -> int:
     try:
-        return -1 if batch is _DRY else here.settings.rows.count(batch)
+        return DRY if batch is _NO_BATCH else here.settings.rows.count(batch)
     except UnclearRows:
         return 0  # This count is only for the progress bar.
 

@@ -120,8 +120,9 @@ class _Reader:
         chunks = loader(_Chunks(source, here, stream, epoch, skip, start), stream, options)
         for loaded, rows, bookmark, sample, raw in itertools.chain(chunks(), [_END]):
             checksum = bookmark[1] if bookmark else 0
-            seen = group.exchange("reading the stream", b"%d %d" % (rows, checksum))
-            if odd := [rank for rank, one in enumerate(seen) if one != seen[0]]:
+            if not group.agree("reading the stream", (rows, checksum)):
+                seen = group.gather_objects("comparing the streams", (rows, checksum))
+                odd = [rank for rank, one in enumerate(seen) if one != seen[0]]
                 raise RuntimeError(
                     f"with_sharded_sampler: the iterable gives other rows on {name_ranks(odd)} "
                     "than on rank 0, so sharding it would lose some. If it splits itself by rank, "

@@ -143,4 +143,4 @@ class Account:
                 "with_sharded_sampler replicate=True."
             )
         parts = self._group.gather_objects("the metrics of a scattering wrapper", values, "metrics")
-        return metrics.merge_ranks(parts, replicated=False)
+        return metrics.merge_ranks(enumerate(parts), replicated=False)

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from ddpfn.comm.group import Disagreement, distinct
+from ddpfn.comm.group import Disagreement
 from ddpfn.core.context import Context, Slice
 from ddpfn.core.rows import UnclearRows, own_dicts
 from ddpfn.gradients import buffers, mistakes, notes, shortage
@@ -303,7 +303,7 @@ class Pass:
         meets, self._will_meet = self._will_meet, False
         if meets:  # So that a rank whose backward has run out of memory can say so.
             call = f"{self._job.name}, after its backward"
-            self._group.exchange(call, shorten=distinct, amid_sums=True)
+            self._group.confirm(call, amid_sums=True)
         with profiling.named("sum"):
             grads = engine.finish(total.used, _first_summed(total))
         if correction is None or discards:

@@ -1,18 +1,22 @@
 """Read what a step returned, and merge it over slices, ranks and steps."""
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from ddpfn.comm.group import Group
+from ddpfn.comm.group import Group, merging
 from ddpfn.metrics.dormant import Dormant
 from ddpfn.metrics.foreign import TorchMetric
 from ddpfn.metrics.order import Placed, allows_any_order, in_order
 from ddpfn.metrics.values import BY_STEP, Gather, Max, Mean, Metrics, Min, Sum, is_mergeable, wide
 from ddpfn.util import tree
 from ddpfn.util.exceptions import SplitError
+
+#: A rank and its metrics, or the first of some neighbouring ranks and their merged metrics.
+_OfARank = tuple[int, Metrics]
 
 
 class Ledger:
@@ -164,12 +168,12 @@ def _placed(key: str, metric: Any, places: list[int]) -> Any:
     return Placed(metric, places) if isinstance(metric, Gather) else metric
 
 
-def merge_ranks(by_rank: Sequence[Metrics], replicated: bool) -> Metrics:
+def merge_ranks(by_rank: Iterable[_OfARank], replicated: bool) -> Metrics:
     """One step's global metrics. Ranks that saw the same rows (`replicated`) count once."""
     total: Metrics = {}
     first: dict[str, int] = {}
     places: dict[str, list[int]] = {}
-    for rank, metrics in enumerate(by_rank):
+    for rank, metrics in by_rank:
         for key, metric in metrics.items():
             if type(metric) is Placed:
                 places.setdefault(key, []).extend(metric.places)
@@ -196,9 +200,17 @@ def over_ranks(
     values: Metrics, ledger: Ledger, group: Group, replicated: bool, places: list[int] | None = None
 ) -> Metrics:
     """One step's global metrics, on every rank. A collective."""
-    mine = own(values, ledger, group.rank, places)
-    by_rank = group.gather_objects("with_allreduce_metrics", mine, "metrics")
+    mine = group.rank, own(values, ledger, group.rank, places)
+    shorten = merging(functools.partial(_as_one, replicated))
+    by_rank = group.gather_objects("with_allreduce_metrics", mine, "metrics", shorten)
     return ledger.marked(merge_ranks(by_rank, replicated))
+
+
+def _as_one(replicated: bool, by_rank: list[_OfARank]) -> list[_OfARank]:
+    """A copy needs rank 0's value, and rows can be put in their places only once all have come."""
+    if any(type(one) in (_Copy, Placed) for _, values in by_rank for one in values.values()):
+        return by_rank
+    return [(by_rank[0][0], merge_ranks(by_rank, replicated))]
 
 
 def by_text(values: Mapping[Any, Any], where: str) -> dict[str, Any]:

@@ -127,7 +127,7 @@ class History:
         if any(part.get(key, True) is None for part in parts):  # Its rank raises the error.
             self._lose(key)
             return {}
-        merged = metrics.merge_ranks(parts, self._replicated)
+        merged = metrics.merge_ranks(enumerate(parts), self._replicated)
         rows = isinstance(metric := merged[key], metrics.Gather) and metric.then is None
         if rows and self._outputs is not None:
             return {key: metric.compute()}

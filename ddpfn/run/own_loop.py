@@ -121,7 +121,7 @@ class _Loop:
     def run(self) -> Outcome:
         run, host = self._run, self._host
         companions = Companions(Code.of_function(self._fn), None)
-        run.world.exchange("finding the captured objects")  # Ranks that are threads share them.
+        run.world.confirm("finding the captured objects")  # Ranks that are threads share them.
         if companions:
             run.group.take_turns_with(lambda: Turns(companions.objects).end_turn)
         rng.restore(host.random)
@@ -129,7 +129,7 @@ class _Loop:
             value = self._fn()
         with Context(run=run):
             steps, run.group.step, run.world.step = run.world.step, 0, 0
-            run.world.exchange(f"the return of the function, after {steps} calls of steps")
+            run.world.confirm(f"the return of the function, after {steps} calls of steps")
             run.group.step = run.world.step = steps
             drift.check(self._latest, run.world, steps)
             latest, self._latest = walks.states_in(self._latest), None

@@ -128,7 +128,7 @@ def gathered(
     if run.separate:
         mine = kept if run.world.rank == 0 else None
         kept = run.world.gather_objects("sending the result", mine)[0]
-    run.world.exchange("the end of the run")
+    run.world.confirm("the end of the run")
     epochs, history, initial = kept
     last = dict(epochs[-1]) if epochs else {}
     return Result(state, last, epochs, history, best, initial) if wanted else None
@@ -163,7 +163,7 @@ def returned(value: Any, latest: list[TrainState], run: Run, make_shelf: Any) ->
     if run.separate and world.size > 1:
         theirs = world.gather_objects("sending rank 0's value", mine)[0]
         mine = theirs if world.rank else mine
-    world.exchange("the end of the run")
+    world.confirm("the end of the run")
     return tree.map_leaves(lambda v: whole[v.path] if type(v) is _Shared else v, mine)
 
 

@@ -105,10 +105,10 @@ def _companions(code: Code, state: Any, record: Record, step: Step, run: Run) ->
     companions = Companions(code, state)
     if run.separate and step.settings.audit:
         companions.check_start(run.world)
-    run.world.exchange("finding the captured objects")  # Ranks that are threads share them.
+    run.world.confirm("finding the captured objects")  # Ranks that are threads share them.
     for name in companions.load(record.captured):
         run.warn_once(f"with_checkpoints: the saved run had captured {name}, and this one has not.")
-    run.world.exchange("loading the captured objects")
+    run.world.confirm("loading the captured objects")
     if companions:
         run.group.take_turns_with(lambda: Turns(companions.objects).end_turn)
     return companions

@@ -8,7 +8,6 @@ import attrs
 
 from ddpfn import metrics
 from ddpfn.checkpoint.record import Owed, Position, Record
-from ddpfn.comm.group import distinct
 from ddpfn.core.context import Run, Usage
 from ddpfn.core.settings import Update
 from ddpfn.data.source import Share
@@ -97,7 +96,7 @@ class Steps:
         share, call, state, values = self._call(held.state, share, count, idle)
         if not is_built_in:
             if held.saves:  # A step may fail after its last collective, and on one rank.
-                run.world.exchange("the return of a step", shorten=distinct)
+                run.world.confirm("the return of a step")
             held.take()
             finish_updates(run)
         self.history.add(metrics.own(values, call.ledger, run.group.rank, call.places))
@@ -137,7 +136,7 @@ def live_metrics(step: Step, run: Run, state: Any) -> metrics.Metrics:
     # A step may change its extras or plain tensors in place, and reading moves a stream on.
     state = walks.map_states(lambda s: s.replace(extras=walks.snapshot(s.extras)), state)
     with memo.restored(*(part for _, part in tree.children(source) or ())):
-        run.world.exchange("reading a batch again")  # Simulated ranks share the data's objects.
+        run.world.confirm("reading a batch again")  # Simulated ranks share the data's objects.
         once = attrs.evolve(step, settings=settings)
         return _through(
             once, run, False, walks.exposed(walks.snapshot(state))

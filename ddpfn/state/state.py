@@ -286,7 +286,7 @@ class TrainState(tree.Leaf):
         """
         here = context.current()
         if here.loop is not None and any(map(dtensor.is_sharded, self.params.values())):
-            here.run.world.exchange("to_module() of a sharded state")  # torch's gather would hang.
+            here.run.world.confirm("to_module() of a sharded state")  # torch's gather would hang.
         (model, _, _), params = self._template.build(), in_mode(self, "eval").params
         for name, param in model.named_parameters():
             subclasses.point(param, unread.copy(dtensor.whole(params[name]), None))

@@ -90,7 +90,7 @@ class Planner:
             group = bench.job.here.run.group
             # Ranks that are threads share those objects, so none may run before all have looked.
             if self._stateful and group.processes is not group:
-                group.exchange(f"{bench.job.name}, noting what it has captured")
+                group.confirm(f"{bench.job.name}, noting what it has captured")
             return self._outcome(bench, is_recut)
 
     def _outcome(self, bench: Bench, is_recut: bool) -> Outcome:

@@ -5,8 +5,10 @@ import copy
 import functools
 import itertools
 import queue
+import runpy
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -73,6 +75,78 @@ def test_every_rank_gets_every_message_in_order(size):
 def test_the_traffic_grows_with_the_logarithm_of_the_ranks():
     table = python(ROOT / "benchmarks" / "traffic.py", "--ranks", 2, 16).splitlines()[2:]
     assert table == ["| 2 | 1 | 1 | 1,024 | 1 |", "| 16 | 1 | 4 | 4,096 | 4 |"]
+
+
+@pytest.mark.parametrize(
+    ("job", "exchanges"),
+    [
+        ("plain", 1),
+        ("stream", 2),
+        ("with_batches", 2),
+        ("with_allreduce_metrics", 2),
+        ("all_sum", 3),
+    ],
+)
+def test_a_block_of_ranks_sends_on_one_message_for_all(job, exchanges):
+    found = runpy.run_path(ROOT / "benchmarks" / "traffic.py")["exchanges"](job, 5)
+    assert len(found) == exchanges
+    for by_rank in found:
+        messages, (shorten, *_) = zip(*by_rank, strict=True)
+        [merged] = shorten(list(messages), False)
+        assert len(merged) < 1.2 * max(map(len, messages))
+
+
+class Words:
+    """A metric of the user's, whose value depends on the order."""
+
+    def __init__(self, text):
+        self.text = text
+
+    def merge(self, other):
+        return Words(self.text + other.text)
+
+    def compute(self):
+        return self.text
+
+
+def test_what_is_merged_on_the_way_is_whole_and_the_same_on_every_rank():
+    """Of 5 ranks, two form a pair. They run dry one after another, and rank 0 has nothing."""
+
+    def batches(shard):
+        return [torch.full((shard.rank,), 0.1 * shard.rank, dtype=torch.float64)] * shard.rank
+
+    def step(state, x):
+        own = {"mean": ddpfn.Mean.of(x), "rows": ddpfn.Gather(x), "words": Words("abcde"[len(x)])}
+        return state, own | ({"largest": ddpfn.Max(x)} if len(x) > 2 else {})
+
+    def keeping(step):
+        def kept(state, x):
+            state, metrics = step(state, x)
+            values = {name: metric.compute() for name, metric in metrics.items()}
+            values["sums"] = ddpfn.all_sum([float(x.sum()), np.bool_(len(x) > 0)])
+            return [*state, values], {}  # A run stops if the ranks' states differ.
+
+        return kept
+
+    more = ddpfn.with_allreduce_metrics(), keeping, ddpfn.with_batches(batches)
+    found = gloo(ddpfn.compose(step, *more, ddpfn.with_state([])), 5).state
+    assert [values["words"] for values in found] == ["abcde", "aacde", "aaade", "aaaae"]
+    for first, values in enumerate(found, 1):
+        whole = [0.1 * rank for rank in range(first, 5) for _ in range(rank)]
+        assert values["rows"].tolist() == whole and values["largest"] == 0.4
+        assert values["mean"] == pytest.approx(sum(whole) / len(whole), rel=1e-14)
+        assert values["sums"] == [pytest.approx(sum(whole), rel=1e-14), 5 - first]
+
+
+def test_metrics_that_cannot_be_merged_on_the_way_are_an_error_that_keeps_the_last_step():
+    def step(count, x):
+        kind = ddpfn.Max if (count, ddpfn.rank()) == (1, 3) else ddpfn.Sum
+        return count + 1, {"value": kind(1.0)}
+
+    more = ddpfn.with_allreduce_metrics(), ddpfn.with_sharded_sampler(range(8), 4)
+    with pytest.raises(TypeError, match=r"a Sum on rank \d and a Max on rank 3") as caught:
+        gloo(ddpfn.compose(step, *more, ddpfn.with_state(0)), 4)
+    assert caught.value.result.state == 1
 
 
 def test_real_ranks_make_one_exchange_in_a_steady_step(tmp_path):
