@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import attrs
-import torch
 
 from ddpfn.checks import fitting, linearity
 from ddpfn.checks.fitting import Tolerance
@@ -168,8 +167,8 @@ class Auditor:
         def cut(*cuts: tuple[int, int]) -> list[tuple[Any, int]]:
             return [(here.settings.rows.cut(batch, rows, a, b), b - a) for a, b in cuts]
 
-        def run(slices: list[tuple[Any, int]], nudge: int = 0) -> Trial:
-            return self._scratch.run(plan, self._job, slices, still, nudge)
+        def run(slices: list[tuple[Any, int]], nudge: int = 0, scale: float = 1) -> Trial:
+            return self._scratch.run(plan, self._job, slices, still, nudge, scale=scale)
 
         in_one, in_two = cut((0, size)), cut((0, middle), (middle, size))
         whole = run(in_one)
@@ -204,6 +203,12 @@ class Auditor:
             if not wrong or tolerance.reruns:
                 break
             tolerance = tolerance.with_noise(functools.partial(run, in_one))
+        if plan.backward_is_linear is False and LOSS not in wrong:
+            runs = functools.partial(run, in_one), functools.partial(run, in_two)
+            if linearity.clips_across_rows(
+                *runs, self._scratch, attrs.evolve(tolerance, reruns=())
+            ):
+                wrong[LOSS] = "a clip in its backward gives another gradient, once that is large"
         for name in fitting.curved_across_rows(plan, whole, sliced):
             wrong.setdefault(name, "it takes a function that is not linear of a sum over the rows")
         if why := self._captured_fault(whole, sliced, tolerance):
@@ -241,14 +246,10 @@ class Auditor:
         without_a_gradient = set(differentiated(rows, job)) - linearity.live(whole.grads)
         could_show = set(differentiated(part[1], job)) - without_a_gradient
         is_known = could_show <= (seen.linear_in if whole.form <= seen.form else set())
-        # float16 has no room for a larger gradient, and rounds a smaller one in another way.
-        is_coarse = torch.float16 in still.dtypes
-        if not job.train or is_coarse or is_known or plan.backward_is_linear is False:
+        if not job.train or is_known or plan.backward_is_linear is False:
             return frozenset()
-        return linearity.linear_in(
-            lambda scale: self._scratch.run(plan, job, [part], still, scale=scale).grads,
-            Tolerance.of(still.dtypes, self._here.run.device),
-        )
+        run = functools.partial(self._scratch.run, plan, job, [part], still)
+        return linearity.linear_in(run, self._scratch, still, self._here.run.device)
 
     def _captured_fault(self, whole: Trial, sliced: Trial, tolerance: Tolerance) -> str | None:
         """A loss module's buffer is right only if each rank writes the whole's value, once."""

@@ -129,7 +129,9 @@ def with_a_broken_group(plan: Plan) -> Plan:
 
 def as_whole(plan: Plan, reason: str) -> Plan:
     """Nothing is counted under Whole, so it keeps nothing of what was learnt of the terms."""
-    return Plan(plan.parameter_shapes, deals=False, whole=Whole(reason), always_traces=True)
+    whole = Plan(plan.parameter_shapes, deals=False, whole=Whole(reason), always_traces=True)
+    clips = plan.backward_is_linear is False
+    return attrs.evolve(whole, backward_is_linear=False) if clips else whole
 
 
 def is_unaudited(plan: Plan, outcome: Outcome) -> bool:
@@ -174,6 +176,8 @@ def with_audited(plan: Plan, outcome: Outcome) -> Plan:
 def with_more_care(plan: Plan, outcome: Outcome) -> Plan:
     """`plan` itself, unless the pass has cut a corner that this loss does not allow."""
     total = outcome.total
+    if plan.whole is not None and Saw.INNER_BACKWARD in total.saw:
+        return attrs.evolve(plan, whole=attrs.evolve(plan.whole, calls={}))
     # A batch that is not split needs no weights, and a second call might change something again.
     if Saw.MISSED_SHORTCUT in total.saw and outcome.was_split:
         return attrs.evolve(plan, always_traces=True)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from typing import Any, TypeVar
 
 import attrs
@@ -172,6 +172,16 @@ class Scratch:
     def model(self) -> torch.nn.Module:
         return self._replica.model
 
+    @contextlib.contextmanager
+    def without_zero_weights(self) -> Iterator[None]:
+        """A layer that starts at zero, as a head or an adapter may, hides a clip before it."""
+        params = self._params
+        self._params = {name: _woken(param) for name, param in params.items()}
+        try:
+            yield
+        finally:
+            self._params = params
+
     def run(
         self,
         plan: Plan,
@@ -322,6 +332,13 @@ def _call_and_restore_captures(
 def _as_sample(value: Any) -> Tensor:
     is_number = isinstance(value, Tensor | int | float)
     return sample(torch.as_tensor(value if is_number else tree.mark(value)))
+
+
+def _woken(param: Tensor) -> Tensor:
+    is_plain = param.is_floating_point() and not torch_private.is_composite(param)
+    if not is_plain or param.itemsize == 1 or overlaps(param) or param.any():
+        return param
+    return torch.empty_like(param).normal_(std=0.02)
 
 
 def _nudged(param: Tensor, seed: int) -> Tensor:

@@ -14,7 +14,7 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from ddpfn.checks import fitting
+from ddpfn.checks import fitting, linearity
 from ddpfn.checks.audit import LARGEST_BATCH
 from ddpfn.checks.auditor import MOST_ROWS
 from ddpfn.checks.fitting import Tolerance
@@ -30,17 +30,25 @@ from ddpfn.util import torch_private
 from ddpfn.util.still import Still
 
 Calls = Mapping[CallKind, Cuts]
-#: The calls to split, and the names of the modules that were tried and must stay whole.
-Found = tuple[Calls, set[str]]
+
+
+class Found(NamedTuple):
+    calls: Calls
+    #: The names of the modules that were tried and must stay whole.
+    barred: set[str]
+    #: Its backward is not linear, so no call can be split, and no rank can take a part of the loss.
+    clips: bool = False
 
 
 def splittable(plan: Plan, job: Job, state: TrainState, scratch: Scratch) -> Found:
     """`plan` has a `Whole`, whose calls are found anew. A collective."""
     assert plan.whole is not None
+    if plan.backward_is_linear is False:
+        return Found({}, set(), clips=True)
     batch, rows, _ = whole.global_batch(plan.whole, job)
     search = functools.partial(_search, plan, job, scratch, batch, rows)
     found = scratch.on_some_ranks(job, state, [0], search)[0]
-    return found or (plan.whole.calls, set())
+    return found or Found(plan.whole.calls, set())
 
 
 def without_batchnorm(plan: Plan, model: nn.Module) -> Plan:
@@ -101,6 +109,8 @@ class _Search:
         self._cuts = _cuts(self._seen, on_fewer)
 
     def calls(self) -> Found:
+        if self._has_begun_to_clip():
+            return Found({}, set(), clips=True)
         # Each slice would write again, and only from its own rows.
         written = {*self._wanted.buffers, *self._scratch.writes.written}
         written |= {f"{layer}.running_var" for layer in self._without_rows}
@@ -112,7 +122,15 @@ class _Search:
             # The layers of a model are mostly alike, so one of each class is enough to try.
             kinds = {type(self._modules[name]) for name in culprits} - {nn.Sequential}
             barred |= culprits | {n for n, module in self._modules.items() if type(module) in kinds}
-        return calls, barred
+        return Found(calls, barred)
+
+    def _has_begun_to_clip(self) -> bool:
+        """The audit that chose this plan has tried the loss in the form that it had then."""
+        form, device = self._plan.evidence.form, self._job.here.run.device
+        if not (form and self._wanted.grads) or self._wanted.form <= form:
+            return False
+        run = functools.partial(self._run, None)
+        return linearity.linear_in(run, self._scratch, self._still, device) is None
 
     def _outermost(self, barred: set[str]) -> Calls:
         allowed = {kind: cuts for kind, cuts in self._cuts.items() if kind[0] not in barred}
@@ -130,6 +148,8 @@ class _Search:
         except Exception:
             blamed = splitter.inside
         else:
+            if splitter.differentiated:
+                return splitter.differentiated
             if not self._reruns and (self._first_off(seen) is not None or self._differs(got)):
                 self._tolerance = self._tolerance.with_noise(self._rerun)
             if (blamed := self._first_off(seen)) is None and not self._differs(got):
@@ -160,9 +180,11 @@ class _Search:
         with self._recording(seen):
             return self._run(nudge=nudge)
 
-    def _run(self, splitter: Splitter | None = None, nudge: int = 0) -> Trial:
+    def _run(self, splitter: Splitter | None = None, nudge: int = 0, scale: float = 1) -> Trial:
         splitter = splitter or Splitter(Whole(""), Group(), _uneven, recomputes=False)
-        return self._scratch.run(self._plan, self._job, self._rows, self._still, nudge, splitter)
+        return self._scratch.run(
+            self._plan, self._job, self._rows, self._still, nudge, splitter, scale=scale
+        )
 
     @contextlib.contextmanager
     def _recording(self, seen: list[_Seen]) -> Iterator[None]:

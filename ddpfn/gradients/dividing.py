@@ -25,15 +25,12 @@ class Dividing:
         # A wrapper's sum cannot be corrected by rank, and under Whole all ranks know the counts.
         self._rounds = plan.backward_is_linear and not job.engine.lockstep and job.answer is None
         #: What backward multiplies the loss by.
-        self.scale = job.scale and job.scale * self._to_true_size(plan)
-
-    def _to_true_size(self, plan: Plan) -> float:
-        """The factor that gives backward the gradients of one process, which a clip there needs."""
-        job, size = self._job, self._group.size
-        if job.engine.lockstep:  # The engine makes up for a wrapper's mean.
-            return 1 / size if plan.backward_is_linear is False else 1
-        # With `replicate`, the count has each row once for every rank.
-        return size if job.here.call.replicated and job.answer is None else 1
+        self.scale = job.scale
+        # The engine makes up for a wrapper's mean, so a clip would meet too large a gradient.
+        # The audit cannot see one that only large shards' gradients pass.
+        may_clip = job.engine.sharded or plan.backward_is_linear is False
+        if job.scale and job.engine.lockstep and may_clip:
+            self.scale = job.scale / self._group.size
 
     def copies(self, total: Note) -> int:
         """How many times the ranks together have run each row."""

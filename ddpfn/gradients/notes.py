@@ -25,6 +25,8 @@ class Saw(enum.StrEnum):
     COLLECTIVE = enum.auto()
     #: The plan is Whole, whose gathers make collectives in backward.
     SPLIT_CALLS = enum.auto()
+    #: The loss has itself differentiated such a call, which gives it only this rank's rows.
+    INNER_BACKWARD = enum.auto()
     TORCH_DISTRIBUTED = enum.auto()
     COMPILED_LOSS = enum.auto()
     #: A loss that was not traced, and that the shortcut could not read.

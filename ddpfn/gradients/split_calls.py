@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from ddpfn.comm.group import Group
 from ddpfn.core import collectives, context
 from ddpfn.core.collectives import current_step
+from ddpfn.core.settings import LossFn
 from ddpfn.gradients import buffers, joining
 from ddpfn.loss.plan import CallKind, Cuts, Whole
 from ddpfn.loss.trace import Trace
@@ -87,6 +88,18 @@ class Splitter:
     inside: str | None = None
     #: For the audit: it sees the kind of each split call, and its joined result.
     watch: Callable[[CallKind, Any], object] = lambda kind, result: None
+    #: The modules whose split calls the loss has differentiated itself, as for a gradient penalty.
+    #: That would need each rank's rows from all, so such a pass is wrong.
+    differentiated: set[str] = attrs.Factory(set)
+    #: Hooks that last until the loss returns.
+    _hooks: contextlib.ExitStack | None = None
+
+    def call_loss(self, fn: LossFn, model: nn.Module, batch: Any) -> Any:
+        try:
+            with contextlib.ExitStack() as self._hooks:
+                return fn(model, batch)
+        finally:
+            self._hooks = None
 
     def splitting(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
         modules = {name: model.get_submodule(name) for name, _ in self.whole.calls}
@@ -96,8 +109,10 @@ class Splitter:
         cuts, tensors = self.whole.calls.get(kind := kind_of(name, given)), tensors_in(given)
         sizes = {tensors[path].shape[dim] for path, dim in cuts.inputs.items()} if cuts else ()
         view = context.current().slice
+        in_torch_func = any(map(torch_private.is_transformed, tensors.values()))
+        can_cut = len(sizes) == 1 and 0 not in sizes and not in_torch_func
         # A kind of call that no audit has seen is left whole, which is always exact.
-        if cuts is None or len(sizes) > 1 or 0 in sizes or not (view and view.is_whole):
+        if cuts is None or not (can_cut and view and view.is_whole):
             return forward(*given[0], **given[1])
         self.inside, synced = name, self.synced_layers
         results = self._run_slices(name, forward, cuts, given, *sizes)
@@ -114,6 +129,9 @@ class Splitter:
                 return leaf
             mine = torch.cat([one[path] for one in parts])
             joined = collectives.gather_over(self.group, mine, f"the output of {name!r}")
+            if self._hooks is not None and (node := joined.grad_fn) is not None:
+                note = node.register_prehook(lambda _: self.differentiated.add(name))
+                self._hooks.enter_context(note)
             return joined.movedim(0, cuts.outputs[path]).contiguous()
 
         self.watch(kind, result := tree.map_by_path(whole, first))

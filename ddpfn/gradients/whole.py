@@ -3,6 +3,7 @@
 The work is still shared, since `split_calls.py` splits the calls of modules that treat rows apart.
 """
 
+import functools
 from typing import Any
 
 import attrs
@@ -14,6 +15,7 @@ from ddpfn.core.rows import UnclearRows
 from ddpfn.gradients import buffers, joining, single
 from ddpfn.gradients.cut import UNLIMITED, Cut
 from ddpfn.gradients.job import Job, Outcome
+from ddpfn.gradients.notes import Saw
 from ddpfn.gradients.split_calls import Splitter, bounds_for
 from ddpfn.loss.plan import Plan, Whole
 from ddpfn.util.exceptions import SplitError
@@ -33,6 +35,9 @@ def run(plan: Plan, job: Job) -> Outcome:
     except joining.TooLarge as error:
         raise _stop(plan.whole, f"on the global batch, {error}") from None
     group.record("split calls", splitter.gathered)
+    if splitter.differentiated:
+        total = outcome.total
+        outcome = outcome._replace(total=total._replace(saw=total.saw | {Saw.INNER_BACKWARD}))
     own = _own_part(outcome.metrics, job.cut.rows / (rows or 1), group)
     return outcome._replace(metrics=own, was_split=True)
 
@@ -51,6 +56,7 @@ def run_split(plan: Plan, job: Job, batch: Any, rows: int, splitter: Splitter) -
 
     seed = job.seed(0, 0)  # A draw in the loss is the same on every rank.
     job = job._replace(
+        fn=functools.partial(splitter.call_loss, job.fn),
         cut=Cut([(batch, rows)] if rows else [], rows, 1),
         here=attrs.evolve(job.here, call=attrs.evolve(job.here.call, replicated=True)),
         seed=lambda rank, index: seed,

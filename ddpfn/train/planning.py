@@ -200,12 +200,13 @@ class Planner:
             self._collate_whole(reason)
         if is_new := bool(plan.evidence.inexact):
             reason = telling.reason(self.name, plan.evidence.inexact)
-            if plan.backward_is_linear is False and run.group.size > 1:
-                raise SplitError(f"{reason} {telling.WHOLE_AND_NOT_LINEAR}")
             plan = learning.as_whole(plan, reason)
         if (before := plan.whole) is None:
             return plan
-        calls, barred = splitting.splittable(plan, job, bench.state, bench.scratch())
+        calls, barred, clips = splitting.splittable(plan, job, bench.state, bench.scratch())
+        if clips and run.group.size > 1:
+            raise SplitError(f"{before.reason} {telling.WHOLE_AND_NOT_LINEAR}")
+        plan = attrs.evolve(plan, backward_is_linear=False) if clips else plan
         whole = attrs.evolve(before, calls=calls)
         if in_doubt and is_new:
             telling.warn_of_earlier_steps(whole.reason, in_doubt, run)
