@@ -4,12 +4,13 @@ A worker pickles what it sends on a thread whose errors reach no one, and the lo
 ever. So batches and exceptions are pickled here first, where a failure can be sent in their place.
 """
 
+import contextlib
 import functools
 import multiprocessing.connection
 import os
 import pickle
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Self, TypeVar
 
@@ -60,12 +61,15 @@ class _Raised:
         return cls(Packed.of(error, by_name=True), [*notes, f"In a loader worker:\n{trace}"])
 
 
-def _opened(sent: Any) -> Any:
-    if isinstance(sent, _Raised):
-        error = sent.error.unpacked(RuntimeError)
-        vars(error)["__notes__"] = sent.notes
-        raise error
-    return sent
+def _opened(batches: Generator[Any, None, None]) -> Iterator[Any]:
+    # Or the error's traceback would keep the workers, and collecting it would wait 5 s for each.
+    with contextlib.closing(batches):
+        for sent in batches:
+            if isinstance(sent, _Raised):
+                error = sent.error.unpacked(RuntimeError)
+                vars(error)["__notes__"] = sent.notes
+                raise error
+            yield sent
 
 
 class _InWorker:
@@ -119,7 +123,7 @@ def loader(view: Any, dataset: Any, options: Mapping[str, Any]) -> Callable[[], 
         if hasattr(os, "fork"):
             options.setdefault("multiprocessing_context", "fork")
     batches = DataLoader(view, batch_size=None, collate_fn=_as_is, **options)
-    return lambda: map(_opened, watched(iter(batches)))
+    return lambda: _opened(watched(iter(batches)))
 
 
 def where_rows_load(job: Callable[[], T], dataset: Any, options: Mapping[str, Any]) -> T:
@@ -144,7 +148,7 @@ class _Job:
             return self.job()
 
 
-def watched(batches: Iterator[Any]) -> Iterator[Any]:
+def watched(batches: Iterator[Any]) -> Generator[Any, None, None]:
     """`batches`, with an error that names a dead worker in place of whatever its death caused."""
     workers = torch_private.loader_workers(batches)
     try:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import multiprocessing
 import os
 import re
 import signal
@@ -165,6 +166,16 @@ def test_a_loader_workers_awkward_exception_arrives_as_itself(data, runner, opti
     with pytest.raises(LookupError, match="here") as caught:
         runner(idle(data, **{option: unimportable}), 2)
     assert caught.typename == "Local"
+
+
+@both_datasets
+@pytest.mark.parametrize("world", [1, 2])
+def test_loader_workers_end_with_their_error_though_it_is_kept(data, world):
+    before = set(multiprocessing.active_children())
+    with pytest.raises(ZeroDivisionError) as caught:
+        ddpfn.testing.simulate(idle(data, collate_fn=lambda _: 1 / 0), world)
+    assert "In a loader worker" in report(caught.value)
+    assert set(multiprocessing.active_children()) <= before
 
 
 @both_datasets
