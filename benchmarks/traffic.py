@@ -1,6 +1,6 @@
 """What a steady step sends beside the sum of its gradients. It is counted, and not timed.
 
-python benchmarks/traffic.py
+python benchmarks/traffic.py [--job with_batches --ranks 8 64]
 
 A job with a mean over tokens, micro-batches, clipping and checkpoints runs on simulated ranks. The
 messages of one step are then passed through the code that real ranks use over gloo, with queues in
